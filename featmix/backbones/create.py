@@ -27,9 +27,10 @@ def create_backbone(
 ) -> nn.Module:
     """A classifier, such as `create_backbone("pyramidnet", 100, depth=200, alpha=240)`.
 
-    `name` is "pyramidnet" (depth, alpha), "cifar_resnet" (depth), "wide_resnet" (depth, width),
-    "cifar_densenet" (depth, growth), "densenet265", "pointnet2", or any timm model, whose options
-    go to timm. As in timm, pretrained weights keep their classifier if it fits `num_classes`.
+    `name` is "pyramidnet" (depth, alpha), "cifar_resnet" (depth, shortcut), "wide_resnet" (depth,
+    width), "cifar_densenet" (depth, growth), "densenet265", "pointnet2", or any timm model, whose
+    options go to timm. As in timm, pretrained weights keep their classifier if it fits
+    `num_classes`.
     """
     if pretrained and name in OWN_NETWORKS:
         raise FeatmixError(f"{name} has no pretrained weights. Use pretrained=False.")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from featmix.errors import FeatmixError
 from featmix.settings import Settings, setting
 
-SHAPE_KEYS = ("depth", "alpha", "width", "growth")
+SHAPE_KEYS = ("depth", "alpha", "width", "growth", "shortcut")
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Family:
 
 FAMILIES = {
     "pyramidnet": Family(("depth", "alpha"), 9, 2, "pyramidnet{depth}"),
-    "cifar_resnet": Family(("depth",), 6, 2, "resnet{depth}"),
+    "cifar_resnet": Family(("depth", "shortcut"), 6, 2, "resnet{depth}"),
     "wide_resnet": Family(("depth", "width"), 6, 4, "wrn{depth}_{width}"),
     "cifar_densenet": Family(("depth", "growth"), 6, 4, "densenet{depth}"),
 }
@@ -66,6 +66,13 @@ class BackboneSettings(Settings):
     )
     width: int | None = setting(None, "A Wide ResNet's widening factor.", minimum=1, maximum=64)
     growth: int | None = setting(None, "A CIFAR DenseNet's growth rate.", minimum=1, maximum=512)
+    shortcut: str = setting(
+        "projection",
+        "Where a CIFAR ResNet halves its maps: a 1 × 1 convolution, or He et al.'s `pad`, which "
+        "has no weights.",
+        choices=("projection", "pad"),
+        neutral="projection",
+    )
     pretrained: bool = setting(False, "Start from timm's weights for `backbone.name`.")
     weights: str | None = setting(
         None,
@@ -129,7 +136,7 @@ class BackboneSettings(Settings):
         for key, value in self.arguments().items():
             if value is None:
                 raise FeatmixError(f"{self.name} needs backbone.{key}.")
-            if key != "alpha" and not isinstance(value, int):
+            if key not in ("alpha", "shortcut") and not isinstance(value, int):
                 raise FeatmixError(f"backbone.{key}={value} must be a whole number.")
         assert self.depth is not None
         blocks = max(family.blocks(self.depth), 1)

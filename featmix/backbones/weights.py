@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from featmix.backbones.cifar_resnet import CifarResNet
 from featmix.backbones.pyramidnet import STEM_WIDTH, block_widths
 from featmix.backbones.settings import FAMILIES
 from featmix.errors import FeatmixError
@@ -69,6 +70,9 @@ def load_backbone(
     a ResNet-34's tensors would otherwise fill a ResNet-18."""
     own = model.state_dict()
     skipped = _classifier_prefixes(model)
+    if skipped == ("fc.",) and "fc.weight" not in state_dict:
+        # Most CIFAR code calls its classifier `linear`.
+        state_dict = {re.sub(r"^linear\.", "fc.", n): t for n, t in state_dict.items()}
     if keep_fitting_classifier and all(
         name in state_dict and state_dict[name].shape == tensor.shape
         for name, tensor in own.items()
@@ -89,9 +93,12 @@ def load_backbone(
     faults += [f"the network has no {name}" for name in given if name not in own]
     if faults:
         more = f" (and {len(faults) - 1} more differences)" if len(faults) > 1 else ""
+        remedy = "Choose the backbone that they were trained with."
+        if isinstance(model, CifarResNet) and all(".downsample." in fault for fault in faults):
+            kind = "projection" if any(".downsample." in name for name in given) else "pad"
+            remedy = f"Set backbone.shortcut={kind}."
         raise FeatmixError(
-            f"The weights of {source} do not fit this network: {faults[0]}{more}. "
-            "Choose the backbone that they were trained with."
+            f"The weights of {source} do not fit this network: {faults[0]}{more}. {remedy}"
         )
     model.load_state_dict(own | given)
     return list(given)
