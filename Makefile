@@ -45,23 +45,27 @@ benchmark: install
 	$(TRAINING) --backbone resnet50 --batch 16 --images 16 --rounds 1
 	$(BIN)/python scripts/benchmark_methods.py
 
-# Each part has its share of eight minutes, and none that fails costs the others.
+# Each part has its share of eight minutes, and none that fails costs the others. Each figure is
+# printed, and added to gpu-check.txt, as it comes.
 ON_GPU := $(TRAINING) --device cuda --rounds 1
 PYRAMIDNET := $(ON_GPU) --backbone pyramidnet200 --images 640
 RESNET50 := $(ON_GPU) --backbone resnet50 --batch 128 --images 3840
+FLOAT16 := runtime.precision=float16
+gpu-check: export PYTHONUNBUFFERED := 1
 gpu-check: install
-	@status=0; : > gpu-check.txt; \
-	part() { timeout "$$@" >> gpu-check.txt 2>&1 || { echo "FAILED: $$*" >> gpu-check.txt; status=1; }; }; \
+	@part() { timeout "$$@" 2>&1 || echo "FAILED: $$*"; }; { \
+	$(BIN)/python -c "import torch; print(torch.cuda.get_device_name(), torch.__version__)" 2>&1 \
+		|| { echo "FAILED: make gpu-check needs a GPU"; exit; }; \
 	part 90 $(BIN)/python -m pytest -q -n 4 -m gpu -k "not compile"; \
-	part 160 $(PYRAMIDNET) --out gpu-check.json --featmix "" runtime.cuda_graph=true runtime.recompute=true; \
-	part 110 $(RESNET50) --out gpu-check-resnet50.json; \
-	part 45 $(BIN)/python scripts/benchmark_methods.py --device cuda --batch 128 --turns 7; \
-	part 70 $(BIN)/python scripts/benchmark_sweep.py; \
-	cat gpu-check.txt; exit $$status
+	part 170 $(PYRAMIDNET) --out gpu-check.json \
+		--featmix "" $(FLOAT16) runtime.cuda_graph=false runtime.recompute=true; \
+	part 120 $(RESNET50) --out gpu-check-resnet50.json --featmix "" $(FLOAT16); \
+	part 35 $(BIN)/python scripts/benchmark_methods.py --device cuda --batch 128 --turns 7; \
+	part 60 $(BIN)/python scripts/benchmark_sweep.py; \
+	} | tee gpu-check.txt; ! grep -q "^FAILED" gpu-check.txt
 
 # Compiling does not fit into those minutes.
-BOTH := "runtime.compile=true runtime.cuda_graph=true"
 gpu-check-compiled: install
 	$(BIN)/python -m pytest -q -n 4 -m gpu -k compile
-	$(RESNET50) --out gpu-check-compiled-resnet50.json --featmix runtime.compile=true $(BOTH)
-	$(PYRAMIDNET) --out gpu-check-compiled.json --featmix $(BOTH)
+	$(RESNET50) --out gpu-check-compiled-resnet50.json --featmix "" runtime.compile=true
+	$(PYRAMIDNET) --out gpu-check-compiled.json --featmix "" runtime.compile=true

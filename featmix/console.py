@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import TextIO
@@ -22,6 +22,8 @@ from rich.progress import (
 SECONDS_BETWEEN_LOG_LINES = 60
 
 Advance = Callable[[int], None]
+
+_bars: list[Progress] = []  # the live display, while there is one
 
 
 def say(message: str) -> None:
@@ -65,10 +67,17 @@ def progress(description: str | None, total: int | None, done: int = 0) -> Itera
         TimeRemainingColumn(),
         TextColumn("left"),
     )
-    console = Console(soft_wrap=True)
-    with Progress(*columns, console=console, transient=True, speed_estimate_period=600) as bar:
-        task = bar.add_task(description, total=total, completed=done)
-        yield lambda amount: bar.advance(task, amount)
+    with ExitStack() as stack:
+        # A terminal has one live display, so a bar within a bar joins it.
+        if not _bars:
+            console = Console(soft_wrap=True)
+            bars = Progress(*columns, console=console, transient=True, speed_estimate_period=600)
+            _bars.append(stack.enter_context(bars))
+            stack.callback(_bars.clear)
+        (bars,) = _bars
+        task = bars.add_task(description, total=total, completed=done)
+        stack.callback(bars.remove_task, task)
+        yield lambda amount: bars.advance(task, amount)
 
 
 def _log_lines(description: str, total: int | None, done: int) -> Advance:

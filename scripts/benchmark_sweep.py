@@ -39,12 +39,10 @@ def main() -> None:
         root = write_cifar(Path(scratch), options.images)
         sweep = ["dataset=cifar100", f"dataset.root='{root}'", "backbone=resnet110", "aug=moex"]
         sweep += ["train.epochs=5", "train.eval_every=5", "optim.lr=0.01", "wandb.mode=disabled"]
-        alone, at_once = (
-            images_per_second([*sweep, *options.overrides, *launcher]) for launcher in ((), AT_ONCE)
-        )
-    print(
-        f"One run {alone:,.0f} images/s, four {at_once:,.0f}: {at_once / alone:.2f} times as many."
-    )
+        alone = images_per_second([*sweep, *options.overrides])
+        print(f"One run of ResNet-110: {alone:,.0f} images/s.", flush=True)
+        at_once = images_per_second([*sweep, *options.overrides, *AT_ONCE])
+    print(f"Four at once: {at_once:,.0f} images/s, {at_once / alone:.2f} times as many.")
 
 
 if __name__ == "__main__":

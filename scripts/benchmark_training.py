@@ -10,6 +10,7 @@ of this machine's measured rate of matrix products. Without --root, the images a
 import argparse
 import json
 import os
+import re
 import shlex
 import statistics
 import subprocess
@@ -29,15 +30,17 @@ from torch.utils.flop_counter import FlopCounterMode
 from featmix.training.runtime import workers_for_one_of
 
 SCRIPTS = Path(__file__).resolve().parent
-# Runs a script, and adds a line with the peak bytes of the process, or of the GPU. There the
-# first step does not count, in which cuDNN tries out its workspaces.
+# Runs a script, and adds a line with the peak bytes of the process, or of the GPU. There it is
+# what torch has reserved, which includes a CUDA graph's memory, from after the first step, in
+# which cuDNN tries out its workspaces.
 WITH_PEAK = """
 import atexit, resource, runpy, sys, torch
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_step
 peaks = []
 def note(*_):
     if torch.cuda.is_initialized() and len(peaks) < 2:
-        peaks.append(torch.cuda.max_memory_allocated())
+        peaks.append(torch.cuda.max_memory_reserved())
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 after_step(note)
 atexit.register(lambda: print(
@@ -52,6 +55,7 @@ class Turn(NamedTuple):
     images_per_second: float
     peak_bytes: int
     start_up_seconds: float
+    remark: str  # featmix's lines on its precision and fast paths
 
 
 def take_turn(
@@ -64,7 +68,12 @@ def take_turn(
         raise RuntimeError(done.stderr[-2000:])
     output, _, peak = done.stdout.strip().rpartition("\n")
     pace = speed(output)
-    return Turn(pace, int(peak), time.monotonic() - began - options.epochs * options.images / pace)
+    start_up = time.monotonic() - began - options.epochs * options.images / pace
+    lines = (output + "\n" + done.stderr).splitlines()
+    remark = " ".join(
+        line for line in lines if re.search("Training on|Fast paths|No CUDA graph|No torch", line)
+    )
+    return Turn(pace, int(peak), start_up, remark)
 
 
 def rival(script: str, backbone: str, root: str, options: argparse.Namespace) -> Turn:
@@ -134,7 +143,12 @@ def compare(backbone: str, root: str, options: argparse.Namespace) -> dict[str, 
     for _ in range(options.rounds):
         for name, contestant in list(contestants.items()):
             try:
-                turns[name].append(contestant(backbone, root, options))
+                turns[name].append(turn := contestant(backbone, root, options))
+                print(
+                    f"{backbone}, {name}: {turn.images_per_second:,.1f} images/s, "
+                    f"{turn.peak_bytes / 1e9:.2f} GB. {turn.remark}",
+                    flush=True,
+                )
             except RuntimeError as error:  # the others' figures are still worth having
                 print(f"{name} has failed: {error}", file=sys.stderr)
                 del contestants[name]
@@ -143,7 +157,8 @@ def compare(backbone: str, root: str, options: argparse.Namespace) -> dict[str, 
     print(f"\n{backbone}, batch {options.batch}, {device} at {rate / 1e9:,.0f} GFLOP/s\n")
     print("| | Images/s | Against plain | Peak memory | Start-up | Share |\n" + "|---" * 6 + "|")
     for name in contestants:
-        pace, peak, _ = map(statistics.median, zip(*turns[name], strict=True))
+        pace = statistics.median(turn.images_per_second for turn in turns[name])
+        peak = statistics.median(turn.peak_bytes for turn in turns[name])
         start_up = turns[name][0].start_up_seconds
         ratios = [a[0] / b[0] for a, b in zip(turns[name], turns["plain"], strict=False)] or [0]
         print(

@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import sys
@@ -65,9 +66,40 @@ def pretrained_resnet18():
     return "resnet18.a1_in1k"
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture(autouse=True)
+def _gpu(request):
+    """A test marked `gpu` gets the card if there is one, and else the emulated GPU."""
+    if not (marker := request.node.get_closest_marker("gpu")):
+        yield
+        return
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+    from tests import emulated_gpu
+
+    if torch.cuda.is_available():
+        yield
+    elif not marker.kwargs.get("emulated", True):
+        pytest.skip("needs a real GPU: Triton and NCCL are not emulated")
+    elif reason := emulated_gpu.why_unavailable():
+        pytest.skip(f"there is no GPU, and {reason}")
+    else:
+        with emulated_gpu.emulating():
+            yield
+
+
+def pytest_collection_finish():
+    # Each job of a sweep collects garbage, and would walk through all of torch's modules.
+    gc.freeze()
+
+
+_collected_files = set()
+
+
+def pytest_itemcollected(item):
+    _collected_files.add(item.path)
+
+
+@pytest.fixture
+def collected_files():
+    """Also those whose tests were then deselected."""
+    return _collected_files

@@ -11,12 +11,13 @@ from featmix.attributes.masks import with_next_mask
 from featmix.attributes.settings import MiningSettings
 from featmix.attributes.task import Attributes, attribute_loss
 from featmix.augment.attribute_mix import erase
-from featmix.augment.plan import Plan, send
+from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
 from featmix.data.batch import Batch, BatchSource
 from featmix.training.evaluation import Split
 from featmix.training.runtime import Runtime
 from featmix.training.task import Loss
+from featmix.upload import send
 
 
 class Mining(Attributes):

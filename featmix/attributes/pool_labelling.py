@@ -21,6 +21,7 @@ from featmix.data.batch import Batch
 from featmix.data.image_set import ImageSet
 from featmix.errors import FeatmixError
 from featmix.runs.stop import Stopped
+from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import Split
 from featmix.training.runtime import Runtime
 
@@ -41,8 +42,12 @@ class PoolLabelling:
     empty_masks: np.ndarray
 
     def run(self, folder: Path, checkpoint_minutes: float) -> dict[str, int]:
+        say(f"Labelling the pool on {self.runtime}.")
+        # A smaller train.batch_size would be another teacher.
+        remedy = "The teacher is kept; on a larger GPU, the same command goes on from here."
         with (
             self.runtime.configured(),
+            explaining_out_of_memory("while labelling the pool", remedy),
             closing(self.as_tested.loader),
             closing(self.whole.loader),
         ):
@@ -62,7 +67,7 @@ class PoolLabelling:
                 if time.monotonic() - saved_at >= 60 * checkpoint_minutes:
                     _save(unfinished, arrays)
                     saved_at = time.monotonic()
-        except Stopped:
+        except (Stopped, torch.OutOfMemoryError):
             _save(unfinished, arrays)
             say(f"Saved after {arrays['done']:,} pool images. Repeat the command to go on.")
             raise

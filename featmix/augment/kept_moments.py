@@ -13,8 +13,9 @@ from featmix.augment.hooks import leaving_no_trace, run_edited
 from featmix.augment.layers import Layer, find_layer
 from featmix.augment.method import Augmentation, Context, warn_once
 from featmix.augment.moments import Moments
-from featmix.augment.plan import Draw, send
+from featmix.augment.plan import Draw
 from featmix.augment.settings import KeptMomentsSettings
+from featmix.upload import send
 
 
 @dataclass(kw_only=True)

@@ -1,6 +1,6 @@
 """The random part of one step. It is drawn on the host, so nothing waits on the device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,6 +17,14 @@ class Plan:
     # Whether to leave out what a coin has switched off. A captured step must hold everything.
     skips: bool = True
 
+    def forced(self, on: bool) -> "Plan":
+        """The same draws, with every method on or off for all samples."""
+        draws = {
+            name: draw | {"on": torch.full_like(draw["on"], on)} if "on" in draw else draw
+            for name, draw in self.draws.items()
+        }
+        return replace(self, draws=draws)
+
     def is_on(self, name: str) -> bool:
         return not self.skips or bool(self.draws[name]["on"].any())
 
@@ -27,10 +35,3 @@ class Plan:
 
 def toss(rng: np.random.Generator, p: float) -> Tensor:
     return torch.tensor(bool(rng.random() < p))
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy a host tensor to `device` without waiting for the work that is queued there."""
-    if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)

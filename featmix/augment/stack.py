@@ -12,9 +12,10 @@ from featmix.augment.batch import Batch, soft_targets
 from featmix.augment.hooks import Edit, dry_run, leaving_no_trace, run_edited
 from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context
-from featmix.augment.plan import Draw, Plan, send
+from featmix.augment.plan import Draw, Plan
 from featmix.augment.settings import check_stack
 from featmix.errors import FeatmixError
+from featmix.upload import send
 
 
 class Mixed(NamedTuple):
@@ -190,7 +191,8 @@ class Augmented(nn.Module):
 
     def _test_logits(self, images: Tensor) -> Any:
         acting: dict[str, Draw] = {n: {} for n, m in self.methods.items() if m.acts_in_eval}
-        contexts = self._contexts(acting, torch.arange(len(images)), images.device)
+        own = torch.arange(len(images), device=images.device)
+        contexts = self._contexts(acting, own, images.device)
         return run_edited(self.model, images, self._edits(contexts), self._axes)
 
     def _predict(self, images: Tensor) -> Any:

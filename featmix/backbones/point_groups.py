@@ -1,9 +1,10 @@
 """The geometry of PointNet++: which points become centres, and which are their neighbours."""
 
+import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Groups(NamedTuple):
@@ -27,10 +28,26 @@ def farthest_points(points: Tensor, count: int) -> Tensor:
     return torch.cat(chosen, 1)
 
 
+class FarthestPointSampling(nn.Module):
+    """(B, N, 3) to its first ⌈ratio · N⌉ farthest points, in the order of their choice."""
+
+    # Six small kernels for each point, which a GPU takes as one CUDA graph.
+    replayable = True
+
+    def __init__(self, ratio: float) -> None:
+        super().__init__()
+        self.ratio = ratio
+
+    @torch.no_grad()
+    def forward(self, points: Tensor) -> Tensor:
+        chosen = farthest_points(points, math.ceil(self.ratio * points.shape[1]))
+        return points.take_along_dim(chosen[..., None], 1)
+
+
 @torch.no_grad()
-def group(points: Tensor, count: int, radius: float, most: int) -> Groups:
-    """`count` centres, each with the first `most` points that are nearer than `radius`."""
-    centres = points.take_along_dim(farthest_points(points, count)[..., None], 1)
+def group(points: Tensor, centres: Tensor, radius: float, most: int) -> Groups:
+    """Each centre with the first `most` points that are nearer than `radius`."""
+    count = centres.shape[1]
     squared = sum((centres[:, :, None, a] - points[:, None, :, a]).square() for a in range(3))
     near = torch.as_tensor(squared) < radius**2
     cloud, centre, neighbour = (near & (near.cumsum(2, dtype=torch.int16) <= most)).nonzero().T

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from featmix.backbones.point_groups import Groups, group
+from featmix.backbones.point_groups import FarthestPointSampling, Groups, group
 from featmix.errors import FeatmixError
 
 MOST_NEIGHBOURS = 64
@@ -27,12 +27,9 @@ class SetAbstraction(nn.Module):
     implementations do, would change BatchNorm's statistics.
     """
 
-    def __init__(self, ratio: float, radius: float, *widths: int) -> None:
+    def __init__(self, radius: float, *widths: int) -> None:
         super().__init__()
-        self.ratio, self.radius, self.mlp = ratio, radius, mlp(*widths)
-
-    def groups(self, points: Tensor) -> Groups:
-        return group(points, math.ceil(self.ratio * points.shape[1]), self.radius, MOST_NEIGHBOURS)
+        self.radius, self.mlp = radius, mlp(*widths)
 
     def forward(self, features: Tensor | None, groups: Groups) -> Tensor:
         """(B, N, C) to (B, M, C')."""
@@ -51,8 +48,9 @@ class PointNet2(nn.Module):
 
     def __init__(self, num_classes: int) -> None:
         super().__init__()
-        self.level1 = SetAbstraction(0.5, 0.2, 3, 64, 64, 128)
-        self.level2 = SetAbstraction(0.25, 0.4, 128 + 3, 128, 128, 256)
+        self.sampling = FarthestPointSampling(0.5)
+        self.level1 = SetAbstraction(0.2, 3, 64, 64, 128)
+        self.level2 = SetAbstraction(0.4, 128 + 3, 128, 128, 256)
         self.whole = mlp(256 + 3, 256, 512, 1024)
         self.head = nn.Sequential(
             *(nn.Linear(1024, 512), nn.ReLU(), nn.Dropout(DROPOUT)),
@@ -72,10 +70,12 @@ class PointNet2(nn.Module):
             raise FeatmixError(
                 f"pointnet2 reads point clouds (B, N, 3), not {tuple(points.shape)}."
             )
-        features = None
-        for level in (self.level1, self.level2):
-            groups = level.groups(points)
-            features, points = level(features, groups), groups.centres
+        features, first = None, self.sampling(points)
+        # To sample those centres again would choose them in the same order.
+        second = first[:, : math.ceil(first.shape[1] / 4)]
+        for level, centres in ((self.level1, first), (self.level2, second)):
+            groups = group(points, centres, level.radius, MOST_NEIGHBOURS)
+            features, points = level(features, groups), centres
         assert features is not None
         x = self.whole(torch.cat([features, points], 2).flatten(0, 1))
         return self.fc(self.head(x.view(len(points), -1, x.shape[1]).amax(1)))

@@ -57,7 +57,8 @@ class Materials:
     def gather(cls, config: Config, ranks: Ranks) -> Self:
         runtime = resolve_runtime(config.runtime, ranks)
         if not config.has_fixed_shapes:
-            runtime = replace(runtime, compile=False, cuda_graph=False, fixed_shapes=False)
+            cuda_graph = runtime.cuda_graph and "auto"  # of single modules, at most
+            runtime = replace(runtime, compile=False, cuda_graph=cuda_graph, fixed_shapes=False)
         dataset = open_dataset(config.dataset)
         start = seeded_start(config, dataset)
         mean = config.dataset.mean or start.mean or dataset.mean
@@ -146,10 +147,11 @@ class Materials:
         """How a batch is split, for the hash. Refuses a split that cannot work."""
         runtime = self.runtime
         check_devices(section, train.batch_size, train.accumulation, runtime.devices)
-        if runtime.cuda_graph and (runtime.recompute or runtime.devices * train.accumulation > 1):
+        is_split = runtime.devices * train.accumulation > 1
+        if runtime.cuda_graph is True and (runtime.recompute or is_split):
             raise FeatmixError(
-                "runtime.cuda_graph does not work beside several devices, runtime.recompute or "
-                f"{section}.accumulation. Drop one of them."
+                "runtime.cuda_graph=true does not work beside several devices, runtime.recompute "
+                f"or {section}.accumulation. Set runtime.cuda_graph=auto."
             )
         return {"devices": runtime.devices, "accumulation": train.accumulation}
 

@@ -10,12 +10,13 @@ from featmix.build.runs import prepare_run
 from featmix.build.timing import Cost, measure
 from featmix.config.cells import CellConfig
 from featmix.data.file_images import list_images
-from featmix.errors import FeatmixError
+from featmix.errors import DeviceLost, FeatmixError
 from featmix.runs.job import Job
 from featmix.tables.results import check_metric, frozen, settings_of
+from featmix.training.cuda_errors import explaining_sticky_errors
 
-# With the methods' names, these decide what a step costs.
-WORKLOAD = ("dataset.", "backbone.", "detector.", "train.batch_size")
+# With the methods' names, these decide what a step costs. A run's length decides on compiling.
+WORKLOAD = ("dataset.", "backbone.", "detector.", "train.batch_size", "train.epochs")
 
 
 @dataclass
@@ -26,6 +27,7 @@ class CellPlan:
     seconds: float = 0.0
     memory: int = 0
     device: str = ""
+    fast_paths: str = ""
     problem: str = ""
 
 
@@ -37,9 +39,12 @@ def plan_cells(
     for cell in cells:
         plan = CellPlan(cell)
         try:
-            run = prepare_run(cell.config)
-            check_metric(metric, run.materials.task().metric.name, cell.config.dataset.name)
-            _fill_in(plan, run, seeds, costs, planned)
+            with explaining_sticky_errors():
+                run = prepare_run(cell.config)
+                check_metric(metric, run.materials.task().metric.name, cell.config.dataset.name)
+                _fill_in(plan, run, seeds, costs, planned)
+        except DeviceLost:
+            raise
         except FeatmixError as error:
             plan.problem = str(error)
         yield plan
@@ -64,7 +69,7 @@ def _fill_in(
         if (workload := _workload(worker)) not in costs:
             costs[workload] = measure(worker)
         cost = costs[workload]
-        plan.memory = max(plan.memory, cost.memory)
+        plan.memory, plan.fast_paths = max(plan.memory, cost.memory), cost.fast_paths
         if not cost.fits:
             parts = worker.materials.config.train.accumulation
             parts *= math.ceil(1.2 * cost.memory / cost.available)

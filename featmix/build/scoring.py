@@ -10,11 +10,12 @@ from featmix.build.run import Run
 from featmix.build.runs import prepare_run
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
-from featmix.console import warn
+from featmix.console import complain, warn
 from featmix.errors import FeatmixError
 from featmix.ranks import Ranks
 from featmix.runs.folder import RunFolder
 from featmix.training.checkpoint import read_checkpoint, restore_net
+from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import evaluate
 from featmix.training.step import Learner
 
@@ -37,7 +38,10 @@ def score_weights(config: Config, weights: Weights, source: Path, ranks: Ranks) 
         raise FeatmixError(f"A detector is scored from its run folder, not from {source} alone.")
     active = {name: method.acts_in_eval for name, method in config.aug.methods.items()}
     aug = replace(config.aug, active=active)
-    run = _prepare(replace(config, aug=aug), weights.mean, weights.std, ranks)
+    # Published scores are float32's, and bfloat16 would move them by a few images.
+    precision = "float32" if config.runtime.precision == "auto" else config.runtime.precision
+    config = replace(config, aug=aug, runtime=replace(config.runtime, precision=precision))
+    run = _prepare(config, weights.mean, weights.std, ranks)
     learner = run.blank_learner()
     for name in learner.net.weights:
         raise FeatmixError(f"{source} has no weights for {name}. Leave it out of aug=.")
@@ -77,7 +81,15 @@ def _score(run: Run, learner: Learner) -> dict[str, Any]:
     """Shaped like `last` in result.json."""
     scores = {}
     splits = run.materials.held_out()
-    with learner.runtime.configured():
+    complain(f"Scoring on {learner.runtime}.")  # standard output is for the JSON
+    size = splits["test"].batch_size
+    remedy = "Set runtime.device=cpu."
+    if 1 < size == run.materials.part_size():
+        remedy = f"Set train.batch_size={size // 2}."
+    with (
+        learner.runtime.configured(),
+        explaining_out_of_memory(f"while scoring batches of {size}", remedy),
+    ):
         for name, split in splits.items():
             with closing(split.loader):
                 scores[name] = evaluate(learner.net, learner.task, split, learner.runtime, name)

@@ -3,8 +3,9 @@
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
-from itertools import islice
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,7 @@ import torch
 from featmix.attributes.masks import empty_masks
 from featmix.build.run import Run
 from featmix.data.batch import Batch
-from featmix.training.folding import folding
-from featmix.training.recompute import recomputing
+from featmix.training.fast_paths import fast_paths, will_compile
 from featmix.training.step import Learner
 
 TIMED_STEPS, ENOUGH_SECONDS = 10, 2.0
@@ -27,6 +27,7 @@ class Cost(NamedTuple):
     test_seconds: float
     memory: int  # bytes, for one step
     available: int
+    fast_paths: str = ""  # those that were timed
 
     @property
     def fits(self) -> bool:
@@ -40,17 +41,11 @@ def measure(run: Run) -> Cost:
     devices = materials.runtime.devices
     part = min(-(-config.train.batch_size // (config.train.accumulation * devices)), len(images))
 
-    with (
-        learner.runtime.configured(),
-        folding(learner),
-        recomputing(learner.net) if config.runtime.recompute else nullcontext(),
-        closing(materials.loader(images, "train", masks)) as loader,
-    ):
+    with learner.runtime.configured(), closing(materials.loader(images, "train", masks)) as loader:
 
         def batches(size: int, count: int) -> Iterator[Batch]:
             return loader.batches(np.split(np.arange(size * count) % len(images), count), 0)
 
-        learner.enter_training_mode()
         # Whether the loss would diverge at the full rate is not the question here.
         learner.set_rate(0.0)
         (pair,) = batches(2, 1)
@@ -58,38 +53,55 @@ def measure(run: Run) -> Cost:
         memory = weights + part * per_image
         if device.type == "cuda":
             torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats(device)
             size, available = part, torch.cuda.get_device_properties(device).total_memory
         else:
             size = min(part, max(2, CPU_TRIAL_BYTES // per_image))
             available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
-        def train(step: int, batch: Batch) -> None:
-            learner.step([batch], size, step, 0.0).tolist()  # waits for the device
-
-        def test(_: int, batch: Batch) -> None:
-            with torch.no_grad(), learner.runtime.autocast():
-                learner.task.summarise([learner.task.judge(learner.net.eval(), batch)])
-
+        samples = cache(lambda: list(batches(size, config.train.accumulation)))
         try:
-            seconds = [_pace(act, batches(size, TIMED_STEPS + 1)) / size for act in (train, test)]
+            trained_on = len(images) * config.train.epochs // devices
+            compile = will_compile(learner, samples, trained_on, None)
+            # For a smaller batch, a long wait would give code that the run cannot use.
+            is_untried = compile == "auto" and size < part
+            with fast_paths(learner, samples, False if is_untried else compile) as in_use:
+                if device.type == "cuda":
+                    torch.cuda.reset_peak_memory_stats(device)
+                seconds = _seconds_an_image(learner, lambda: batches(size, TIMED_STEPS + 1), size)
+                if device.type == "cuda":
+                    memory = torch.cuda.max_memory_reserved(device)
+                    seconds = [each / devices for each in seconds]  # as if they scaled perfectly
         except torch.OutOfMemoryError:
             return Cost(float("nan"), float("nan"), max(memory, available + 1), available)
-    if device.type == "cuda":
-        memory = torch.cuda.max_memory_reserved(device)
-        seconds = [each / devices for each in seconds]  # as if the GPUs scaled perfectly
-    return Cost(seconds[0], seconds[1], memory, available)
+    notes = [*in_use.names(), *["compiling not tried"] * is_untried]
+    return Cost(seconds[0], seconds[1], memory, available, ", ".join(notes))
 
 
-def _pace(act: Callable[[int, Batch], None], batches: Iterator[Batch]) -> float:
-    """Seconds a batch, after a first one that warms up."""
-    act(0, next(batches))
-    began = time.perf_counter()
-    for step, batch in enumerate(islice(batches, TIMED_STEPS), 1):
-        act(step, batch)
-        if (seconds := time.perf_counter() - began) > ENOUGH_SECONDS:
-            break
-    return seconds / step
+def _seconds_an_image(
+    learner: Learner, batches: Callable[[], Iterator[Batch]], size: int
+) -> list[float]:
+    """In training and in testing, each after a first batch that warms up."""
+
+    def train(step: int, batch: Batch) -> None:
+        learner.step([batch], size, step, 0.0)
+
+    def test(_: int, batch: Batch) -> None:
+        with torch.no_grad(), learner.runtime.autocast():
+            learner.task.summarise([learner.task.judge(learner.net.eval(), batch)])
+
+    def pace(act: Callable[[int, Batch], None], batches: Iterator[Batch]) -> float:
+        act(0, next(batches))
+        learner.runtime.synchronize()
+        began = time.perf_counter()
+        for step, batch in enumerate(batches, 1):
+            act(step, batch)
+            if time.perf_counter() - began > ENOUGH_SECONDS:
+                break
+        learner.runtime.synchronize()
+        return (time.perf_counter() - began) / step
+
+    learner.enter_training_mode()
+    return [pace(act, batches()) / size for act in (train, test)]
 
 
 def _bytes_kept(learner: Learner, batch: Batch) -> tuple[int, int]:
@@ -101,7 +113,12 @@ def _bytes_kept(learner: Learner, batch: Batch) -> tuple[int, int]:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        learner.step([batch], len(batch.labels), 0, 0.0)
+    eager = replace(learner, runtime=replace(learner.runtime, cuda_graph=False))
+    eager.enter_training_mode()
+    with (
+        fast_paths(eager, lambda: [batch], False),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+    ):
+        eager.step([batch], len(batch.labels), 0, 0.0)
     activations = sum(size for address, size in saved.items() if address not in weights)
     return 3 * sum(weights.values()), activations // len(batch.labels)

@@ -19,9 +19,12 @@ from featmix.cli.work import Notes
 from featmix.config.compose import to_config
 from featmix.config.schema import Config
 from featmix.console import complain, say
-from featmix.errors import FeatmixError
+from featmix.errors import DeviceLost, FeatmixError
 from featmix.ranks import Ranks
 from featmix.runs.sweep import Outcome
+
+# The sweeps in which this worker process trains no more.
+_lost_gpu_in: set[Path] = set()
 
 
 def run_job(cfg: DictConfig) -> float:
@@ -37,6 +40,10 @@ def run_job(cfg: DictConfig) -> float:
             known = (notes[key] for key in ("status", "detail", "folder"))
             Outcome(hydra.job.num, list(hydra.overrides.task), *known).write(job_folder)
 
+    if sweep in _lost_gpu_in:
+        notes |= {"status": "not started", "detail": "Its worker lost the GPU. Repeat the command."}
+        write_outcome()
+        return math.inf
     write_outcome()
     try:
         config = to_config(cfg)
@@ -54,6 +61,11 @@ def run_job(cfg: DictConfig) -> float:
             raise SystemExit(1) from error  # the ranks are out of step, and would stay so
         if "featmix" not in hydra.callbacks:
             raise  # a primary config of the user's own: no supervisor would report the failure
+        if isinstance(error, DeviceLost):
+            if hydra.launcher._target_.endswith("BasicLauncher"):
+                raise SystemExit(1) from error
+            # To exit here would make joblib kill the other workers' runs.
+            _lost_gpu_in.add(sweep)
         # Raised, the error would end a search, and keep this job's tensors alive.
         return math.inf
     finally:

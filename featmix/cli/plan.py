@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from featmix.build.plan import plan_cells
+from featmix.cli.ranks import share_compiled_code
 from featmix.config.cells import CellConfig
 from featmix.console import progress, say
 from featmix.tables.layout import Block, Grid, Sheet
@@ -12,6 +13,7 @@ from featmix.tables.terminal import print_sheet
 
 def show_plan(spec: Spec, cells: Sequence[CellConfig], seeds: Sequence[int]) -> bool:
     """Returns whether every cell can run."""
+    share_compiled_code()
     plans = []
     with progress("checking and timing cells", len(cells)) as advance:
         for plan in plan_cells(cells, seeds, spec.metric):
@@ -25,7 +27,8 @@ def show_plan(spec: Spec, cells: Sequence[CellConfig], seeds: Sequence[int]) -> 
             note = f"cannot run ({problems.index(plan.problem) + 1})"
             lines.append([plan.cell.label, "", "", "", memory, note])
         else:
-            note = "shared" if plan.done + plan.left < len(seeds) else ""
+            shared = "shared" if plan.done + plan.left < len(seeds) else ""
+            note = ", ".join(filter(None, [shared, plan.fast_paths]))
             time = _duration(plan.seconds) if plan.left else ""
             lines.append([plan.cell.label, str(plan.done), str(plan.left), time, memory, note])
     grid = Grid(["", "Done", "Left", "Time", "Memory", "Notes"], [Block("", lines)])

@@ -12,11 +12,7 @@ from featmix.ranks import ALONE
 
 def on_ranks(work: Work, config: Config, notes: Notes) -> Notes:
     """`work` must be importable by its name."""
-    # Before torch names a temporary folder, so that all jobs and nodes share what is compiled.
-    with suppress(OSError, RuntimeError):
-        (compiled := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
-
+    share_compiled_code()
     if place := given_place(config):
         from featmix.training.process_group import join
 
@@ -27,5 +23,19 @@ def on_ranks(work: Work, config: Config, notes: Notes) -> Notes:
 
         run_in_ranks(work, config, notes)
     else:
-        work(config, ALONE, notes)
+        from featmix.training import cuda_errors  # imports torch
+
+        # Ranks end with their job, and this process goes on to a sweep's next one.
+        with (
+            cuda_errors.explaining_sticky_errors(),
+            cuda_errors.explaining_out_of_memory("before the work began"),
+        ):
+            work(config, ALONE, notes)
     return notes
+
+
+def share_compiled_code() -> None:
+    """Before torch names a temporary folder, so that all jobs and nodes share what is compiled."""
+    with suppress(OSError, RuntimeError):
+        (compiled := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))

@@ -11,13 +11,13 @@ from featmix.cli.arguments import parse_with_overrides
 from featmix.cli.launch import Sweep
 from featmix.config.cells import CellConfig, compose_cells, split_seeds, stored_recipe
 from featmix.config.compose import composing
-from featmix.config.locations import CONF_DIR
+from featmix.config.locations import CONF_DIR, RESULTS_DIR
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
 from featmix.runs.provenance import other_code
 from featmix.runs.sweep import SUCCESSES
 from featmix.tables.catalog import find_spec, table_files
-from featmix.tables.fill import fill_table
+from featmix.tables.fill import fill_from_stored, fill_table
 from featmix.tables.layout import Block, Grid
 from featmix.tables.publish import publish
 from featmix.tables.results import LeftOut, read_runs
@@ -35,7 +35,9 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("table", nargs="?", metavar="TABLE", help="a name, or a YAML file")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--plan", action="store_true", help="check each cell, and time what is left")
-    mode.add_argument("--no-train", action="store_true", help="show the runs that exist")
+    mode.add_argument(
+        "--no-train", action="store_true", help="show your runs; without any, featmix's own"
+    )
     parser.add_argument("-o", "--out", type=Path, help="default: <run.root>/tables/TABLE")
     # A table is always a sweep, but habit types -m beside a launcher.
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
@@ -60,7 +62,7 @@ def main(arguments: list[str]) -> int:
         try:
             return 0 if sweep is None or _train(sweep, cells, seeds) else 1
         finally:
-            _show(spec, cells, seeds, options.out)
+            _show(spec, cells, seeds, options.out, or_stored=options.no_train)
 
 
 def _list_tables(folders: Sequence[Path]) -> None:
@@ -118,13 +120,20 @@ def _finished(
     return finished
 
 
-def _show(spec: Spec, cells: Sequence[CellConfig], seeds: list[int], out: Path | None) -> None:
+def _show(
+    spec: Spec, cells: Sequence[CellConfig], seeds: list[int], out: Path | None, or_stored: bool
+) -> None:
     config = cells[0].config
     runs, left_out = read_runs(Path(config.run.root))
     for each in left_out:
         _note_left_out(each, cells, seeds)
     folder = out.expanduser() if out else Path(config.run.root) / "tables" / spec.name
-    publish([fill_table(spec, cells, seeds, runs)], folder, config.wandb)
+    table = fill_table(spec, cells, seeds, runs)
+    # Never beside the user's runs, whose differences would then be from another machine's.
+    if or_stored and not table.runs:
+        stored = fill_from_stored(spec, cells, seeds, RESULTS_DIR)
+        table = stored if stored.runs else table
+    publish([table], folder, config.wandb)
     finished = {run.seed for run in runs if any(run.settings == cell.settings for cell in cells)}
     if finished - set(seeds):
         listed = ",".join(map(str, sorted(finished | set(seeds))))

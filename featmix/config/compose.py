@@ -44,6 +44,17 @@ OmegaConf.register_new_resolver(
     replace=True,
 )
 
+
+def _slurm_memory(gb_per_cpu: int, *, _parent_: Any) -> int | None:
+    """For a node. Slurm refuses two ways of asking for memory at once."""
+    further = _parent_.additional_parameters
+    if _parent_.mem_per_cpu or _parent_.mem_per_gpu or any(k.startswith("mem") for k in further):
+        return None
+    return gb_per_cpu * (_parent_.cpus_per_task or 1) * _parent_.tasks_per_node
+
+
+OmegaConf.register_new_resolver("featmix.slurm_memory", _slurm_memory, replace=True)
+
 # Behind the byte-order mark that some editors save, Hydra would miss a file's `# @package` line.
 _read_header = ConfigSource._get_header_dict
 ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from featmix.data.image_set import ImageSet
 from featmix.data.transforms import Transform, recolour
+from featmix.upload import send
 
 # Pixels (B, S, S, 3) and masks (B, S, S), both uint8.
 Crops = tuple[Tensor, Tensor | None]
@@ -69,7 +70,6 @@ class Loader(ABC):
         parts = [slice(*ends) for ends in pairwise(accumulate(map(len, index_batches), initial=0))]
         placements = self.transform.placements(epoch, len(self.images))[order]
         drawn = self.transform.colours(epoch, len(self.images))
-        # Uploaded once an epoch: each such copy makes the host wait for the device.
         indices, labels = self.upload(order), self.upload(self.images.labels[order])
         colours = None if drawn is None else self.upload(drawn[order])
         crops = self.crops(order, placements, parts, epoch)
@@ -89,7 +89,7 @@ class Loader(ABC):
         """For loaders with worker processes."""
 
     def upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return send(torch.from_numpy(array), self.device)
 
 
 def with_zero_border(grids: np.ndarray) -> np.ndarray:

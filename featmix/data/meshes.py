@@ -15,8 +15,8 @@ from featmix.data.samples import Unreadable
 from featmix.errors import FeatmixError
 from featmix.files import cache_folder, replacing
 
-# Raise it when a file would be parsed differently.
-FORMAT = 1
+# Raise it when a file would be parsed or stored differently.
+FORMAT = 2
 MAX_BYTES = 1 << 30
 # As the MoEx authors scale them: strictly inside (−1, 1).
 REACH = 0.999999
@@ -31,6 +31,7 @@ class UnreadableMesh(Unreadable):
 class Mesh(NamedTuple):
     vertices: np.ndarray  # (V, 3) float32, centred on their mean and scaled
     faces: np.ndarray  # (F, 3) int32
+    cumulative_areas: np.ndarray  # (F,) float64
 
     def digest(self) -> str:
         content = self.vertices.astype("<f4").tobytes() + self.faces.astype("<i4").tobytes()
@@ -38,9 +39,16 @@ class Mesh(NamedTuple):
 
     def sample(self, points: int, seed: int) -> np.ndarray:
         """(points, 3) float32, uniform over the surface."""
-        trimesh = require_trimesh()
-        surface = trimesh.Trimesh(self.vertices, self.faces, process=False)
-        return trimesh.sample.sample_surface(surface, points, seed=seed)[0].astype(np.float32)
+        draws = np.random.default_rng(seed)
+        # Not trimesh's sampler, which passes over all the faces at each call.
+        chosen = self.cumulative_areas.searchsorted(
+            draws.random(points) * self.cumulative_areas[-1]
+        )
+        a, b, c = self.vertices[self.faces[chosen].T].astype(np.float64)
+        weights = draws.random((points, 2))
+        # A point in the parallelogram's other half is mirrored into the triangle.
+        u, v = np.where(weights.sum(1, keepdims=True) > 1, 1 - weights, weights).T[..., None]
+        return (u * (b - a) + v * (c - a) + a).astype(np.float32)
 
 
 def require_trimesh() -> ModuleType:
@@ -54,7 +62,7 @@ def require_trimesh() -> ModuleType:
 
 
 def load_mesh(path: Path) -> Mesh:
-    if stored := _stored(path, "vertices", "faces"):
+    if stored := _stored(path, *Mesh._fields):
         return Mesh(*stored)
     stamp, mesh = _stamp(path), parse(path)
     with suppress(OSError, RuntimeError):  # no cache only costs time; RuntimeError: no home
@@ -90,8 +98,9 @@ def parse(path: Path) -> Mesh:
     if not len(faces) or not trimesh.triangles.area(corners).any():
         raise UnreadableMesh.at(path, "it has no surface to take points from")
     centred = vertices - vertices.mean(0)
-    scaled = centred * (REACH / np.abs(centred).max())
-    return Mesh(scaled.astype(np.float32), faces.astype(np.int32))
+    scaled = (centred * (REACH / np.abs(centred).max())).astype(np.float32)
+    areas = trimesh.triangles.area(scaled[faces].astype(np.float64))
+    return Mesh(scaled, faces.astype(np.int32), areas.cumsum())
 
 
 def _is_cut_off(text: str, counts: re.Match[str]) -> bool:

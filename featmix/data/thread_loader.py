@@ -13,6 +13,7 @@ from torch import Tensor
 
 from featmix.data.batch import Batch, Objects
 from featmix.data.samples import SampleSet
+from featmix.upload import send
 
 BATCHES_AHEAD = 2
 
@@ -49,4 +50,4 @@ class ThreadLoader(ABC, Generic[Sample]):
             self._pool.shutdown(cancel_futures=True)
 
     def upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return send(torch.from_numpy(array), self.device)

@@ -3,12 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import yaml
 
 from featmix.errors import FeatmixError
-from featmix.tables.results import Flat, RunResult, as_typed, differing, flatten, frozen
+from featmix.tables.results import Flat, RunResult, as_typed, differing, flatten, frozen, read_runs
 from featmix.tables.spec import Spec
 from featmix.tables.table import (
     GUESS,
@@ -93,6 +94,18 @@ def fill_table(
         ablations=_ablations(spec, requests, cells),
         notes=spec.notes,
     )
+
+
+def fill_from_stored(
+    spec: Spec, requests: Sequence[Request], seeds: list[int], root: Path
+) -> Table:
+    """With the runs that come with featmix. Every format marks them as not the user's."""
+    table = fill_table(spec, requests, seeds, read_runs(root)[0])
+    for cell in table.cells:
+        if devices := sorted({run.provenance["device"] for run in cell.runs}):
+            text = f"It comes with featmix, and was trained on {' and '.join(devices)}."
+            cell.remarks.append(Remark("stored result", text))
+    return table
 
 
 def best_group(request: Request, runs: Collection[RunResult]) -> list[RunResult]:

@@ -47,28 +47,17 @@ def learning_through(block: nn.Module, forward: Callable[..., Any]) -> Iterator[
         learns = block.training and torch.is_grad_enabled()
         return (forward if learns else plain)(*inputs, **options)
 
-    earlier = vars(block).get("forward")
-    block.forward = partial(choose, block.forward)
-    try:
+    with replacing_forward(block, partial(choose, block.forward)):
         yield
-    finally:
-        del block.forward
-        if earlier is not None:
-            block.forward = earlier
 
 
 @contextmanager
-def sparing_buffers(module: nn.Module) -> Iterator[None]:
-    """Within this the module has copies of its buffers, so BatchNorm's statistics stay."""
-    owned = [
-        (owner, name, buffer)
-        for owner in module.modules()
-        for name, buffer in owner.named_buffers(recurse=False)
-    ]
-    for owner, name, buffer in owned:
-        setattr(owner, name, buffer.clone())
+def replacing_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(module).get("forward")
+    module.forward = forward
     try:
         yield
     finally:
-        for owner, name, buffer in owned:
-            setattr(owner, name, buffer)
+        del module.forward
+        if earlier is not None:
+            module.forward = earlier

@@ -4,30 +4,32 @@ Methods act between the blocks, so no draw, rate or coin can cause a recompilati
 share their code. Evaluation, and an epoch's short last batch, run uncompiled.
 """
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from statistics import median
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from featmix.augment.hooks import leaving_no_trace
 from featmix.augment.plan import Plan
-from featmix.console import Advance, progress, say, warn
+from featmix.console import Advance, progress
 from featmix.data.batch import Batch
 from featmix.runs.stop import pending_signal
+from featmix.training.agreement import Reference, Rejected, Results
 from featmix.training.blocks import free_blocks, learning_through
-from featmix.training.step import Learner
+from featmix.training.buffers import sparing_buffers
+from featmix.training.step import Learner, Pass
 
-# The forward operations of a run that repay trying one distinct block: on two cores, about five
-# minutes of training against a quarter of a minute of compiling.
-OPERATIONS_TO_REPAY = 1e13
-# Compiled BatchNorm is slower than torch's own on some CPUs, so `auto` times both.
-TRIALS, LEAST_GAIN = 5, 1.1
+# The forward operations of a run that repay trying one distinct block: minutes of training
+# against a quarter of a minute of compiling. The GPU's is an estimate.
+OPERATIONS_TO_REPAY = {"cpu": 1e13, "cuda": 1e15}
+# Of the gradient that a block is checked with: float16 must hold its sums over a whole batch.
+GRADIENT_SCALE = 0.01
 # One class of block may come in any number of shapes. DDP has nothing to split in a block.
 DYNAMO_SETTINGS = {
     "recompile_limit": 10_000,
@@ -42,79 +44,111 @@ def repays_compiling(learner: Learner, sample: Batch, images: int) -> bool:
     distinct = {repr(block) for block in free_blocks(learner.net) if block.training}
     with leaving_no_trace(learner.net), FlopCounterMode(display=False) as counter:
         learner.net.model(sample.images[:1])
-    return 0 < len(distinct) * OPERATIONS_TO_REPAY <= counter.get_total_flops() * images
+    needed = len(distinct) * OPERATIONS_TO_REPAY[learner.runtime.device.type]
+    return 0 < needed <= counter.get_total_flops() * images
 
 
 class Compiler:
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
         self._blocks = free_blocks(learner.net)
-        self._sizes: set[int] = set()
         self._is_on = False
         self._advance: Advance | None = None  # while it warms up
+        # While it warms up: the arguments of one block of each kind and input shape.
+        self._examples: dict[str, tuple[nn.Module, Any]] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        learner, plain = self._learner, self._learner.backpropagate
-
-        def backpropagate(part: Batch, plan: Plan, share: float, is_last_part: bool) -> Tensor:
-            self._is_on = len(part.labels) in self._sizes
-            return plain(part, plan, share, is_last_part)
-
+        """Within this, `compile` may be called, and its pass used."""
         with ExitStack() as stack:
             stack.callback(torch.compiler.reset)  # the jobs of a sweep share a process
             stack.enter_context(torch._dynamo.config.patch(DYNAMO_SETTINGS))
             for block in self._blocks:
                 stack.enter_context(learning_through(block, self._forward_of(block)))
-            stack.callback(setattr, learner, "backpropagate", plain)
-            learner.backpropagate = backpropagate
             yield
 
-    def warm_up(self, samples: list[Batch]) -> bool:
-        """Compiles for batches of the samples' sizes. Returns whether that has worked."""
+    def compile(self, plain: Pass, samples: list[Batch]) -> Pass:
+        """`plain` with compiled blocks, for batches of the samples' sizes. Raises `Rejected` if a
+        block's compiled form is wrong."""
         by_size = {len(sample.labels): sample for sample in samples}
-        self._sizes = set(by_size)
+        sizes = set(by_size)
+
+        def backpropagate(part: Batch, plan: Plan, share: float, is_last_part: bool) -> Tensor:
+            with self._switched(len(part.labels) in sizes):
+                return plain(part, plan, share, is_last_part)
+
         try:
-            with progress("compiling", len(self._blocks) * len(by_size)) as self._advance:
+            with progress("compiling", len(self._blocks) * len(sizes)) as self._advance:
                 for sample in by_size.values():
-                    self._learner.rehearse(sample)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # a fault that is not the compiler's comes again without it
-            reason = str(error).strip().partition("\n")[0]
-            warn(f"torch.compile has failed, so the run goes on uncompiled. {reason}")
-            self._sizes = set()
-        self._advance = None
-        if not all(self._learner.runtime.ranks.gather(bool(self._sizes))):
-            self._sizes = set()
-        return bool(self._blocks and self._sizes)
+                    self._learner.rehearse(sample, backpropagate)
+        finally:
+            examples, self._examples, self._advance = self._examples, {}, None
+        if pending_signal():
+            raise Rejected("the run is stopping")
+        # Rounding errors grow through a deep network, and can hide a wrong block in a whole step.
+        for block, arguments in examples.values():
+            plain_block, compiled_block = (
+                partial(self._block_results, block, arguments, is_on) for is_on in (False, True)
+            )
+            Reference(plain_block, self._learner.runtime, 0, False).require(compiled_block)
+        return backpropagate
 
-    def keep_if_faster(self, sample: Batch) -> bool:
-        def seconds_with(sizes: set[int]) -> float:
-            self._sizes, began = sizes, time.perf_counter()
-            self._learner.rehearse(sample)
-            return time.perf_counter() - began
-
-        sizes = self._sizes
-        gain = median(seconds_with(set()) / seconds_with(sizes) for _ in range(TRIALS))
-        is_kept = self._learner.runtime.ranks.from_leader(gain >= LEAST_GAIN)
-        verdict = "so they stay" if is_kept else "so the run goes on without them"
-        say(f"Compiled blocks are {gain:.2f} times as fast here, {verdict}.")
-        self._sizes = sizes if is_kept else set()
-        return is_kept
+    @contextmanager
+    def _switched(self, is_on: bool) -> Iterator[None]:
+        self._is_on = is_on
+        try:
+            yield
+        finally:
+            self._is_on = False
 
     def _forward_of(self, block: nn.Module) -> Callable[..., Any]:
         plain = block.forward
+        # With torch's own random kernels, dropout can be compared with the plain block's.
+        settings: Any = {"fallback_random": self._learner.runtime.device.type == "cuda"}
         # The class's own, since the compiler fuses what `folding` avoids.
-        compiled = torch.compile(MethodType(type(block).forward, block), dynamic=False)
+        own = MethodType(type(block).forward, block)
+        compiled = torch.compile(own, dynamic=False, options=settings)
 
         def forward(*inputs: Any, **options: Any) -> Any:
             # A run that is asked to stop does not first compile its other blocks.
             if not self._is_on or (self._advance and pending_signal()):
                 return plain(*inputs, **options)
-            output = compiled(*inputs, **options)
             if self._advance:
+                self._keep_example(block, (inputs, options))
                 self._advance(1)
-            return output
+            return compiled(*inputs, **options)
 
         return forward
+
+    def _keep_example(self, block: nn.Module, arguments: Any) -> None:
+        kind = f"{block}{tree_map_only(Tensor, Tensor.size, arguments)}"
+        if kind not in self._examples:
+            self._examples[kind] = block, tree_map_only(Tensor, _leaf_copy, arguments)
+
+    def _block_results(
+        self, block: nn.Module, arguments: Any, is_on: bool, change: Callable[[Tensor], Tensor]
+    ) -> Results:
+        """Its outputs, and the gradients of a fixed random sum of them."""
+        inputs, options = tree_map_only(Tensor, change, arguments)
+        sources = [x for x in _tensors([arguments, list(block.parameters())]) if x.requires_grad]
+        with self._switched(is_on), sparing_buffers(block):
+            with self._learner.runtime.autocast():
+                outputs = _tensors(block(*inputs, **options))
+            draws = torch.Generator().manual_seed(1)
+            sums = [(y * torch.randn(y.shape, generator=draws).to(y.device)).sum() for y in outputs]
+            total = torch.stack(sums).sum() * GRADIENT_SCALE
+            gradients = (
+                torch.autograd.grad(total, sources, materialize_grads=True) if sources else ()
+            )
+        return {
+            "block outputs": {str(n): y for n, y in enumerate(outputs)},
+            "block gradients": {str(n): gradient for n, gradient in enumerate(gradients)},
+        }
+
+
+def _leaf_copy(x: Tensor) -> Tensor:
+    return x.detach().clone().requires_grad_(x.requires_grad)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

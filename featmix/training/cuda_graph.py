@@ -1,16 +1,20 @@
-"""Replays a step's forward and backward pass as one CUDA graph, to spare the kernel launches."""
+"""CUDA graphs: kernels recorded once, and then launched all together."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from featmix.augment.plan import Plan, send
+from featmix.augment.plan import Plan
 from featmix.data.batch import Batch
-from featmix.errors import FeatmixError
-from featmix.training.blocks import sparing_buffers
-from featmix.training.step import Learner
+from featmix.training.blocks import replacing_forward
+from featmix.training.buffers import restoring_buffers
+from featmix.training.step import Learner, Pass
+from featmix.upload import send
 
 WARM_UP_PASSES = 3
 
@@ -38,48 +42,121 @@ class Inputs:
             target.copy_(send(source, target.device))
 
 
-@contextmanager
-def replaying(learner: Learner, sample: Batch) -> Iterator[None]:
-    """Within this, batches of the sample's size are replayed. Each must be a whole step."""
-    plain = learner.backpropagate
+def replay_step(learner: Learner, plain: Pass, sample: Batch) -> Pass:
+    """The forward and backward pass as one graph, for whole batches of the sample's size."""
     inputs = Inputs(sample, learner.task.draw(learner.net, sample, (), 0.0))
     learner.enter_training_mode()
 
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()), sparing_buffers(learner.net):
-        for _ in range(WARM_UP_PASSES):
-            plain(inputs.batch, inputs.plan, 1.0, True)
-            learner.optimizer.zero_grad()
-        torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
+    def step() -> Tensor:
+        learner.optimizer.zero_grad()
+        return plain(inputs.batch, inputs.plan, 1.0, True)
+
     try:
-        # The loader's thread goes on pinning memory meanwhile.
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            figures = plain(inputs.batch, inputs.plan, 1.0, True)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError as error:
-        raise FeatmixError(
-            f"This step cannot be captured as a CUDA graph. Drop runtime.cuda_graph. {error}"
-        ) from error
-    gradients = [(parameter, parameter.grad) for parameter in learner.net.parameters()]
-    learner.optimizer.zero_grad()
+        with restoring_buffers(learner.net):
+            graph, outputs = _capture(step)
+        gradients = [(parameter, parameter.grad) for parameter in learner.net.parameters()]
+    finally:
+        learner.optimizer.zero_grad()
 
     def backpropagate(part: Batch, plan: Plan, share: float, is_last_part: bool) -> Tensor:
-        if len(part.labels) != len(sample.labels):
+        if share != 1 or part.images.shape != inputs.batch.images.shape:
             return plain(part, plan, share, is_last_part)
-        assert share == 1
         inputs.load(part, plan)
         graph.replay()
         for parameter, gradient in gradients:
             parameter.grad = gradient
-        return figures.clone()
+        return outputs.clone()
 
-    learner.backpropagate = backpropagate
+    return backpropagate
+
+
+def replayable_modules(net: nn.Module) -> list[nn.Module]:
+    """Where a step's tensors vary in size, a module may still set `replayable = True`: it maps
+    one tensor to one without gradients, and its input's shape decides all of its kernels."""
+    return [module for module in net.modules() if getattr(module, "replayable", False)]
+
+
+def replay_modules(learner: Learner, plain: Pass, sample: Batch) -> Pass:
+    """A graph for each replayable module, captured in the first pass of the sample's size."""
+    forwards = {module: _replayed(module.forward) for module in replayable_modules(learner.net)}
+    shape = sample.images.shape
+
+    def backpropagate(part: Batch, plan: Plan, share: float, is_last_part: bool) -> Tensor:
+        with ExitStack() as stack:
+            for module, forward in forwards.items() if part.images.shape == shape else ():
+                stack.enter_context(replacing_forward(module, forward))
+            return plain(part, plan, share, is_last_part)
+
+    return backpropagate
+
+
+def _replayed(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    captured: list[Any] = []
+
+    def replay(x: Tensor) -> Tensor:
+        if not captured:
+            fixed = x.clone()
+            captured.extend([fixed, *_capture(lambda: forward(fixed))])
+        fixed, graph, output = captured
+        fixed.copy_(x)
+        graph.replay()
+        return output.clone()
+
+    return replay
+
+
+def _capture(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    """The graph, and the tensor that each replay writes. A failure leaves CUDA fit for use."""
+    gc.collect()  # to free an earlier graph in the middle of a capture would spoil it
+    torch.cuda.synchronize()
+    graph, stream, pool = (
+        torch.cuda.CUDAGraph(),
+        torch.cuda.Stream(),
+        torch.cuda.graph_pool_handle(),
+    )
+    # When a capture fails, torch does not return to the earlier stream by itself.
+    with torch.cuda.stream(stream):
+        try:
+            for _ in range(WARM_UP_PASSES):
+                work()
+        finally:
+            torch.cuda.synchronize()
+        try:
+            # Other threads, such as a loader's, may go on using CUDA.
+            with (
+                torch.cuda.graph(
+                    graph, pool=pool, stream=stream, capture_error_mode="thread_local"
+                ),
+                _refusing_to_wait(),
+            ):
+                return graph, work()
+        except Exception:
+            _abandon_capture(pool, stream)
+            raise
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """A read-back then fails in torch, before it reaches CUDA and invalidates the capture."""
+    earlier = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
     try:
         yield
     finally:
-        learner.backpropagate = plain
+        torch.cuda.set_sync_debug_mode(earlier)
+
+
+def _abandon_capture(pool: Any, stream: torch.cuda.Stream) -> None:
+    """After an invalid capture, older torch versions leave the allocator and the random generator
+    in capture mode: memory is never released again, and the next dropout fails."""
+    device = torch.cuda.current_device()
+    with suppress(RuntimeError):  # where torch has done this itself
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)
+    # The end of a sound capture resets the generator.
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
+        torch.zeros(1, device="cuda")
 
 
 def _tensors(batch: Batch, plan: Plan) -> list[Tensor]:

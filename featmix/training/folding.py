@@ -23,15 +23,16 @@ POSITIONS_TO_REPAY = 16
 
 
 @contextmanager
-def folding(learner: Learner) -> Iterator[None]:
-    """A variance from a covariance needs full precision."""
+def folding(learner: Learner) -> Iterator[bool]:
+    """Yields whether any block is folded."""
     runtime = learner.runtime
+    # A variance from a covariance needs full precision.
     suits = runtime.device.type == "cpu" and runtime.precision == "float32"
+    blocks = [b for b in free_blocks(learner.net) if suits and isinstance(b, PyramidBlock)]
     with ExitStack() as stack:
-        for block in free_blocks(learner.net) if suits else ():
-            if isinstance(block, PyramidBlock):
-                stack.enter_context(learning_through(block, partial(_folded, block)))
-        yield
+        for block in blocks:
+            stack.enter_context(learning_through(block, partial(_folded, block)))
+        yield bool(blocks)
 
 
 def _folded(block: PyramidBlock, x: Tensor) -> Tensor:

@@ -74,6 +74,7 @@ class _Loop:
         self.saved_at = self.timed_from = time.monotonic()
 
     def run(self) -> Record:
+        say(f"Training on {self.learner.runtime}.")
         self.resume()
         try:
             with (
@@ -93,8 +94,8 @@ class _Loop:
                 "Set runtime.recompute=true, which changes no result; or raise "
                 f"{self.training.accumulation_key}, which splits each batch into parts."
             )
-            if self.learner.runtime.cuda_graph:
-                remedy = "Drop runtime.cuda_graph, which keeps a step's memory to itself."
+            if self.record.cuda_graph:
+                remedy = "Set runtime.cuda_graph=false: a graph keeps a step's memory to itself."
             raise FeatmixError(
                 f"The device ran out of memory after step {self.record.step}. {remedy}"
             ) from error
@@ -111,8 +112,10 @@ class _Loop:
         images = schedule.examples * schedule.train.epochs // self.ranks.size
         began = record.compiled if record.step else None
         compile = self.ranks.from_leader(will_compile(self.learner, samples, images, began))
-        with fast_paths(self.learner, samples, compile) as record.compiled:
+        with fast_paths(self.learner, samples, compile) as in_use:
             samples.cache_clear()
+            record.compiled, record.cuda_graph = in_use.compiled, in_use.cuda_graph
+            say(f"Fast paths: {', '.join(in_use.names()) or 'none'}.")
             yield
 
     def train_epoch(self, epoch: int, advance: Advance) -> None:
@@ -214,7 +217,7 @@ class _Loop:
         stored = checkpoint.read_checkpoint(path) if self.ranks.leads and path.exists() else None
         if state := self.ranks.from_leader(stored):
             checkpoint.restore_learner(self.learner, state)
-            self.record = Record(**state["record"])
+            self.record = Record(**state["record"] | {"cuda_graph": False})
             self.saved_step = self.record.step
             say(f"Resuming after step {self.record.step} of {self.schedule.steps}.")
         else:

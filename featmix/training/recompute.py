@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from featmix.augment.stack import Augmented
-from featmix.training.blocks import free_blocks, learning_through, sparing_buffers
+from featmix.training.blocks import free_blocks, learning_through
+from featmix.training.buffers import sparing_buffers
 
 
 @contextmanager

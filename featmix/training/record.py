@@ -22,6 +22,7 @@ class Record:
     # An epoch's last step waits here for the evaluation that shares its line.
     held_row: Row | None = None
     compiled: bool = False
+    cuda_graph: bool = False  # since the last start
 
     def close_epoch(self, examples: int, scores: dict[str, dict[str, float]]) -> Row:
         row = {
@@ -51,6 +52,7 @@ class Record:
             ),
             "mixed_share": statistics.fmean(row["train/mixed_share"] for row in self.history),
             "compiled": self.compiled,
+            "cuda_graph": self.cuda_graph,
             "history": self.history,
         }
 

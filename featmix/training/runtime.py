@@ -11,6 +11,8 @@ import torch
 
 from featmix.errors import FeatmixError
 from featmix.ranks import ALONE, Ranks
+from featmix.training.devices import choose_device
+from featmix.training.pool_gradients import correct_pool_gradients
 from featmix.training.settings import RuntimeSettings
 
 MOST_AUTOMATIC_WORKERS = 16
@@ -24,18 +26,27 @@ class Runtime:
     deterministic: bool
     compile: bool | str = False
     recompute: bool = False
-    cuda_graph: bool = False
+    cuda_graph: bool | str = False
     ranks: Ranks = ALONE
     # That share a batch in training. A plan or a preview has no ranks for them.
     devices: int = 1
     # cuDNN times its algorithms anew for each input shape.
     fixed_shapes: bool = True
+    jobs_per_gpu: int = 1
 
     @property
     def description(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
         return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+
+    def __str__(self) -> str:
+        several = f"{self.ranks.size} × " * (self.ranks.size > 1)
+        return f"{several}{self.description}, in {self.precision}"
+
+    def synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def autocast(self) -> torch.autocast:
         reduced = self.precision != "float32"
@@ -64,7 +75,7 @@ class Runtime:
             allow_tf32=self.precision != "float32",
         )
         try:
-            with cudnn, torch.cuda.device(self.device):
+            with cudnn, torch.cuda.device(self.device), correct_pool_gradients():
                 yield
         finally:
             torch.use_deterministic_algorithms(was_deterministic)
@@ -73,9 +84,9 @@ class Runtime:
 def resolve_runtime(settings: RuntimeSettings, ranks: Ranks = ALONE) -> Runtime:
     # Deterministic runs need this, and torch reads it once, perhaps in a sweep's earlier job.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    device = _device(settings.device, ranks)
-    if settings.cuda_graph and device.type != "cuda":
-        raise FeatmixError("runtime.cuda_graph needs a GPU, and this run has none. Drop it.")
+    device = choose_device(settings.device, ranks)
+    if settings.cuda_graph is True and device.type != "cuda":
+        raise FeatmixError("runtime.cuda_graph=true needs a GPU, and this run has none. Set auto.")
     # On a CPU, the network already keeps every core busy.
     automatic = workers_for_one_of(ranks.local_size) if device.type == "cuda" else 0
     return Runtime(
@@ -88,6 +99,7 @@ def resolve_runtime(settings: RuntimeSettings, ranks: Ranks = ALONE) -> Runtime:
         settings.cuda_graph,
         ranks,
         max(ranks.size, settings.device_count),
+        jobs_per_gpu=settings.jobs_per_gpu,
     )
 
 
@@ -102,24 +114,6 @@ def workers_for_one_of(processes: int) -> int:
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         cores = int(os.environ.get("SLURM_CPUS_PER_TASK", cores))
     return min(max(1, cores), MOST_AUTOMATIC_WORKERS)
-
-
-def _device(name: str, ranks: Ranks) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    first, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
-    if first >= count:
-        raise FeatmixError(
-            f"runtime.device={name}, but torch sees {count} GPUs here. Use runtime.device=auto."
-        )
-    if first + ranks.local_rank >= count:
-        raise FeatmixError(
-            f"{ranks.local_size} ranks need a GPU each, but torch sees {count - first} from "
-            f"cuda:{first} on. Lower runtime.devices."
-        )
-    return torch.device("cuda", first + ranks.local_rank)
 
 
 def _precision(name: str, device: torch.device) -> str:

@@ -109,15 +109,18 @@ class RuntimeSettings(Settings):
     )
     compile: bool | str = setting(
         "auto",
-        "Compile the network's blocks. `auto` tries it in a long run on a CPU, and keeps it "
-        "if it is faster.",
+        "Compile the network's blocks. `auto` tries it in a long run, and keeps it if it is "
+        "right and faster.",
         choices=("auto", True, False),
     )
     recompute: bool = setting(
         False, "Save memory by running each block again in the backward pass. Changes no result."
     )
-    cuda_graph: bool = setting(
-        False, "Replay each step as a CUDA graph. For one GPU, without accumulation or `recompute`."
+    cuda_graph: bool | str = setting(
+        "auto",
+        "Replay each step as a CUDA graph; for one GPU, without accumulation or `recompute`. "
+        "`auto` tries it, and keeps it if it is right, fits and is faster.",
+        choices=("auto", True, False),
     )
     deterministic: bool = setting(
         False, "For bit-exact repeats: deterministic GPU kernels, and no trial of compiling."

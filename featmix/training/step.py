@@ -13,7 +13,7 @@ from featmix import rng
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
 from featmix.data.batch import Batch
-from featmix.training.blocks import sparing_buffers
+from featmix.training.buffers import sparing_buffers
 from featmix.training.runtime import Runtime
 from featmix.training.task import Loss, Task
 
@@ -70,12 +70,13 @@ class Learner:
         self.optimizer.zero_grad()
         return torch.stack(figures).sum(0)
 
-    def rehearse(self, batch: Batch) -> bool:
+    def rehearse(self, batch: Batch, backpropagate: Pass | None = None) -> bool:
         """A pass that changes nothing. Returns whether it reached every learning parameter."""
         self.enter_training_mode()
         try:
             with sparing_buffers(self.net):
-                self.backpropagate(batch, self.task.draw(self.net, batch, (), 0.0), 1.0, True)
+                plan = self.task.draw(self.net, batch, (), 0.0)
+                (backpropagate or self.backpropagate)(batch, plan, 1.0, True)
             return all(p.grad is not None for p in self.net.parameters() if p.requires_grad)
         finally:
             self.optimizer.zero_grad()

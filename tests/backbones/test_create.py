@@ -127,3 +127,11 @@ def test_pretrained_keeps_a_classifier_that_fits(pretrained_resnet18):
     model = create_backbone(pretrained_resnet18, 1000, pretrained=True).eval()
     with torch.no_grad():
         np.testing.assert_allclose(model(torch.from_numpy(golden["x"])), golden["none"], atol=1e-3)
+
+
+def test_he_et_als_shortcut_takes_every_second_pixel_between_zero_channels():
+    model = create_backbone("cifar_resnet", 10, depth=20, shortcut="pad")
+    assert sum(parameter.numel() for parameter in model.parameters()) == 269_722
+    x = torch.randn(2, 16, 7, 7)
+    before, kept, after = model.layer2[0].downsample(x).split([8, 16, 8], 1)
+    assert torch.equal(kept, x[..., ::2, ::2]) and not before.any() and not after.any()

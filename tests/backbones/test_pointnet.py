@@ -48,7 +48,7 @@ def test_each_centre_is_the_farthest_from_those_before():
 
 
 def test_a_group_holds_the_first_points_within_the_radius():
-    groups = group(on_a_line(0, 1, 9, 2, 0.5, 0.25, 8), 2, radius=2, most=3)
+    groups = group(on_a_line(0, 1, 9, 2, 0.5, 0.25, 8), on_a_line(0, 9), radius=2, most=3)
     assert groups.centre.tolist() == [0, 0, 0, 1, 1]
     assert groups.neighbour.tolist() == [0, 1, 4, 2, 6]
     assert groups.offsets[:, 0].tolist() == [0, 1, 0.5, 0, -1]

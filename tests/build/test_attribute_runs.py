@@ -321,3 +321,13 @@ def test_the_chain_runs_on_a_gpu(tmp_path, base, plus):
     student = train(tmp_path, *plus, "runtime.device=cuda", "runtime.workers=2", base=base)
     assert result(student)["pool"]["kept"] == 2
     assert arrays(tmp_path, "mining", "masks.npz")["masks"].max() == 2
+
+
+def test_running_out_of_memory_in_pool_labelling_is_explained(after_stages, base, plus, capsys):
+    shutil.rmtree(*folders(after_stages, "pool"))
+    with patch(
+        "featmix.attributes.pool_labelling.with_next_mask", side_effect=torch.OutOfMemoryError
+    ):
+        assert main(command(after_stages, *plus, base=base)) == 1
+    assert "ran out of memory while labelling the pool" in capsys.readouterr().err
+    assert (folders(after_stages, "pool")[0] / "pool-unfinished.npz").exists()

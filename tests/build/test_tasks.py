@@ -137,5 +137,7 @@ def test_a_detector_starts_from_a_classification_runs_folder(task_data, tmp_path
 def test_a_small_detector_learns_drawn_boxes(task_data, tmp_path):
     longer = ("train.epochs=40", "train.eval_every=40", "dataset.test_split=2007/trainval")
     same = ("dataset.train_split=2007/trainval", "dataset.flip=false", "dataset.smallest_scale=1")
-    folder = running.train(tmp_path, *longer, *same, f"dataset.root='{task_data}'", base=DETECTION)
+    # At a constant learning rate, the last epoch's score swings with the CPU's rounding.
+    settled = ("optim.schedule=cosine", f"dataset.root='{task_data}'")
+    folder = running.train(tmp_path, *longer, *same, *settled, base=DETECTION)
     assert result(folder)["last"]["map07"] > 50

@@ -145,7 +145,8 @@ def test_a_timm_model_trains_from_files_on_a_gpu(tmp_path):
     for split in ("train", "val"):
         copies.class_folders(tmp_path / split, ["black", *[""] * 9, "white"], each=16)
     base = ("dataset=folder", f"dataset.root={tmp_path}", "dataset.image_size=64")
-    base += ("backbone=resnet18", "backbone.pretrained=false", "optim.lr=0.005", "train.epochs=20")
+    base += ("backbone=timm", "backbone.name=test_resnet", "backbone.pretrained=false")
+    base += ("optim.lr=0.005", "train.epochs=20", "train.eval_every=20")
     run = train(tmp_path / "runs", "aug=[cutmix,moex]", "runtime.workers=2", base=base)
     assert result(run)["last"]["top1_error"] < 50
     assert result(run)["provenance"]["device"] == torch.cuda.get_device_name()

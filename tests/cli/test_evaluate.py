@@ -95,3 +95,21 @@ def test_foreign_weights_are_scored_with_the_test_time_method_that_is_named(tmp_
     assert scores(capsys, *named)["loss"] != loss
     assert main(["eval", *map(str, named), "aug=selfnorm"]) == 1
     assert "no weights for selfnorm" in capsys.readouterr().err
+
+
+def test_the_public_resnet20_loads_as_it_is(real_data, capsys):
+    """It scores 8.27 on all 10,000 test images, of which these are a tenth."""
+    file, root = real_data / "checkpoints" / "resnet20-12fca82f.th", f"dataset.root={real_data}"
+    found = scores(capsys, file, "experiment=resnet/cifar10", root)
+    assert (found["top1_error"], found["test_examples"]) == (9.4, 1000)
+    assert main(["eval", str(file), "dataset=cifar10", "backbone=resnet20", root]) == 1
+    assert "Set backbone.shortcut=pad." in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("typed", "used"), [("auto", "float32"), ("float16", "float16")])
+def test_outside_weights_are_scored_in_float32_unless_told(run, tmp_path, capsys, typed, used):
+    torch.save(weights(run), path := tmp_path / "bare.pt")
+    named = ("dataset=digits", "backbone=resnet20", "backbone.depth=8", "dataset.test_size=30")
+    assert main(["eval", str(path), *named, f"runtime.precision={typed}"]) == 0
+    assert f"Scoring on {torch.cuda.get_device_name()}, in {used}." in capsys.readouterr().err

@@ -129,6 +129,24 @@ def test_the_slurm_preset_asks_for_a_gpu_and_cores_for_each_rank(overrides, gpus
     assert (launcher.gpus_per_node, launcher.cpus_per_task) == (gpus, cpus)
 
 
+@pytest.mark.parametrize(
+    ("override", "gb"),
+    [
+        ("seed=0", 32),
+        ("runtime.devices=4", 128),
+        ("hydra.launcher.tasks_per_node=2", 64),
+        ("hydra.launcher.mem_gb=10", 10),
+        ("hydra.launcher.mem_per_cpu=2G", None),
+        ("hydra.launcher.mem_per_gpu=20G", None),
+        ("+hydra.launcher.additional_parameters.mem=0", None),
+    ],
+)
+def test_the_slurm_preset_asks_for_memory_unless_the_user_does(override, gb):
+    with composing():
+        composed = compose("config", ["hydra/launcher=slurm", override], return_hydra_config=True)
+    assert composed.hydra.launcher.mem_gb == gb
+
+
 def test_a_slurm_task_has_its_cores_to_itself(monkeypatch):
     monkeypatch.setattr(runtime, "usable_cores", lambda: 8)
     assert runtime.workers_for_one_of(4) == 2

@@ -44,6 +44,16 @@ def test_points_fall_on_the_sides_in_proportion_to_their_areas(tmp_path, text):
     np.testing.assert_allclose(on_side.mean(0), np.divide((2, 4, 8), 14), atol=0.015)
 
 
+def test_sampling_gives_trimeshs_points_and_computes_no_area(tmp_path):
+    import trimesh
+
+    mesh = load_mesh(saved(tmp_path, cuboid((4, 2.3, 1.7))))
+    surface = trimesh.Trimesh(mesh.vertices, mesh.faces, process=False)
+    theirs = trimesh.sample.sample_surface(surface, 500, seed=3)[0].astype(np.float32)
+    with patch.dict(sys.modules, trimesh=None):
+        np.testing.assert_array_equal(load_mesh(tmp_path / "mesh.off").sample(500, 3), theirs)
+
+
 @pytest.mark.parametrize(
     ("text", "reason"),
     [

@@ -2,10 +2,8 @@
 
 import signal
 from contextlib import nullcontext
-from copy import deepcopy
 from dataclasses import replace
 from itertools import cycle
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -18,16 +16,12 @@ from featmix.augment.settings import METHODS
 from featmix.build.runs import prepare_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.data.batch import Batch
-from featmix.training.blocks import free_blocks, sparing_buffers
-from featmix.training.classification import Classification
+from featmix.training.blocks import free_blocks
+from featmix.training.buffers import sparing_buffers
 from featmix.training.cuda_graph import Inputs, _tensors
 from featmix.training.fast_paths import fast_paths, will_compile
-from featmix.training.optimizer import make_optimizer
-from featmix.training.runtime import Runtime
-from featmix.training.settings import OptimSettings
-from featmix.training.step import Learner
 from tests.running import at_call, command, folders, needs_compiler, result, same_weights, train
+from tests.training.learners import batch, learner, trained
 
 STEP = "featmix.training.step.Learner.step"
 SHAPES = {
@@ -47,37 +41,6 @@ PLAIN_METHODS = sorted(METHODS.keys() - {"attribute_mix"})
 def network(name):
     torch.manual_seed(0)
     return featmix.create_backbone(name, 4, **SHAPES[name])
-
-
-def learner(model, methods=(), device="cpu", **switches):
-    torch.manual_seed(0)
-    net = featmix.Augmented(deepcopy(model), methods, num_classes=4)
-    net.to(device, memory_format=torch.channels_last)
-    net.check(batch(0, device=device).images)
-    runtime = Runtime(torch.device(device), "float32", 0, True, **switches)
-    return Learner(net, Classification(), make_optimizer(net, OptimSettings(lr=0.01)), runtime, 0)
-
-
-def batch(step, size=6, device="cpu"):
-    images = torch.randn(size, 3, 32, 32, generator=torch.Generator().manual_seed(step))
-    labels = (torch.arange(size, device=device) + step) % 4
-    return Batch(images.to(device, memory_format=torch.channels_last), labels, labels)
-
-
-def trained(learner, compile=False, sizes=(6, 6, 1, 6)):
-    device = learner.runtime.device
-    with (
-        learner.runtime.configured(),
-        fast_paths(learner, lambda: [batch(9, device=device)], compile) as compiled,
-        torch._dynamo.config.patch(error_on_recompile=True),
-    ):
-        assert compiled == compile
-        learner.enter_training_mode()
-        for step, size in enumerate(sizes):
-            learner.set_rate(1 / (1 + step))
-            learner.step([batch(step, size, device)], size, step, 0.0)
-    assert not any("forward" in vars(module) for module in learner.net.modules())
-    return learner.net.state_dict()
 
 
 def method(name):
@@ -125,7 +88,9 @@ def test_a_switch_that_finds_no_block_says_so(capsys):
 
 
 @needs_compiler
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(emulated=False))]
+)
 def test_compiled_steps_are_the_plain_ones_and_nothing_recompiles(device):
     model, methods = network("cifar_resnet"), [featmix.MoEx(), featmix.Mixup(p=0.5)]
     sizes = (6, 6, 6, 1, 6, 6)
@@ -177,15 +142,71 @@ def test_auto_tries_compiling_only_at_the_start_of_a_long_run(
 def test_a_trial_keeps_compiled_blocks_only_if_they_are_faster(seconds, kept):
     """On a made-up clock, by which a plain pass takes a second."""
     ours, calls = learner(network("cifar_resnet")), []
-    clock = SimpleNamespace(perf_counter=cycle([0, 1, 0, seconds]).__next__)
     with (
-        patch("torch.compile", lambda forward, dynamic: lambda x: calls.append(1) or forward(x)),
-        patch("featmix.training.compiling.time", clock),
-        fast_paths(ours, lambda: [batch(0)], "auto") as compiled,
+        compiling_to(lambda forward: lambda x: calls.append(1) or forward(x)),
+        patch("featmix.training.trial.perf_counter", cycle([0, 1, 0, seconds]).__next__),
+        fast_paths(ours, lambda: [batch(0)], "auto") as in_use,
     ):
         calls.clear()
         ours.step([batch(0)], 6, 0, 0.0)
-    assert compiled == bool(calls) == kept
+    assert in_use.compiled == bool(calls) == kept
+
+
+def compiling_to(wrap):
+    return patch("torch.compile", lambda forward, **_: wrap(forward))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("speedups", "compiled", "replayed"),
+    [
+        # Over the eager pass: compiled, its graph, the eager graph; then the chosen form's graph.
+        ([0.9, 6.0, 4.0, 6.7], True, True),
+        ([1.5, 4.1, 4.0, 4.0], False, True),
+        ([1.5, 0.8, 0.7, 0.5], True, False),
+    ],
+)
+def test_on_a_gpu_each_form_is_timed_at_its_best(speedups, compiled, replayed):
+    ours = learner(network("cifar_resnet"), device="cuda", cuda_graph="auto")
+    with (
+        compiling_to(lambda forward: forward),
+        patch("featmix.training.trial.Trial.speedup", side_effect=speedups),
+        ours.runtime.configured(),
+        fast_paths(ours, lambda: [batch(0, device="cuda")], "auto") as in_use,
+    ):
+        assert (in_use.compiled, in_use.cuda_graph) == (compiled, replayed)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("epochs", "expected"), [(1, False), (300, "auto")])
+def test_on_a_gpu_compiling_is_tried_in_a_long_run(epochs, expected):
+    model = featmix.create_backbone("cifar_resnet", 4, depth=110)
+    ours = learner(model, device="cuda", compile="auto")
+    ours.runtime = replace(ours.runtime, deterministic=False)
+    assert will_compile(ours, lambda: [batch(0, 1, "cuda")], epochs * 50_000, None) == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_compiled_block_may_round_differently_but_not_be_wrong(capsys, precision, is_wrong):
+    def other_kernels(forward):
+        def compiled(x):
+            with torch.autocast("cuda", enabled=False):
+                y = forward(x.float()).to(x.dtype)
+            return y + (y - y.detach()) * (is_wrong and y.shape[1] == 32)
+
+        return compiled
+
+    ours = learner(featmix.create_backbone("cifar_resnet", 4, depth=14), device="cuda")
+    ours = replace(ours, runtime=replace(ours.runtime, precision=precision))
+    with (
+        compiling_to(other_kernels),
+        ours.runtime.configured(),
+        fast_paths(ours, lambda: [batch(0, device="cuda")], True) as in_use,
+    ):
+        assert in_use.compiled != is_wrong
+    assert ("in its block gradients" in capsys.readouterr().err) == is_wrong
 
 
 @pytest.mark.parametrize("name", [*PLAIN_METHODS, "attribute_mix"])
@@ -227,15 +248,15 @@ def _one_hot(labels, classes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", PLAIN_METHODS)
-def test_replayed_steps_are_the_plain_ones(name):
-    model = network("cifar_resnet")
-    plain = trained(learner(model, [method(name)], "cuda"))
-    replayed = trained(learner(model, [method(name)], "cuda", cuda_graph=True))
+@pytest.mark.parametrize("names", [*PLAIN_METHODS, "snapmix+selfnorm"])
+def test_replayed_steps_are_the_plain_ones(names):
+    model, methods = network("cifar_resnet"), list(map(method, names.split("+")))
+    plain = trained(learner(model, methods, "cuda"))
+    replayed = trained(learner(model, methods, "cuda", cuda_graph=True))
     torch.testing.assert_close(replayed, plain, atol=2e-4, rtol=2e-3)
 
 
-@pytest.mark.gpu
+@pytest.mark.gpu(emulated=False)
 def test_a_whole_chain_trains_compiled_and_replayed(tmp_path):
     switches = ("runtime.device=cuda", "runtime.cuda_graph=true", "runtime.compile=true")
     train(tmp_path, "aug=[attribute_mix,moex]", "mining.epochs=2", *switches)

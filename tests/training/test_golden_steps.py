@@ -21,14 +21,22 @@ MEAN, STD = np.array([125.3, 123.0, 113.9]), np.array([63.0, 62.1, 66.7])
 
 
 # At this rate a change of 1e-7 grows to 1e-3 or more by step six, so float32 is held to three.
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
-    ("dtype", "steps", "tolerance", "fast_path"),
+    ("device", "dtype", "steps", "tolerance", "fast_path"),
     [
-        (torch.float64, 6, 1e-7, None),
-        (torch.float32, 3, 1e-4, None),
-        (torch.float64, 6, 1e-7, "recompute"),
-        pytest.param(torch.float64, 6, 1e-7, "compile", marks=needs_compiler),
+        *(
+            pytest.param(device, *case, marks=[pytest.mark.gpu] * (device == "cuda"))
+            for device in ("cpu", "cuda")
+            for case in (
+                (torch.float64, 6, 1e-7, None),
+                (torch.float32, 3, 1e-4, None),
+                (torch.float64, 6, 1e-7, "recompute"),
+            )
+        ),
+        pytest.param("cpu", torch.float64, 6, 1e-7, "compile", marks=needs_compiler),
+        pytest.param(
+            "cuda", torch.float64, 6, 1e-7, "compile", marks=pytest.mark.gpu(emulated=False)
+        ),
     ],
 )
 def test_steps_match_the_authors(device, dtype, steps, tolerance, fast_path):
@@ -59,8 +67,8 @@ def test_steps_match_the_authors(device, dtype, steps, tolerance, fast_path):
 
     net.check(batch(0).images)
     compile = fast_path == "compile"
-    with runtime.configured(), fast_paths(learner, lambda: [batch(0)], compile) as compiled:
-        assert compiled == compile
+    with runtime.configured(), fast_paths(learner, lambda: [batch(0)], compile) as in_use:
+        assert in_use.compiled == compile
         for step in range(steps):
             coin, perm = bool(GOLDEN["exchanged"][step]), torch.from_numpy(GOLDEN["perm"][step])
             plan = draw((), batch(step).images.shape, coin=coin, perm=perm)

@@ -171,6 +171,7 @@ def test_diverged_weights_never_replace_good_ones(tmp_path, capsys, saving):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["auto", "float16", "float32"])
 def test_digits_are_learnt_on_a_gpu(tmp_path, precision):
-    folder = train(tmp_path, "aug=[cutmix,moex]", f"runtime.precision={precision}", base=())
+    recipe = ("aug=[cutmix,moex]", "backbone.depth=8", "train.eval_every=10")
+    folder = train(tmp_path, *recipe, f"runtime.precision={precision}", base=())
     assert result(folder)["last"]["top1_error"] < 10
     assert all(tensor.is_cpu for tensor in weights(folder).values())

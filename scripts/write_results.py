@@ -1,0 +1,37 @@
+"""Rewrite the tables in docs/reproduction.md that show the runs in results/."""
+
+import re
+from pathlib import Path
+
+from featmix.config.cells import compose_cells
+from featmix.config.compose import composing
+from featmix.config.locations import CONF_DIR, RESULTS_DIR
+from featmix.tables.catalog import find_spec
+from featmix.tables.fill import fill_from_stored
+from featmix.tables.layout import lay_out
+from featmix.tables.markdown import markdown
+from featmix.tables.table import Table
+
+PAGE = Path(__file__).parents[1] / "docs" / "reproduction.md"
+BLOCK = re.compile(
+    r"(?P<start><!-- scripts/write_results.py writes the table (?P<name>\S+) here. -->\n)"
+    r".*?(?P<end><!-- end -->)",
+    re.DOTALL,
+)
+
+
+def table(name: str) -> Table:
+    spec = find_spec(name, [CONF_DIR])
+    with composing():
+        return fill_from_stored(spec, compose_cells(spec), spec.seeds, RESULTS_DIR)
+
+
+def page() -> str:
+    def filled(block: re.Match[str]) -> str:
+        return f"{block['start']}\n{markdown([lay_out(table(block['name']))])}\n{block['end']}"
+
+    return BLOCK.sub(filled, PAGE.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
