@@ -31,7 +31,7 @@ hydra:
     chdir: false
   callbacks:
     featmix:
-      _target_: featmix.cli.supervisor.Supervisor
+      _target_: featmix.launch.supervisor.Supervisor
   help:
     app_name: featmix train
     header: |

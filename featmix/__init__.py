@@ -6,21 +6,21 @@ from typing import TYPE_CHECKING, Any
 from featmix.errors import FeatmixError
 
 if TYPE_CHECKING:
-    from featmix.augment.attribute_mix import AttributeMix
-    from featmix.augment.crossnorm import CrossNorm
-    from featmix.augment.cutmix import CutMix
-    from featmix.augment.cutout import Cutout
-    from featmix.augment.dropblock import DropBlock
-    from featmix.augment.label_smoothing import LabelSmoothing
-    from featmix.augment.manifold_mixup import ManifoldMixup
-    from featmix.augment.mixup import Mixup
-    from featmix.augment.moex import MoEx
+    from featmix.methods.attribute_mix.method import AttributeMix
+    from featmix.methods.crossnorm.method import CrossNorm
+    from featmix.methods.cutmix.method import CutMix
+    from featmix.methods.cutout.method import Cutout
+    from featmix.methods.dropblock.method import DropBlock
+    from featmix.methods.label_smoothing.method import LabelSmoothing
+    from featmix.methods.manifold_mixup.method import ManifoldMixup
+    from featmix.methods.mixup.method import Mixup
+    from featmix.methods.moex.method import MoEx
     from featmix.augment.moments import exchange_moments
-    from featmix.augment.selfnorm import SelfNorm
-    from featmix.augment.shakedrop import ShakeDrop
-    from featmix.augment.snapmix import SnapMix
+    from featmix.methods.selfnorm.method import SelfNorm
+    from featmix.methods.shakedrop.method import ShakeDrop
+    from featmix.methods.snapmix.method import SnapMix
     from featmix.augment.stack import Augmented
-    from featmix.augment.stochastic_depth import StochasticDepth
+    from featmix.methods.stochastic_depth.method import StochasticDepth
     from featmix.backbones.create import create_backbone
 
 __all__ = [

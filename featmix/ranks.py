@@ -1,6 +1,6 @@
 """The processes that share a run. Imports no torch.
 
-All ranks must call `gather`, `from_leader` and `highest` at the same points.
+All ranks must call `gather`, `broadcast` and `highest` at the same points.
 """
 
 from typing import TypeVar
@@ -18,7 +18,7 @@ class Ranks:
     local_size = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """The leader alone writes files and logs."""
         return self.rank == 0
 
@@ -26,8 +26,8 @@ class Ranks:
         """Every rank's tensors or plain data, in the ranks' order."""
         return [value]
 
-    def from_leader(self, value: T) -> T:
-        return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
+    def broadcast(self, value: T) -> T:
+        return self.gather(value if self.is_main else None)[0]  # type: ignore[return-value]
 
     def highest(self, *numbers: int) -> list[int]:
         """Each number's maximum over the ranks. Does not wait for the device."""

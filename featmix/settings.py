@@ -72,7 +72,7 @@ class Settings:
         """The name as it is typed on the command line."""
         return f"{self.key}.{name}" if self.key else name
 
-    def idle(self) -> dict[str, str]:
+    def inactive(self) -> dict[str, str]:
         """The fields that have no effect beside the other values, each with the reason."""
         return {}
 
@@ -83,10 +83,10 @@ class Settings:
 
     def check(self) -> None:
         """Refuse a value out of range. Subclasses add the checks that span several fields."""
-        idle = self.idle()
+        inactive = self.inactive()
         for name, value, rule in self.entries():
             if isinstance(value, Settings):
-                if name not in idle:
+                if name not in inactive:
                     value.check()
             elif rule is not None and rule.is_path and value == "":
                 raise FeatmixError(f"{self.path(name)} is empty. Is a shell variable unset?")
@@ -106,10 +106,10 @@ class Settings:
 
     def recipe(self) -> dict[str, Any]:
         """The values that decide a result, as plain data."""
-        idle = self.idle()
+        inactive = self.inactive()
         recipe: dict[str, Any] = {}
         for name, value, rule in self.entries():
-            if name in idle or value is None:
+            if name in inactive or value is None:
                 continue
             if isinstance(value, Settings):
                 recipe[name] = value.recipe()

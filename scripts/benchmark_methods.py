@@ -12,10 +12,10 @@ from tempfile import TemporaryDirectory
 import torch
 from made_up_data import CLASSES, write_imagenet
 
-from featmix.build.runs import prepare_run
+from featmix.pipeline.prepare import prepare_run
 from featmix.config.compose import config_from
 from featmix.data.batch import Batch
-from featmix.training.step import Learner
+from featmix.training.trainer import Trainer
 
 PAIRS = {
     "MoEx": ("aug=none", "aug=moex aug.moex.p=1"),
@@ -26,10 +26,10 @@ PAIRS = {
 }
 
 
-def seconds_a_step(learner: Learner, batch: Batch, steps: int) -> float:
+def seconds_a_step(trainer: Trainer, batch: Batch, steps: int) -> float:
     began = time.perf_counter()
     for step in range(steps):
-        figures = learner.step([batch], len(batch.labels), step, 0.0)
+        figures = trainer.step([batch], len(batch.labels), step, 0.0)
     figures.tolist()  # waits for the device
     return (time.perf_counter() - began) / steps
 
@@ -49,14 +49,14 @@ def main() -> None:
         root = write_imagenet(Path(scratch), CLASSES)
         common = ["dataset=imagenet", f"dataset.root='{root}'", f"runtime.device={options.device}"]
         for name, pair in PAIRS.items():
-            learners = [prepare_run(config_from(common + p.split())).blank_learner() for p in pair]
-            with learners[0].runtime.configured():
-                for learner in learners:
-                    learner.enter_training_mode()
-                    learner.set_rate(1e-4)
-                    seconds_a_step(learner, batch, 2)
+            trainers = [prepare_run(config_from(common + p.split())).blank_trainer() for p in pair]
+            with trainers[0].runtime.configured():
+                for trainer in trainers:
+                    trainer.enter_training_mode()
+                    trainer.set_lr(1e-4)
+                    seconds_a_step(trainer, batch, 2)
                 turns = [
-                    [seconds_a_step(learner, batch, steps) for learner in learners]
+                    [seconds_a_step(trainer, batch, steps) for trainer in trainers]
                     for _ in range(options.turns)
                 ]
             low, middle, high = statistics.quantiles(mixing / plain - 1 for plain, mixing in turns)

@@ -46,7 +46,7 @@ def real_data():
 @pytest.fixture(scope="session")
 def task_data(tmp_path_factory):
     """A root with tiny copies of ModelNet10 and VOC."""
-    from tests.data import scenes
+    from tests.tasks import scenes
 
     root = tmp_path_factory.mktemp("data")
     scenes.modelnet(root / "ModelNet10")

@@ -47,7 +47,7 @@ class Augmentation(MethodSettings):
                 expected = getattr(field.type, "__name__", field.type)
                 raise FeatmixError(f"{self.path(name)}={value!r} must be of type {expected}.")
         self.check()
-        for name, reason in self.idle().items():
+        for name, reason in self.inactive().items():
             if getattr(self, name) != fields[name].default:
                 raise FeatmixError(f"{self.path(name)} has no effect: {reason}. Leave it out.")
 
@@ -108,5 +108,5 @@ def from_settings(name: str, settings: Settings) -> Augmentation:
         and issubclass(member, Augmentation)
         and issubclass(member, METHODS[name])
     )
-    idle = settings.idle()
-    return method(**{key: value for key, value, _ in settings.entries() if key not in idle})
+    inactive = settings.inactive()
+    return method(**{key: value for key, value, _ in settings.entries() if key not in inactive})

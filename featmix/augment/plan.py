@@ -33,5 +33,5 @@ class Plan:
         return not self.skips or "acts" not in draw or bool(draw["acts"][layer_index])
 
 
-def toss(rng: np.random.Generator, p: float) -> Tensor:
+def bernoulli(rng: np.random.Generator, p: float) -> Tensor:
     return torch.tensor(bool(rng.random() < p))

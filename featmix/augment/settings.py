@@ -49,13 +49,13 @@ class AttributeMixSettings(MethodSettings):
     )
     mix: bool = setting(True, "false trains the attribute head without mixing: the fair control")
 
-    def idle(self) -> dict[str, str]:
-        idle = {}
+    def inactive(self) -> dict[str, str]:
+        inactive = {}
         if not self.mix:
-            idle = dict.fromkeys(("alpha", "decay", "labels"), f"{self.path('mix')} is false")
+            inactive = dict.fromkeys(("alpha", "decay", "labels"), f"{self.path('mix')} is false")
         if self.k == 1:
-            idle |= dict.fromkeys(("labels", "erased"), "it needs more than one attribute")
-        return idle
+            inactive |= dict.fromkeys(("labels", "erased"), "it needs more than one attribute")
+        return inactive
 
 
 @dataclass(kw_only=True)
@@ -138,7 +138,7 @@ class KeptMomentsSettings(MethodSettings):
     )
     layer: str = setting("stem", "where the features are split: stem, stageN or a module path")
 
-    def idle(self) -> dict[str, str]:
+    def inactive(self) -> dict[str, str]:
         unchanged = f"{self.path('keep')}=both leaves the features as they are"
         return {"layer": unchanged} if self.keep == "both" else {}
 
@@ -226,16 +226,16 @@ class MoExSettings(MethodSettings):
         choices=("auto", "first", "last"),
     )
 
-    def idle(self) -> dict[str, str]:
+    def inactive(self) -> dict[str, str]:
         if self.exchange == "none":
             unused = ("layer", "norm", "groups", "positive_only", "channels")
             return dict.fromkeys(unused, f"{self.path('exchange')}=none takes no moments")
-        idle = {}
+        inactive = {}
         if self.norm in ("instance", "layer"):
-            idle["groups"] = f"{self.path('norm')}={self.norm} has no groups; pono and group do"
+            inactive["groups"] = f"{self.path('norm')}={self.norm} has no groups; pono and group do"
         if self.norm == "layer":
-            idle["channels"] = f"{self.path('norm')}=layer treats all axes alike"
-        return idle
+            inactive["channels"] = f"{self.path('norm')}=layer treats all axes alike"
+        return inactive
 
 
 @dataclass(kw_only=True)

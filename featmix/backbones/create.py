@@ -7,7 +7,7 @@ from torch import nn
 
 from featmix.backbones.cifar_densenet import CifarDenseNet
 from featmix.backbones.cifar_resnet import CifarResNet
-from featmix.backbones.pointnet import PointNet2
+from featmix.tasks.shapes.pointnet import PointNet2
 from featmix.backbones.pyramidnet import PyramidNet
 from featmix.backbones.settings import FAMILIES, OWN_NETWORKS, BackboneSettings
 from featmix.backbones.weights import load_backbone

@@ -100,19 +100,19 @@ class BackboneSettings(Settings):
             return {key: getattr(self, key) for key in FAMILIES[self.name].shape_keys}
         return {} if self.name in POINT_NETWORKS else dict(self.options)
 
-    def idle(self) -> dict[str, str]:
+    def inactive(self) -> dict[str, str]:
         family = FAMILIES.get(self.name)
         if self.name in POINT_NETWORKS:
-            idle = dict.fromkeys((*SHAPE_KEYS, "options"), f"{self.name} has a fixed shape")
+            inactive = dict.fromkeys((*SHAPE_KEYS, "options"), f"{self.name} has a fixed shape")
         elif family is None:
             reason = f"{self.name} has a fixed shape; timm's own arguments go in backbone.options"
-            idle = dict.fromkeys(SHAPE_KEYS, reason)
+            inactive = dict.fromkeys(SHAPE_KEYS, reason)
         else:
             reason = f"{self.name} takes only {' and '.join(map(self.path, family.shape_keys))}"
-            idle = {key: reason for key in (*SHAPE_KEYS, "options") if key not in family.shape_keys}
+            inactive = {key: reason for key in (*SHAPE_KEYS, "options") if key not in family.shape_keys}
         if self.weights is not None:
-            idle["pretrained"] = "backbone.weights gives the starting weights"
-        return idle
+            inactive["pretrained"] = "backbone.weights gives the starting weights"
+        return inactive
 
     def check(self) -> None:
         if not self.name.strip():

@@ -11,24 +11,24 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from featmix import rng
 from featmix.augment.layers import layer_names
 from featmix.backbones.freeze import freeze_through
-from featmix.build.materials import Materials
+from featmix.pipeline.jobs import RunContext
 from featmix.data.batch import Batch, BatchSource, Objects
-from featmix.data.box_loader import BoxLoader
-from featmix.data.boxed_images import BoxedImages
+from featmix.tasks.detection.loader import BoxLoader
+from featmix.tasks.detection.samples import BoxedImages
 from featmix.data.samples import SampleSet
 from featmix.data.transforms import View
-from featmix.detection.faster_rcnn import FasterRCNN
-from featmix.detection.task import Detection, detect
+from featmix.tasks.detection.faster_rcnn import FasterRCNN
+from featmix.tasks.detection.task import Detection, detect
 from featmix.errors import FeatmixError
-from featmix.pictures.boxes import Box, draw_boxes
-from featmix.training.step import Learner
+from featmix.tasks.detection.plots import Box, draw_boxes
+from featmix.training.trainer import Trainer
 from featmix.training.task import Task
 
 BLANK_SIDE = 64
 PICTURED_IMAGES, LEAST_PICTURED_SCORE = 8, 0.5
 
 
-class DetectionMaterials(Materials):
+class DetectionMaterials(RunContext):
     def model(self) -> tuple[nn.Module, set[str]]:
         backbone, new = super().model()
         torch.default_generator.manual_seed(rng.seed_for(self.config.seed, "detector"))
@@ -74,7 +74,7 @@ class DetectionMaterials(Materials):
     def blank_inputs(self) -> Tensor:
         return torch.zeros(2, 3, BLANK_SIDE, BLANK_SIDE, device=self.runtime.device)
 
-    def draw_batch(self, path: Path, learner: Learner, batch: Batch) -> None:
+    def draw_batch(self, path: Path, trainer: Trainer, batch: Batch) -> None:
         scenes = []
         for image, objects in zip(batch.images, batch.objects or (), strict=True):
             listed = zip(*(each.tolist() for each in objects[:3]), strict=True)
@@ -82,13 +82,13 @@ class DetectionMaterials(Materials):
             scenes.append((self._pixels(image, objects), boxes))
         draw_boxes(path, "Training samples with their boxes. Difficult ones are dashed.", scenes)
 
-    def draw_results(self, folder: Path, learner: Learner) -> None:
+    def draw_results(self, folder: Path, trainer: Trainer) -> None:
         test, scenes = self.dataset.test, []
         chosen = rng.generator(0, "picture").permutation(len(test))[:PICTURED_IMAGES, None]
         with closing(self.loader(test, "test")) as loader, torch.no_grad(), self.runtime.autocast():
             for batch in loader.batches(list(chosen), 0):
                 assert batch.objects is not None
-                (found,), (objects,) = detect(learner.net.eval(), batch), batch.objects
+                (found,), (objects,) = detect(trainer.net.eval(), batch), batch.objects
                 truth = zip(objects.boxes.tolist(), objects.classes.tolist(), strict=True)
                 boxes = [Box(box, label, "", dashed=True) for box, label in truth]
                 for box, label, score in zip(*(each.tolist() for each in found or ()), strict=True):

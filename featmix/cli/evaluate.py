@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from featmix.cli.arguments import parse_with_overrides
-from featmix.cli.launched import is_follower
-from featmix.cli.ranks import on_ranks
-from featmix.cli.work import Notes
+from featmix.launch.launched import is_other_rank
+from featmix.launch.ranks import on_ranks
+from featmix.launch.work import Notes
 from featmix.config.compose import config_from, stored_config
 from featmix.config.overrides import parse
 from featmix.config.schema import Config
@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> int:
             scores = _score_run(folder, options.overrides)
         else:
             scores = _score_weights(source, options.overrides, options.config_dir)
-    if not is_follower():
+    if not is_other_rank():
         print(json.dumps(scores, indent=1))
     return 0
 
@@ -98,7 +98,7 @@ def _score_weights(path: Path, overrides: list[str], config_dirs: list[str]) -> 
 def score(config: Config, ranks: Ranks, notes: Notes) -> None:
     # These import torch.
     from featmix.backbones.weights import read_weights
-    from featmix.build.scoring import score_run, score_weights
+    from featmix.pipeline.scoring import score_run, score_weights
 
     if "run" in notes:
         notes["scores"] = score_run(config, RunFolder(Path(notes["run"])), ranks)

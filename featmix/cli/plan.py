@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from featmix.build.plan import plan_cells
-from featmix.cli.ranks import share_compiled_code
-from featmix.config.cells import CellConfig
+from featmix.reproduce.plan import plan_cells
+from featmix.launch.ranks import share_compiled_code
+from featmix.reproduce.cells import CellConfig
 from featmix.console import progress, say
 from featmix.tables.layout import Block, Grid, Sheet
-from featmix.tables.spec import Spec
+from featmix.reproduce.spec import Spec
 from featmix.tables.terminal import print_sheet
 
 

@@ -27,7 +27,7 @@ def main(arguments: list[str]) -> int:
         raise FeatmixError(f"--out {out} must be a .png file in a folder that exists.")
     config = config_from(options.overrides, options.config_dir)
 
-    from featmix.build.runs import prepare_run  # imports torch
+    from featmix.pipeline.prepare import prepare_run  # imports torch
 
     run = prepare_run(config)
     run.prepare_pictures(uuid.uuid4().hex)

@@ -70,7 +70,7 @@ def _in_parallel(read: Callable[[RunFolder], Reading], folders: list[RunFolder])
 
 def _note_left_out(tables: Sequence[Table], left_out: Sequence[LeftOut]) -> None:
     """A failed seed is marked in its row, since the mean of the others flatters it."""
-    from featmix.config.cells import stored_recipe  # imports Hydra
+    from featmix.reproduce.cells import stored_recipe  # imports Hydra
 
     recipes = {each: stored_recipe(each.folder) or ({}, -1) for each in left_out}
     reported = {run.dataset for table in tables for run in table.runs}

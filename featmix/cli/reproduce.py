@@ -8,20 +8,20 @@ from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 
 from featmix.cli.arguments import parse_with_overrides
-from featmix.cli.launch import Sweep
-from featmix.config.cells import CellConfig, compose_cells, split_seeds, stored_recipe
+from featmix.launch.sweep import Sweep
+from featmix.reproduce.cells import CellConfig, compose_cells, split_seeds, stored_recipe
 from featmix.config.compose import composing
 from featmix.config.locations import CONF_DIR, RESULTS_DIR
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
 from featmix.runs.provenance import other_code
 from featmix.runs.sweep import SUCCESSES
-from featmix.tables.catalog import find_spec, table_files
-from featmix.tables.fill import fill_from_stored, fill_table
+from featmix.reproduce.catalog import find_spec, table_files
+from featmix.reproduce.fill import fill_from_stored, fill_table
 from featmix.tables.layout import Block, Grid
 from featmix.tables.publish import publish
 from featmix.tables.results import LeftOut, read_runs
-from featmix.tables.spec import Spec, read_spec
+from featmix.reproduce.spec import Spec, read_spec
 from featmix.tables.terminal import print_grid
 
 
@@ -108,7 +108,7 @@ def _finished(
     with _each_warning_once():
         for cell in cells:
             if alike := [r for r in runs if r.settings == cell.settings and r.seed in seeds]:
-                from featmix.build.survey import finished_hashes  # imports torch
+                from featmix.reproduce.survey import finished_hashes  # imports torch
 
                 # Its jobs will meet the same fault and record it, or find the data on their node.
                 with suppress(FeatmixError):

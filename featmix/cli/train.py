@@ -6,8 +6,8 @@ from unittest.mock import patch
 
 import hydra
 
-from featmix.cli.job import run_job
-from featmix.cli.supervisor import Refused, Supervisor
+from featmix.launch.job import run_job
+from featmix.launch.supervisor import Refused, Supervisor
 from featmix.config.locations import CONF_DIR
 from featmix.config.messages import plain_config_errors
 from featmix.errors import FeatmixError

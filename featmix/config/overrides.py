@@ -39,13 +39,13 @@ def expand_sweep(overrides: Sequence[str], config_loader: Any = None) -> list[li
 
 def refuse_unused(overrides: Sequence[str], configs: Sequence[Config]) -> None:
     """Refuse a typed override that has no effect on any job of the command."""
-    idle_by_job = [config.idle_keys() for config in configs]
+    inactive_by_job = [config.inactive_keys() for config in configs]
     for override in parse(overrides):
-        reasons = [_reason(override.key_or_group, idle) for idle in idle_by_job]
+        reasons = [_reason(override.key_or_group, inactive) for inactive in inactive_by_job]
         if reasons and all(reasons):
             raise FeatmixError(f"{override.input_line} would have no effect: {reasons[0]}.")
 
 
-def _reason(key: str, idle: dict[str, str]) -> str | None:
-    found = (why for name, why in idle.items() if key == name or key.startswith(f"{name}."))
+def _reason(key: str, inactive: dict[str, str]) -> str | None:
+    found = (why for name, why in inactive.items() if key == name or key.startswith(f"{name}."))
     return next(found, None)

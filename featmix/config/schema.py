@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, make_dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from featmix.attributes.settings import MiningSettings, PoolSettings
+from featmix.methods.attribute_mix.settings import MiningSettings, PoolSettings
 from featmix.augment.settings import METHODS, check_stack
 from featmix.backbones.settings import BackboneSettings
 from featmix.config.fit import PART_OF_NETWORK, check_fit
 from featmix.config.pretraining import OWN_BACKBONE_KEYS, PretrainingSettings
 from featmix.data.settings import DatasetSettings
-from featmix.detection.settings import DetectorSettings
+from featmix.tasks.detection.settings import DetectorSettings
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.runs.settings import RunSettings, WandbSettings
 from featmix.settings import Settings, setting
@@ -58,7 +58,7 @@ class AugChoice(Settings):
         )
         return label or "none"
 
-    def idle(self) -> dict[str, str]:
+    def inactive(self) -> dict[str, str]:
         return {
             name: f"aug= does not include {name}" for name in CHOICES if name not in self.chosen
         }
@@ -101,13 +101,13 @@ class Config(Settings):
     run: RunSettings = field(default_factory=RunSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
 
-    def idle(self) -> dict[str, str]:
-        idle = {}
+    def inactive(self) -> dict[str, str]:
+        inactive = {}
         if "attribute_mix" not in self.aug.chosen:
-            idle["mining"] = "aug= does not include attribute_mix"
+            inactive["mining"] = "aug= does not include attribute_mix"
         if self.dataset.kind != "boxes":
-            idle["detector"] = f"dataset={self.dataset.name} has no boxes"
-        return idle
+            inactive["detector"] = f"dataset={self.dataset.name} has no boxes"
+        return inactive
 
     def check(self) -> None:
         self.dataset.check()
@@ -141,26 +141,26 @@ class Config(Settings):
     def has_fixed_shapes(self) -> bool:
         return self.dataset.kind == "images"
 
-    def idle_keys(self) -> dict[str, str]:
+    def inactive_keys(self) -> dict[str, str]:
         """Each key or section that has no effect on this job, with the reason."""
-        idle = dict(_idle_below(self))
+        inactive = dict(_inactive_below(self))
         earlier = self.pretraining_config()
         if earlier:
-            idle["backbone.pretrained"] = "the pre-training gives the starting weights"
+            inactive["backbone.pretrained"] = "the pre-training gives the starting weights"
         elif not self.backbone.pretrained and self.backbone.weights is None:
-            idle.setdefault("detector.freeze", "there are no starting weights to keep")
+            inactive.setdefault("detector.freeze", "there are no starting weights to keep")
             for section in ("optim", "mining"):
-                idle[f"{section}.new_lr"] = f"without starting weights, all layers use {section}.lr"
+                inactive[f"{section}.new_lr"] = f"without starting weights, all layers use {section}.lr"
         if not (self.has_fixed_shapes or (earlier and earlier.has_fixed_shapes)):
             for key in ("compile", "cuda_graph"):
                 if getattr(self.runtime, key) is True:
-                    idle[f"runtime.{key}"] = "this task's tensors change size from step to step"
-        return idle
+                    inactive[f"runtime.{key}"] = "this task's tensors change size from step to step"
+        return inactive
 
     def recipe(self) -> dict[str, Any]:
-        """The config without paths, logging, speed switches and idle settings."""
+        """The config without paths, logging, speed switches and inactive settings."""
         plumbing = ["pretraining", "runtime", "run", "wandb"]
-        recipe = _without(super().recipe(), [*plumbing, *self.idle_keys()])
+        recipe = _without(super().recipe(), [*plumbing, *self.inactive_keys()])
         if earlier := self.pretraining_config():
             recipe["pretraining"] = {"methods": earlier.aug.label} | earlier.recipe()
             del recipe["pretraining"]["seed"]
@@ -178,21 +178,21 @@ class Config(Settings):
         return {"training": TRAINING_REVISION, **revisions}
 
     def in_effect(self) -> dict[str, Any]:
-        """The config without idle settings, with the active methods as one name."""
-        shown = _without(asdict(self), ["aug.active", "pretraining", *self.idle_keys()])
+        """The config without inactive settings, with the active methods as one name."""
+        shown = _without(asdict(self), ["aug.active", "pretraining", *self.inactive_keys()])
         shown["aug"]["name"] = self.aug.label
         if earlier := self.pretraining_config():
             shown["pretraining"] = _without(earlier.in_effect(), ["runtime", "run", "wandb"])
         return shown
 
 
-def _idle_below(section: Settings) -> Iterator[tuple[str, str]]:
-    idle = section.idle()
+def _inactive_below(section: Settings) -> Iterator[tuple[str, str]]:
+    inactive = section.inactive()
     for name, value, _ in section.entries():
-        if name in idle:
-            yield section.path(name), idle[name]
+        if name in inactive:
+            yield section.path(name), inactive[name]
         elif isinstance(value, Settings):
-            yield from _idle_below(value)
+            yield from _inactive_below(value)
 
 
 def _without(tree: dict[str, Any], keys: list[str]) -> dict[str, Any]:

@@ -6,8 +6,8 @@ from featmix import console
 from featmix.data import subsets
 from featmix.data.dataset import Dataset
 from featmix.data.download import download_dataset
-from featmix.data.readers import cifar
-from featmix.data.readers.locate import DatasetAbsent
+from featmix.tasks.classification.readers import cifar
+from featmix.data.locate import DatasetAbsent
 from featmix.data.reading import read_dataset
 from featmix.data.samples import SampleSet
 from featmix.data.settings import DatasetSettings

@@ -11,8 +11,11 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 
 from featmix import console
-from featmix.data.readers import cars, imagenet, modelnet, voc
-from featmix.data.readers.locate import DatasetAbsent, root_of
+from featmix.tasks.classification.readers import cars
+from featmix.tasks.classification.readers import imagenet
+from featmix.tasks.shapes import modelnet
+from featmix.tasks.detection import voc
+from featmix.data.locate import DatasetAbsent, root_of
 from featmix.data.reading import read_dataset
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError

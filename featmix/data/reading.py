@@ -5,7 +5,15 @@ from collections.abc import Callable
 import numpy as np
 
 from featmix.data.dataset import Dataset
-from featmix.data.readers import aircraft, cars, cifar, cub, digits, folder, imagenet, modelnet, voc
+from featmix.tasks.classification.readers import aircraft
+from featmix.tasks.classification.readers import cars
+from featmix.tasks.classification.readers import cifar
+from featmix.tasks.classification.readers import cub
+from featmix.tasks.classification.readers import digits
+from featmix.tasks.classification.readers import folder
+from featmix.tasks.classification.readers import imagenet
+from featmix.tasks.shapes import modelnet
+from featmix.tasks.detection import voc
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 

@@ -99,21 +99,21 @@ class DatasetSettings(Settings):
     def kind(self) -> str:
         return KINDS.get(self.name, "images")  # an unknown name is refused by `check`
 
-    def idle(self) -> dict[str, str]:
-        idle = {}
+    def inactive(self) -> dict[str, str]:
+        inactive = {}
         if self.name == "digits":
-            idle["root"] = "the digits come with scikit-learn; choose another dataset="
+            inactive["root"] = "the digits come with scikit-learn; choose another dataset="
         if self.name != "aircraft":
-            idle["cut_banner"] = "only dataset=aircraft has a banner"
+            inactive["cut_banner"] = "only dataset=aircraft has a banner"
         if self.crop == "pad":
             for name in ("crop_fraction", "squash"):
-                idle[name] = "dataset.crop=pad uses the whole image"
+                inactive[name] = "dataset.crop=pad uses the whole image"
         else:
-            idle["padding"] = "it needs dataset.crop=pad"
+            inactive["padding"] = "it needs dataset.crop=pad"
         for kind, keys in KEYS_OF_KIND.items():
             for key in set(keys) - set(KEYS_OF_KIND[self.kind]):
-                idle[key] = f"it is for {kind}, and dataset={self.name} holds {self.kind}"
-        return idle
+                inactive[key] = f"it is for {kind}, and dataset={self.name} holds {self.kind}"
+        return inactive
 
     def check(self) -> None:
         super().check()

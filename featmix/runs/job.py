@@ -24,7 +24,7 @@ class Job:
     label: str  # the folder's name, up to the hash
     identity: dict[str, Any]
     config: dict[str, Any]  # whole, for config.yaml
-    shown_config: dict[str, Any]  # without idle settings, for W&B
+    shown_config: dict[str, Any]  # without inactive settings, for W&B
     device: str
     run: RunSettings
     wandb: WandbSettings
@@ -54,8 +54,8 @@ class Job:
     def finish(self, command: str, wait: bool = False) -> bool:
         """Bring the folder to its result. Returns whether there was work to do."""
         folder = self.folder
-        if not self.ranks.leads:
-            if has_work := self.ranks.from_leader(False):
+        if not self.ranks.is_main:
+            if has_work := self.ranks.broadcast(False):
                 with stop_on_signals(self.ranks):
                     self.work(folder, Tracker())
             return has_work
@@ -68,7 +68,7 @@ class Job:
                 if not folder.finished:
                     self._work_in(folder)
                     return True
-        self.ranks.from_leader(False)
+        self.ranks.broadcast(False)
         say(f"Already finished: {folder.path}")
         if changes := other_code(folder.read_result()["provenance"]):
             warn(f"Other code made that run ({changes}). run.fresh=true trains it afresh.")
@@ -85,7 +85,7 @@ class Job:
         try:
             tracker.start(self.wandb, folder.path, self.kind, self.shown_config)
             with stop_on_signals(self.ranks):
-                self.ranks.from_leader(True)
+                self.ranks.broadcast(True)
                 result = self.work(folder, tracker)
                 folder.write_result(
                     {"kind": self.kind, "hash": self.hash, **result, "provenance": provenance}

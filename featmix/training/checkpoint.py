@@ -11,14 +11,14 @@ from featmix.augment.stack import Augmented
 from featmix.errors import FeatmixError
 from featmix.files import replacing
 from featmix.runs.folder import FORMAT, check_format
-from featmix.training.step import Learner
+from featmix.training.trainer import Trainer
 
 MODEL = "model."
 
 
-def learner_state(learner: Learner) -> dict[str, Any]:
-    net = {name: _portable(tensor) for name, tensor in learner.net.state_dict().items()}
-    optimizer = learner.optimizer.state_dict()
+def trainer_state(trainer: Trainer) -> dict[str, Any]:
+    net = {name: _portable(tensor) for name, tensor in trainer.net.state_dict().items()}
+    optimizer = trainer.optimizer.state_dict()
     optimizer["state"] = {
         index: {name: _portable(tensor) for name, tensor in state.items()}
         for index, state in optimizer["state"].items()
@@ -26,10 +26,10 @@ def learner_state(learner: Learner) -> dict[str, Any]:
     return {
         "model": {n.removeprefix(MODEL): t for n, t in net.items() if n.startswith(MODEL)},
         "augmentations": {n: t for n, t in net.items() if not n.startswith(MODEL)},
-        "part_of_network": [name for name, m in learner.net.methods.items() if m.acts_in_eval],
+        "part_of_network": [name for name, m in trainer.net.methods.items() if m.acts_in_eval],
         "optimizer": optimizer,
-        "scaler": learner.scaler.state_dict(),
-        "task": learner.task.state_dict(),
+        "scaler": trainer.scaler.state_dict(),
+        "task": trainer.task.state_dict(),
     }
 
 
@@ -38,16 +38,16 @@ def restore_net(net: Augmented, checkpoint: dict[str, Any]) -> None:
     net.load_state_dict(model | checkpoint["augmentations"])
 
 
-def restore_learner(learner: Learner, checkpoint: dict[str, Any]) -> None:
-    restore_net(learner.net, checkpoint)
-    learner.optimizer.load_state_dict(checkpoint["optimizer"])
+def restore_trainer(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    restore_net(trainer.net, checkpoint)
+    trainer.optimizer.load_state_dict(checkpoint["optimizer"])
     # Fused kernels walk a parameter and its state in memory order, so the layouts must match.
-    for parameter, state in learner.optimizer.state.items():
+    for parameter, state in trainer.optimizer.state.items():
         for name, tensor in state.items():
             if tensor.shape == parameter.shape:
                 state[name] = torch.empty_like(parameter).copy_(tensor)
-    learner.scaler.load_state_dict(checkpoint["scaler"])
-    learner.task.load_state_dict(checkpoint["task"])
+    trainer.scaler.load_state_dict(checkpoint["scaler"])
+    trainer.task.load_state_dict(checkpoint["task"])
 
 
 def is_finite(state: dict[str, Any]) -> bool:

@@ -23,7 +23,7 @@ from featmix.runs.stop import pending_signal
 from featmix.training.agreement import Reference, Rejected, Results
 from featmix.training.blocks import free_blocks, learning_through
 from featmix.training.buffers import sparing_buffers
-from featmix.training.step import Learner, Pass
+from featmix.training.trainer import Trainer, Pass
 
 # The forward operations of a run that repay trying one distinct block: minutes of training
 # against a quarter of a minute of compiling. The GPU's is an estimate.
@@ -38,20 +38,20 @@ DYNAMO_SETTINGS = {
 }
 
 
-def repays_compiling(learner: Learner, sample: Batch, images: int) -> bool:
+def repays_compiling(trainer: Trainer, sample: Batch, images: int) -> bool:
     """For a run in which this rank trains on that many images."""
-    learner.enter_training_mode()
-    distinct = {repr(block) for block in free_blocks(learner.net) if block.training}
-    with leaving_no_trace(learner.net), FlopCounterMode(display=False) as counter:
-        learner.net.model(sample.images[:1])
-    needed = len(distinct) * OPERATIONS_TO_REPAY[learner.runtime.device.type]
+    trainer.enter_training_mode()
+    distinct = {repr(block) for block in free_blocks(trainer.net) if block.training}
+    with leaving_no_trace(trainer.net), FlopCounterMode(display=False) as counter:
+        trainer.net.model(sample.images[:1])
+    needed = len(distinct) * OPERATIONS_TO_REPAY[trainer.runtime.device.type]
     return 0 < needed <= counter.get_total_flops() * images
 
 
 class Compiler:
-    def __init__(self, learner: Learner) -> None:
-        self._learner = learner
-        self._blocks = free_blocks(learner.net)
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._blocks = free_blocks(trainer.net)
         self._is_on = False
         self._advance: Advance | None = None  # while it warms up
         # While it warms up: the arguments of one block of each kind and input shape.
@@ -73,14 +73,14 @@ class Compiler:
         by_size = {len(sample.labels): sample for sample in samples}
         sizes = set(by_size)
 
-        def backpropagate(part: Batch, plan: Plan, share: float, is_last_part: bool) -> Tensor:
+        def backpropagate(part: Batch, plan: Plan, share: float, is_last: bool) -> Tensor:
             with self._switched(len(part.labels) in sizes):
-                return plain(part, plan, share, is_last_part)
+                return plain(part, plan, share, is_last)
 
         try:
             with progress("compiling", len(self._blocks) * len(sizes)) as self._advance:
                 for sample in by_size.values():
-                    self._learner.rehearse(sample, backpropagate)
+                    self._trainer.dry_run(sample, backpropagate)
         finally:
             examples, self._examples, self._advance = self._examples, {}, None
         if pending_signal():
@@ -90,7 +90,7 @@ class Compiler:
             plain_block, compiled_block = (
                 partial(self._block_results, block, arguments, is_on) for is_on in (False, True)
             )
-            Reference(plain_block, self._learner.runtime, 0, False).require(compiled_block)
+            Reference(plain_block, self._trainer.runtime, 0, False).require(compiled_block)
         return backpropagate
 
     @contextmanager
@@ -104,7 +104,7 @@ class Compiler:
     def _forward_of(self, block: nn.Module) -> Callable[..., Any]:
         plain = block.forward
         # With torch's own random kernels, dropout can be compared with the plain block's.
-        settings: Any = {"fallback_random": self._learner.runtime.device.type == "cuda"}
+        settings: Any = {"fallback_random": self._trainer.runtime.device.type == "cuda"}
         # The class's own, since the compiler fuses what `folding` avoids.
         own = MethodType(type(block).forward, block)
         compiled = torch.compile(own, dynamic=False, options=settings)
@@ -132,7 +132,7 @@ class Compiler:
         inputs, options = tree_map_only(Tensor, change, arguments)
         sources = [x for x in _tensors([arguments, list(block.parameters())]) if x.requires_grad]
         with self._switched(is_on), sparing_buffers(block):
-            with self._learner.runtime.autocast():
+            with self._trainer.runtime.autocast():
                 outputs = _tensors(block(*inputs, **options))
             draws = torch.Generator().manual_seed(1)
             sums = [(y * torch.randn(y.shape, generator=draws).to(y.device)).sum() for y in outputs]

@@ -13,7 +13,7 @@ from featmix.augment.plan import Plan
 from featmix.data.batch import Batch
 from featmix.training.blocks import replacing_forward
 from featmix.training.buffers import restoring_buffers
-from featmix.training.step import Learner, Pass
+from featmix.training.trainer import Trainer, Pass
 from featmix.upload import send
 
 WARM_UP_PASSES = 3
@@ -42,25 +42,25 @@ class Inputs:
             target.copy_(send(source, target.device))
 
 
-def replay_step(learner: Learner, plain: Pass, sample: Batch) -> Pass:
+def replay_step(trainer: Trainer, plain: Pass, sample: Batch) -> Pass:
     """The forward and backward pass as one graph, for whole batches of the sample's size."""
-    inputs = Inputs(sample, learner.task.draw(learner.net, sample, (), 0.0))
-    learner.enter_training_mode()
+    inputs = Inputs(sample, trainer.task.draw(trainer.net, sample, (), 0.0))
+    trainer.enter_training_mode()
 
     def step() -> Tensor:
-        learner.optimizer.zero_grad()
+        trainer.optimizer.zero_grad()
         return plain(inputs.batch, inputs.plan, 1.0, True)
 
     try:
-        with restoring_buffers(learner.net):
+        with restoring_buffers(trainer.net):
             graph, outputs = _capture(step)
-        gradients = [(parameter, parameter.grad) for parameter in learner.net.parameters()]
+        gradients = [(parameter, parameter.grad) for parameter in trainer.net.parameters()]
     finally:
-        learner.optimizer.zero_grad()
+        trainer.optimizer.zero_grad()
 
-    def backpropagate(part: Batch, plan: Plan, share: float, is_last_part: bool) -> Tensor:
+    def backpropagate(part: Batch, plan: Plan, share: float, is_last: bool) -> Tensor:
         if share != 1 or part.images.shape != inputs.batch.images.shape:
-            return plain(part, plan, share, is_last_part)
+            return plain(part, plan, share, is_last)
         inputs.load(part, plan)
         graph.replay()
         for parameter, gradient in gradients:
@@ -76,16 +76,16 @@ def replayable_modules(net: nn.Module) -> list[nn.Module]:
     return [module for module in net.modules() if getattr(module, "replayable", False)]
 
 
-def replay_modules(learner: Learner, plain: Pass, sample: Batch) -> Pass:
+def replay_modules(trainer: Trainer, plain: Pass, sample: Batch) -> Pass:
     """A graph for each replayable module, captured in the first pass of the sample's size."""
-    forwards = {module: _replayed(module.forward) for module in replayable_modules(learner.net)}
+    forwards = {module: _replayed(module.forward) for module in replayable_modules(trainer.net)}
     shape = sample.images.shape
 
-    def backpropagate(part: Batch, plan: Plan, share: float, is_last_part: bool) -> Tensor:
+    def backpropagate(part: Batch, plan: Plan, share: float, is_last: bool) -> Tensor:
         with ExitStack() as stack:
             for module, forward in forwards.items() if part.images.shape == shape else ():
                 stack.enter_context(replacing_forward(module, forward))
-            return plain(part, plan, share, is_last_part)
+            return plain(part, plan, share, is_last)
 
     return backpropagate
 

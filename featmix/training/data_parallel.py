@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from featmix.data.batch import Batch
 from featmix.training.process_group import ProcessGroup
-from featmix.training.step import Learner
+from featmix.training.trainer import Trainer
 
 
 class _Calling(nn.Module):
@@ -25,37 +25,37 @@ class _Calling(nn.Module):
 
 
 @contextmanager
-def data_parallel(learner: Learner, sample: Batch) -> Iterator[None]:
-    """Within this, the learner's steps are shared. `sample` is a batch to rehearse with."""
-    net, ranks = learner.net, learner.runtime.ranks
+def data_parallel(trainer: Trainer, sample: Batch) -> Iterator[None]:
+    """Within this, the trainer's steps are shared. `sample` is a batch to dry_run with."""
+    net, ranks = trainer.net, trainer.runtime.ranks
     assert isinstance(ranks, ProcessGroup)
     # Such as the norm in a classifier that the attribute head has replaced.
-    has_unused = not learner.rehearse(sample)
+    has_unused = not trainer.dry_run(sample)
     (has_unused_anywhere,) = ranks.highest(has_unused)
     wrapped = DistributedDataParallel(
         _Calling(net),
-        process_group=ranks.for_tensors_on(learner.runtime.device),
+        process_group=ranks.for_tensors_on(trainer.runtime.device),
         find_unused_parameters=bool(has_unused_anywhere),
     )
 
-    def shared(compute: Callable[[], Any], is_last_part: bool) -> Any:
-        with nullcontext() if is_last_part else wrapped.no_sync():
+    def shared(compute: Callable[[], Any], is_last: bool) -> Any:
+        with nullcontext() if is_last else wrapped.no_sync():
             return wrapped(compute)
 
-    alone, learner.forward = learner.forward, shared
+    alone, trainer.forward = trainer.forward, shared
     try:
         # DDP regroups its buckets after the first pass, which changes the order of its sums. With
         # that behind it, a resumed run rounds as an unbroken one does.
-        learner.rehearse(sample)
+        trainer.dry_run(sample)
         yield
     finally:
-        learner.forward = alone
+        trainer.forward = alone
 
 
-def take_leaders_buffers(learner: Learner) -> None:
+def broadcast_buffers(trainer: Trainer) -> None:
     """Each rank's BatchNorm has seen other images last. The checkpoint holds the leader's."""
-    if isinstance(ranks := learner.runtime.ranks, ProcessGroup):
-        group = ranks.for_tensors_on(learner.runtime.device)
+    if isinstance(ranks := trainer.runtime.ranks, ProcessGroup):
+        group = ranks.for_tensors_on(trainer.runtime.device)
         with torch.no_grad():
-            for buffer in learner.net.buffers():
+            for buffer in trainer.net.buffers():
                 distributed.broadcast(buffer, 0, group)

@@ -14,9 +14,9 @@ from featmix.training.blocks import free_blocks
 from featmix.training.compiling import Compiler, repays_compiling
 from featmix.training.cuda_graph import replay_modules, replay_step, replayable_modules
 from featmix.training.data_parallel import data_parallel
-from featmix.training.folding import folding
+from featmix.backbones.pyramidnet_folding import folding
 from featmix.training.recompute import recomputing
-from featmix.training.step import Learner, Pass
+from featmix.training.trainer import Trainer, Pass
 from featmix.training.trial import Trial
 
 # This rank's parts of a step. Loading them may be slow, so only what needs them calls it.
@@ -36,9 +36,9 @@ class InUse(NamedTuple):
         return [name for name, is_on in zip(names, self, strict=True) if is_on]
 
 
-def will_compile(learner: Learner, samples: Samples, images: int, began: bool | None) -> bool | str:
+def will_compile(trainer: Trainer, samples: Samples, images: int, began: bool | None) -> bool | str:
     """Yes, no, or "auto": if faster. A resumed run goes on as it `began`, so as to round alike."""
-    runtime = learner.runtime
+    runtime = trainer.runtime
     if began is not None:
         if runtime.compile not in ("auto", began):
             say(f"This run keeps runtime.compile={str(began).lower()}, with which it began.")
@@ -46,13 +46,13 @@ def will_compile(learner: Learner, samples: Samples, images: int, began: bool | 
     if runtime.compile == "auto":
         # A timing's verdict may change from one start to the next, and with it the rounding.
         may_try = not runtime.deterministic
-        return may_try and repays_compiling(learner, samples()[0], images) and "auto"
+        return may_try and repays_compiling(trainer, samples()[0], images) and "auto"
     return bool(runtime.compile)
 
 
 @contextmanager
-def fast_paths(learner: Learner, samples: Samples, compile: bool | str) -> Iterator[InUse]:
-    runtime, eager, has_blocks = learner.runtime, learner.backpropagate, free_blocks(learner.net)
+def fast_paths(trainer: Trainer, samples: Samples, compile: bool | str) -> Iterator[InUse]:
+    runtime, eager, has_blocks = trainer.runtime, trainer.backpropagate, free_blocks(trainer.net)
     if (compile or runtime.recompute) and not has_blocks:
         warn(
             "Nothing is compiled or recomputed: this network has no repeated blocks, or a method "
@@ -60,28 +60,28 @@ def fast_paths(learner: Learner, samples: Samples, compile: bool | str) -> Itera
         )
         compile = False
     with ExitStack() as stack:
-        stack.callback(setattr, learner, "backpropagate", eager)
-        folded = stack.enter_context(folding(learner))
+        stack.callback(setattr, trainer, "backpropagate", eager)
+        folded = stack.enter_context(folding(trainer))
         if compile:
-            stack.enter_context((compiler := Compiler(learner)).installed())
+            stack.enter_context((compiler := Compiler(trainer)).installed())
         # Around the compiled blocks, and before any pass, which might not fit without it.
         if runtime.recompute:
-            stack.enter_context(recomputing(learner.net))
-        compiled = _try_compiling(learner, compiler, samples(), compile) if compile else None
+            stack.enter_context(recomputing(trainer.net))
+        compiled = _try_compiling(trainer, compiler, samples(), compile) if compile else None
         stop_if_requested(runtime.ranks)
-        replayed = _try_graph(learner, compiled or eager, samples)
-        learner.backpropagate = replayed or compiled or eager
+        replayed = _try_graph(trainer, compiled or eager, samples)
+        trainer.backpropagate = replayed or compiled or eager
         if runtime.ranks.size > 1:
-            stack.enter_context(data_parallel(learner, samples()[0]))
+            stack.enter_context(data_parallel(trainer, samples()[0]))
         recomputed = runtime.recompute and bool(has_blocks)
         yield InUse(bool(replayed), bool(compiled), folded and not compiled, recomputed)
 
 
 def _try_compiling(
-    learner: Learner, compiler: Compiler, samples: list[Batch], setting: bool | str
+    trainer: Trainer, compiler: Compiler, samples: list[Batch], setting: bool | str
 ) -> Pass | None:
     """All ranks come to the same answer."""
-    ranks, eager, trial = learner.runtime.ranks, learner.backpropagate, Trial(learner, samples[0])
+    ranks, eager, trial = trainer.runtime.ranks, trainer.backpropagate, Trial(trainer, samples[0])
     if setting == "auto":
         say("Trying whether compiled blocks are faster. runtime.compile=false skips this.")
     compiled, speedup, reason = None, 0.0, ""
@@ -98,7 +98,7 @@ def _try_compiling(
         return None
     if setting != "auto":
         return compiled
-    is_kept = ranks.from_leader(speedup >= LEAST_COMPILED_SPEEDUP)
+    is_kept = ranks.broadcast(speedup >= LEAST_COMPILED_SPEEDUP)
     verdict = "so they stay" if is_kept else "so the run goes on without them"
     say(f"Compiled blocks are {speedup:.2f} times as fast here, {verdict}.")
     return compiled if is_kept else None
@@ -106,18 +106,18 @@ def _try_compiling(
 
 def _best_speedup(trial: Trial, plain: Pass, samples: list[Batch]) -> float:
     """Of `plain` or its graph, over the eager pass."""
-    eager = trial.learner.backpropagate
+    eager = trial.trainer.backpropagate
     speedup = 1.0 if plain is eager else trial.speedup(eager, plain)
-    if _may_replay(trial.learner, lambda: samples):
+    if _may_replay(trial.trainer, lambda: samples):
         with suppress(Rejected):
             return max(speedup, trial.speedup(eager, _verified_graph(trial, plain)))
     return speedup
 
 
-def _try_graph(learner: Learner, plain: Pass, samples: Samples) -> Pass | None:
-    if not _may_replay(learner, samples):
+def _try_graph(trainer: Trainer, plain: Pass, samples: Samples) -> Pass | None:
+    if not _may_replay(trainer, samples):
         return None
-    trial, is_auto = Trial(learner, samples()[0]), learner.runtime.cuda_graph == "auto"
+    trial, is_auto = Trial(trainer, samples()[0]), trainer.runtime.cuda_graph == "auto"
     try:
         replayed = _verified_graph(trial, plain)
         if is_auto and (speedup := trial.speedup(plain, replayed)) < 1:
@@ -133,18 +133,18 @@ def _try_graph(learner: Learner, plain: Pass, samples: Samples) -> Pass | None:
     return None
 
 
-def _may_replay(learner: Learner, samples: Samples) -> bool:
-    runtime = learner.runtime
+def _may_replay(trainer: Trainer, samples: Samples) -> bool:
+    runtime = trainer.runtime
     if not runtime.cuda_graph or runtime.device.type != "cuda" or runtime.devices > 1:
         return False
     if not runtime.fixed_shapes:
-        return bool(replayable_modules(learner.net))
+        return bool(replayable_modules(trainer.net))
     return not runtime.recompute and len(samples()) == 1
 
 
 def _verified_graph(trial: Trial, plain: Pass) -> Pass:
-    learner, runtime = trial.learner, trial.learner.runtime
+    trainer, runtime = trial.trainer, trial.trainer.runtime
     if runtime.fixed_shapes and runtime.cuda_graph == "auto":
         trial.require_memory_for_two_steps(plain)
     replay = replay_step if runtime.fixed_shapes else replay_modules
-    return trial.verified(plain, lambda: replay(learner, plain, trial.sample), True)
+    return trial.verified(plain, lambda: replay(trainer, plain, trial.sample), True)

@@ -21,25 +21,25 @@ from featmix.runs.settings import RunSettings
 from featmix.runs.stop import Stopped, pending_signal, stop_if_requested
 from featmix.runs.tracker import Tracker
 from featmix.training import checkpoint
-from featmix.training.data_parallel import take_leaders_buffers
+from featmix.training.data_parallel import broadcast_buffers
 from featmix.training.evaluation import Split, evaluate
 from featmix.training.fast_paths import fast_paths, will_compile
 from featmix.training.record import Record, describe_epoch
 from featmix.training.schedule import Schedule
-from featmix.training.step import Learner
+from featmix.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Training:
     """Everything that the loop trains and tests with."""
 
-    learner: Learner
+    trainer: Trainer
     schedule: Schedule
     loader: BatchSource
     splits: dict[str, Split]  # "test", and "val" if some images are held out
     model_card: dict[str, Any]  # what a reader of the weights needs: classes, mean, std
     # The settings that messages advise changing.
-    rate_keys: str = "optim.lr, or set optim.warmup_epochs"
+    lr_keys: str = "optim.lr, or set optim.warmup_epochs"
     accumulation_key: str = "train.accumulation"
 
 
@@ -48,12 +48,12 @@ def train(
 ) -> dict[str, Any]:
     """Train from the folder's checkpoint, or from the start, to the last epoch."""
     with ExitStack() as stack:
-        stack.enter_context(training.learner.runtime.configured())
+        stack.enter_context(training.trainer.runtime.configured())
         for loader in (training.loader, *(split.loader for split in training.splits.values())):
             stack.enter_context(closing(loader))
         record = _Loop(training, folder, tracker, settings).run()
     return {
-        **record.result(training.learner.task.metric),
+        **record.result(training.trainer.task.metric),
         "train_examples": training.schedule.examples,
         **{f"{name}_examples": split.examples for name, split in training.splits.items()},
     }
@@ -65,8 +65,8 @@ class _Loop:
     ) -> None:
         self.training, self.settings = training, settings
         self.folder, self.tracker = folder, tracker
-        self.learner, self.schedule = training.learner, training.schedule
-        self.ranks = training.learner.runtime.ranks
+        self.trainer, self.schedule = training.trainer, training.schedule
+        self.ranks = training.trainer.runtime.ranks
         self.record = Record()
         # Steps whose figures are still on the device: row, batch size, [loss, mixed].
         self.unread: list[tuple[Row, int, Tensor]] = []
@@ -74,7 +74,7 @@ class _Loop:
         self.saved_at = self.timed_from = time.monotonic()
 
     def run(self) -> Record:
-        say(f"Training on {self.learner.runtime}.")
+        say(f"Training on {self.trainer.runtime}.")
         self.resume()
         try:
             with (
@@ -111,8 +111,8 @@ class _Loop:
 
         images = schedule.examples * schedule.train.epochs // self.ranks.size
         began = record.compiled if record.step else None
-        compile = self.ranks.from_leader(will_compile(self.learner, samples, images, began))
-        with fast_paths(self.learner, samples, compile) as in_use:
+        compile = self.ranks.broadcast(will_compile(self.trainer, samples, images, began))
+        with fast_paths(self.trainer, samples, compile) as in_use:
             samples.cache_clear()
             record.compiled, record.cuda_graph = in_use.compiled, in_use.cuda_graph
             say(f"Fast paths: {', '.join(in_use.names()) or 'none'}.")
@@ -124,12 +124,12 @@ class _Loop:
         if not steps:
             return
         stop_if_requested(self.ranks)
-        self.learner.enter_training_mode()
+        self.trainer.enter_training_mode()
         self.timed_from = time.monotonic()
         parts = self.training.loader.batches([part for step in steps for part in step.parts], epoch)
         for indices, size, counts in steps:
-            rate = self.learner.set_rate(schedule.rate_factor(record.step))
-            figures = self.learner.step(
+            rate = self.trainer.set_lr(schedule.lr_factor(record.step))
+            figures = self.trainer.step(
                 islice(parts, len(indices)), size, record.step, record.step / schedule.steps, counts
             )
             record.step += 1
@@ -172,12 +172,12 @@ class _Loop:
         self.timed_from = now
 
     def close_epoch(self, epoch: int) -> None:
-        net, task, record = self.learner.net, self.learner.task, self.record
-        take_leaders_buffers(self.learner)
+        net, task, record = self.trainer.net, self.trainer.task, self.record
+        broadcast_buffers(self.trainer)
         scores = {}
         if self.schedule.evaluates_after(epoch + 1):
             for name, split in self.training.splits.items():
-                scores[name] = evaluate(net, task, split, self.learner.runtime)
+                scores[name] = evaluate(net, task, split, self.trainer.runtime)
                 if not all(map(math.isfinite, scores[name].values())):
                     self.diverged(f"The {name} figures are not finite after step {record.step}")
         task.end_epoch(net.eval(), epoch)
@@ -188,7 +188,7 @@ class _Loop:
         say(describe_epoch(row, self.schedule.train.epochs, task.metric))
 
     def write(self, rows: list[Row]) -> None:
-        if self.ranks.leads:
+        if self.ranks.is_main:
             append_rows(self.folder.metrics, rows)
             self.mirror(rows)
 
@@ -198,13 +198,13 @@ class _Loop:
 
     def save(self) -> None:
         began = time.monotonic()
-        if self.ranks.leads:
+        if self.ranks.is_main:
             self.write_checkpoint()
         self.saved_step, self.saved_at = self.record.step, time.monotonic()
         self.timed_from += self.saved_at - began
 
     def write_checkpoint(self) -> None:
-        state = checkpoint.learner_state(self.learner)
+        state = checkpoint.trainer_state(self.trainer)
         if not checkpoint.is_finite(state):
             self.diverged(f"The weights are not finite after step {self.record.step}")
         checkpoint.write_checkpoint(
@@ -214,20 +214,20 @@ class _Loop:
 
     def resume(self) -> None:
         path = self.folder.checkpoint
-        stored = checkpoint.read_checkpoint(path) if self.ranks.leads and path.exists() else None
-        if state := self.ranks.from_leader(stored):
-            checkpoint.restore_learner(self.learner, state)
+        stored = checkpoint.read_checkpoint(path) if self.ranks.is_main and path.exists() else None
+        if state := self.ranks.broadcast(stored):
+            checkpoint.restore_trainer(self.trainer, state)
             self.record = Record(**state["record"] | {"cuda_graph": False})
             self.saved_step = self.record.step
             say(f"Resuming after step {self.record.step} of {self.schedule.steps}.")
         else:
             self.save()
-        if self.ranks.leads:
+        if self.ranks.is_main:
             written = self.record.step - (self.record.held_row is not None)
             self.mirror(rewind(self.folder.metrics, written))
 
     def diverged(self, symptom: str) -> NoReturn:
         raise FeatmixError(
             f"{symptom}, so the run has stopped. checkpoint.pt keeps step {self.saved_step}. "
-            f"Lower {self.training.rate_keys}."
+            f"Lower {self.training.lr_keys}."
         )

@@ -51,7 +51,7 @@ class ProcessGroup(Ranks):
         """Only the leader is heard. An exception leaves the ranks out of step for good."""
         try:
             with ExitStack() as stack:
-                if not self.leads:
+                if not self.is_main:
                     stack.enter_context(redirect_stdout(io.StringIO()))
                     stack.enter_context(redirect_stderr(io.StringIO()))
                 yield

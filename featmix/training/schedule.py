@@ -49,7 +49,7 @@ class Schedule:
             shares.append(Share(parts or [batch[:1]], len(batch), counts=bool(parts)))
         return shares
 
-    def rate_factor(self, steps_done: int) -> float:
+    def lr_factor(self, steps_done: int) -> float:
         """The share of the peak rate for the next step."""
         epochs, steps = self.train.epochs // self.cycles, self.steps // self.cycles
         step = steps_done % steps

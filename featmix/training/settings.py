@@ -71,15 +71,15 @@ class OptimSettings(Settings):
     gamma: float = setting(0.1, "Factor at each milestone.", above=0, maximum=1)
     warmup_epochs: float = setting(0.0, "Length of a linear warm-up, step by step.", minimum=0)
 
-    def idle(self) -> dict[str, str]:
-        idle = {}
+    def inactive(self) -> dict[str, str]:
+        inactive = {}
         if self.name != "sgd":
-            idle["momentum"] = idle["nesterov"] = "it needs optim.name=sgd"
+            inactive["momentum"] = inactive["nesterov"] = "it needs optim.name=sgd"
         elif self.momentum == 0:
-            idle["nesterov"] = "it needs optim.momentum above 0"
+            inactive["nesterov"] = "it needs optim.momentum above 0"
         if self.schedule != "step":
-            idle["milestones"] = idle["gamma"] = "it needs optim.schedule=step"
-        return idle
+            inactive["milestones"] = inactive["gamma"] = "it needs optim.schedule=step"
+        return inactive
 
 
 @dataclass(kw_only=True)

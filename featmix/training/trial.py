@@ -16,7 +16,7 @@ from featmix.augment.plan import Plan
 from featmix.data.batch import Batch
 from featmix.training.agreement import Reference, Rejected, Results
 from featmix.training.buffers import restoring_buffers
-from featmix.training.step import Learner, Pass
+from featmix.training.trainer import Trainer, Pass
 
 TIMED_TURNS = 5
 # float16's scale starts too high on purpose, and gradients that overflow cannot be compared.
@@ -40,8 +40,8 @@ def _rejecting_failures() -> Iterator[None]:
 
 
 class Trial:
-    def __init__(self, learner: Learner, sample: Batch) -> None:
-        self.learner, self.sample = learner, sample
+    def __init__(self, trainer: Trainer, sample: Batch) -> None:
+        self.trainer, self.sample = trainer, sample
 
     def verified(self, plain: Pass, make: Callable[[], Pass], same_kernels: bool) -> Pass:
         """Returns `make()` if its loss, gradients and buffers are those of `plain`, with every
@@ -53,7 +53,7 @@ class Trial:
             partial(self._results, self.sample, self._plan(1).forced(False)),
         ]
         references = [
-            Reference(partial(case, plain), self.learner.runtime, seed, same_kernels)
+            Reference(partial(case, plain), self.trainer.runtime, seed, same_kernels)
             for seed, case in enumerate(cases)
         ]
         with _rejecting_failures():
@@ -70,22 +70,22 @@ class Trial:
 
     def require_memory_for_two_steps(self, plain: Pass) -> None:
         """A graph keeps a step's memory to itself, and an epoch's short batch runs beside it."""
-        device, plan = self.learner.runtime.device, self._plan(0).forced(True)
+        device, plan = self.trainer.runtime.device, self._plan(0).forced(True)
         self._seconds(plain, plan)  # in which cuDNN tries out its workspaces
         torch.cuda.reset_peak_memory_stats(device)
         self._seconds(plain, plan)
         needed = 2 * torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         total = torch.cuda.get_device_properties(device).total_memory
-        if needed > USABLE_MEMORY * total / self.learner.runtime.jobs_per_gpu:
+        if needed > USABLE_MEMORY * total / self.trainer.runtime.jobs_per_gpu:
             raise Rejected(f"memory is short (it would take {needed / 2**30:.1f} GiB)")
 
     def _plan(self, number: int) -> Plan:
-        return self.learner.task.draw(self.learner.net, self.sample, (number,), 0.0)
+        return self.trainer.task.draw(self.trainer.net, self.sample, (number,), 0.0)
 
     def _results(
         self, batch: Batch, plan: Plan, backpropagate: Pass, change: Callable[[Tensor], Tensor]
     ) -> Results:
-        net, batch = self.learner.net, batch._replace(images=change(batch.images))
+        net, batch = self.trainer.net, batch._replace(images=change(batch.images))
         with self._leaving_no_trace() as before:
             loss, mixed = backpropagate(batch, plan, 1.0, True)
             changes = {
@@ -100,21 +100,21 @@ class Trial:
 
     def _seconds(self, backpropagate: Pass, plan: Plan) -> float:
         with self._leaving_no_trace():
-            self.learner.runtime.synchronize()
+            self.trainer.runtime.synchronize()
             began = perf_counter()
             backpropagate(self.sample, plan, 1.0, True)
-            self.learner.runtime.synchronize()
+            self.trainer.runtime.synchronize()
             return perf_counter() - began
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[dict[str, Tensor]]:
         """Yields the buffers' earlier values. All is put back in place, where a graph reads it."""
-        learner, scaling = self.learner, self.learner.scaler.state_dict()
-        learner.enter_training_mode()
-        learner.scaler.load_state_dict(scaling | {"scale": LOSS_SCALE})
+        trainer, scaling = self.trainer, self.trainer.scaler.state_dict()
+        trainer.enter_training_mode()
+        trainer.scaler.load_state_dict(scaling | {"scale": LOSS_SCALE})
         try:
-            with restoring_buffers(learner.net) as before:
+            with restoring_buffers(trainer.net) as before:
                 yield before
         finally:
-            learner.optimizer.zero_grad()
-            learner.scaler.load_state_dict(scaling)
+            trainer.optimizer.zero_grad()
+            trainer.scaler.load_state_dict(scaling)

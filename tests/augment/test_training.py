@@ -56,7 +56,7 @@ def test_snapmix_trains_on_a_frozen_trunk(tmp_path):
 def test_resume_is_exact_and_eval_gives_the_runs_score(tmp_path, capsys, overrides):
     whole = train(tmp_path / "whole", *overrides, base=BASE)
     stop = at_call(
-        "featmix.training.step.Learner.step", 4, lambda: signal.raise_signal(signal.SIGTERM)
+        "featmix.training.trainer.Trainer.step", 4, lambda: signal.raise_signal(signal.SIGTERM)
     )
     with stop, pytest.raises(SystemExit):
         main(command(tmp_path / "broken", *overrides, base=BASE))

@@ -15,7 +15,7 @@ GROUP = Path(__file__).parents[2] / "conf" / "backbone"
 def test_group_files_set_only_name_and_shape(file):
     written = OmegaConf.load(file)
     settings = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(BackboneSettings), written))
-    assert set(written) <= {"name", "depth", "alpha", "width", "growth"} - set(settings.idle())
+    assert set(written) <= {"name", "depth", "alpha", "width", "growth"} - set(settings.inactive())
     if file.stem != "timm":
         settings.check()
         assert settings.label == file.stem.replace("resnext50", "resnext50_32x4d")

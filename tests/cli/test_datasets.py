@@ -74,7 +74,7 @@ def test_workers_and_a_resume_change_nothing(tmp_path, real_data):
     base = (*SMALL, "dataset=cub", f"dataset.root={real_data}", "dataset.test_size=2")
     same = ("dataset.train_size=10", "train.epochs=2")
     stop = at_call(
-        "featmix.training.step.Learner.step", 4, lambda: signal.raise_signal(signal.SIGTERM)
+        "featmix.training.trainer.Trainer.step", 4, lambda: signal.raise_signal(signal.SIGTERM)
     )
     with stop, pytest.raises(SystemExit):
         main(command(tmp_path / "broken", *same, "runtime.workers=2", base=base))

@@ -8,12 +8,12 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from featmix.cli import job
+from featmix.launch import job
 from featmix.cli.main import main
 from featmix.runs.folder import RunFolder
 from tests.running import at_call, command, folders, result, same_weights, train
 
-STEP = "featmix.training.step.Learner.step"
+STEP = "featmix.training.trainer.Trainer.step"
 
 
 def never_trains():

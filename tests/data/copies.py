@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from featmix.data.catalog import open_dataset
-from featmix.data.readers.cifar_archives import CLASSES
+from featmix.tasks.classification.readers.cifar_archives import CLASSES
 from featmix.data.settings import DatasetSettings
 
 SHADE_STEP = 20

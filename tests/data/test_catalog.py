@@ -6,7 +6,7 @@ import pytest
 
 from featmix.data.check import check_dataset
 from featmix.data.dataset import Counts, annotations
-from featmix.data.readers import aircraft
+from featmix.tasks.classification.readers import aircraft
 from featmix.data.reading import READERS
 from featmix.data.settings import DATASETS, DatasetSettings
 from featmix.errors import FeatmixError

@@ -12,7 +12,7 @@ import wandb
 from featmix.cli.main import main
 from tests.running import at_call, command, folders, result, rows, same_weights, train
 
-STEP = "featmix.training.step.Learner.step"
+STEP = "featmix.training.trainer.Trainer.step"
 
 
 @pytest.fixture(autouse=True)

@@ -7,14 +7,14 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from featmix.build.runs import prepare_run
+from featmix.pipeline.prepare import prepare_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.training import cuda_graph
-from featmix.training.classification import Classification
+from featmix.tasks.classification.task import Classification
 from featmix.training.fast_paths import fast_paths
 from featmix.upload import send
-from tests.build.tiny_tasks import SHAPES
+from tests.tasks.tiny_tasks import SHAPES
 from tests.running import TINY, at_call, command, result, rows, same_weights, train
 
 pytestmark = pytest.mark.gpu
@@ -136,7 +136,7 @@ def test_a_graph_must_fit_into_the_jobs_share_of_the_card(always_faster, jobs, r
     samples = list(training.loader.batches(training.schedule.shares(0)[0].parts, 0))
     with (
         patch("torch.cuda.max_memory_allocated", return_value=quarter),
-        fast_paths(training.learner, lambda: samples, False) as in_use,
+        fast_paths(training.trainer, lambda: samples, False) as in_use,
     ):
         assert in_use.cuda_graph == replayed
 
@@ -157,7 +157,7 @@ def test_auto_gives_way_to_what_a_graph_cannot_hold(tmp_path, capsys, setting):
 def test_a_trial_leaves_no_trace_in_a_resumed_run_with_loss_scaling(tmp_path, always_faster):
     base = (*ON_GPU, "runtime.precision=float16")
     unbroken = train(tmp_path / "unbroken", "runtime.cuda_graph=false", base=base)
-    stop = at_call("featmix.training.step.Learner.step", 7, lambda: signal.raise_signal(15))
+    stop = at_call("featmix.training.trainer.Trainer.step", 7, lambda: signal.raise_signal(15))
     with stop, pytest.raises(SystemExit):
         main(command(tmp_path / "broken", base=base))
     resumed = train(tmp_path / "broken", base=base)

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import featmix
 from featmix.augment.method import from_settings
 from featmix.augment.settings import METHODS
-from featmix.build.runs import prepare_run
+from featmix.pipeline.prepare import prepare_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.training.blocks import free_blocks
@@ -21,9 +21,9 @@ from featmix.training.buffers import sparing_buffers
 from featmix.training.cuda_graph import Inputs, _tensors
 from featmix.training.fast_paths import fast_paths, will_compile
 from tests.running import at_call, command, folders, needs_compiler, result, same_weights, train
-from tests.training.learners import batch, learner, trained
+from tests.training.trainers import batch, trainer, trained
 
-STEP = "featmix.training.step.Learner.step"
+STEP = "featmix.training.trainer.Trainer.step"
 SHAPES = {
     "cifar_resnet": {"depth": 8},
     "pyramidnet": {"depth": 11, "alpha": 6},
@@ -50,23 +50,23 @@ def method(name):
 @pytest.mark.parametrize("name", SHAPES)
 def test_recomputing_changes_no_weight_and_no_statistic(name):
     model, methods = network(name), [featmix.MoEx(norm="instance"), featmix.CutMix()]
-    saving = learner(model, methods, recompute=True)
+    saving = trainer(model, methods, recompute=True)
     assert len(free_blocks(saving.net)) > 1
-    torch.testing.assert_close(trained(saving), trained(learner(model, methods)), atol=0, rtol=0)
+    torch.testing.assert_close(trained(saving), trained(trainer(model, methods)), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("name", PLAIN_METHODS)
 def test_recomputing_works_beside_every_method(name):
     model = network("cifar_resnet")
-    saved = trained(learner(model, [method(name)], recompute=True))
-    torch.testing.assert_close(saved, trained(learner(model, [method(name)])), atol=0, rtol=0)
+    saved = trained(trainer(model, [method(name)], recompute=True))
+    torch.testing.assert_close(saved, trained(trainer(model, [method(name)])), atol=0, rtol=0)
 
 
 def test_recomputing_keeps_under_a_third_of_a_pyramidnets_activations():
     model = featmix.create_backbone("pyramidnet", 4, depth=56, alpha=48)
 
     def kept(recompute):
-        ours, sizes = learner(model, recompute=recompute), {}
+        ours, sizes = trainer(model, recompute=recompute), {}
 
         def note(tensor):
             sizes[tensor.data_ptr()] = tensor.nbytes * (len(tensor) == 6)
@@ -83,7 +83,7 @@ def test_recomputing_keeps_under_a_third_of_a_pyramidnets_activations():
 
 
 def test_a_switch_that_finds_no_block_says_so(capsys):
-    trained(learner(network("pyramidnet"), [featmix.ShakeDrop()], recompute=True), sizes=())
+    trained(trainer(network("pyramidnet"), [featmix.ShakeDrop()], recompute=True), sizes=())
     assert "a method acts inside each" in capsys.readouterr().err
 
 
@@ -94,9 +94,9 @@ def test_a_switch_that_finds_no_block_says_so(capsys):
 def test_compiled_steps_are_the_plain_ones_and_nothing_recompiles(device):
     model, methods = network("cifar_resnet"), [featmix.MoEx(), featmix.Mixup(p=0.5)]
     sizes = (6, 6, 6, 1, 6, 6)
-    plain = trained(learner(model, methods, device), sizes=sizes)
+    plain = trained(trainer(model, methods, device), sizes=sizes)
     for recompute in (False, True):
-        fast = trained(learner(model, methods, device, recompute=recompute), True, sizes)
+        fast = trained(trainer(model, methods, device, recompute=recompute), True, sizes)
         torch.testing.assert_close(fast, plain, atol=2e-4, rtol=2e-3)
 
 
@@ -133,7 +133,7 @@ def test_without_a_compiler_the_run_goes_on(tmp_path, capsys):
 def test_auto_tries_compiling_only_at_the_start_of_a_long_run(
     images, deterministic, began, expected
 ):
-    ours = learner(featmix.create_backbone("cifar_resnet", 4, depth=20), compile="auto")
+    ours = trainer(featmix.create_backbone("cifar_resnet", 4, depth=20), compile="auto")
     ours.runtime = replace(ours.runtime, deterministic=deterministic)
     assert will_compile(ours, lambda: [batch(0)], images, began) == expected
 
@@ -141,7 +141,7 @@ def test_auto_tries_compiling_only_at_the_start_of_a_long_run(
 @pytest.mark.parametrize(("seconds", "kept"), [(0.5, True), (0.95, False), (2, False)])
 def test_a_trial_keeps_compiled_blocks_only_if_they_are_faster(seconds, kept):
     """On a made-up clock, by which a plain pass takes a second."""
-    ours, calls = learner(network("cifar_resnet")), []
+    ours, calls = trainer(network("cifar_resnet")), []
     with (
         compiling_to(lambda forward: lambda x: calls.append(1) or forward(x)),
         patch("featmix.training.trial.perf_counter", cycle([0, 1, 0, seconds]).__next__),
@@ -167,7 +167,7 @@ def compiling_to(wrap):
     ],
 )
 def test_on_a_gpu_each_form_is_timed_at_its_best(speedups, compiled, replayed):
-    ours = learner(network("cifar_resnet"), device="cuda", cuda_graph="auto")
+    ours = trainer(network("cifar_resnet"), device="cuda", cuda_graph="auto")
     with (
         compiling_to(lambda forward: forward),
         patch("featmix.training.trial.Trial.speedup", side_effect=speedups),
@@ -181,7 +181,7 @@ def test_on_a_gpu_each_form_is_timed_at_its_best(speedups, compiled, replayed):
 @pytest.mark.parametrize(("epochs", "expected"), [(1, False), (300, "auto")])
 def test_on_a_gpu_compiling_is_tried_in_a_long_run(epochs, expected):
     model = featmix.create_backbone("cifar_resnet", 4, depth=110)
-    ours = learner(model, device="cuda", compile="auto")
+    ours = trainer(model, device="cuda", compile="auto")
     ours.runtime = replace(ours.runtime, deterministic=False)
     assert will_compile(ours, lambda: [batch(0, 1, "cuda")], epochs * 50_000, None) == expected
 
@@ -198,7 +198,7 @@ def test_a_compiled_block_may_round_differently_but_not_be_wrong(capsys, precisi
 
         return compiled
 
-    ours = learner(featmix.create_backbone("cifar_resnet", 4, depth=14), device="cuda")
+    ours = trainer(featmix.create_backbone("cifar_resnet", 4, depth=14), device="cuda")
     ours = replace(ours, runtime=replace(ours.runtime, precision=precision))
     with (
         compiling_to(other_kernels),
@@ -214,7 +214,7 @@ def test_a_recorded_pass_serves_every_plan(name):
     """What a CUDA graph needs, on the CPU: a trace keeps no Python value that a draw decides, and
     fails where the host reads a tensor."""
     overrides = [f"aug={name}", "backbone.depth=8", "dataset.image_size=32", "runtime.device=cpu"]
-    ours = prepare_run(config_from(overrides)).blank_learner()
+    ours = prepare_run(config_from(overrides)).blank_trainer()
     ours.enter_training_mode()
 
     def inputs(step):
@@ -251,8 +251,8 @@ def _one_hot(labels, classes):
 @pytest.mark.parametrize("names", [*PLAIN_METHODS, "snapmix+selfnorm"])
 def test_replayed_steps_are_the_plain_ones(names):
     model, methods = network("cifar_resnet"), list(map(method, names.split("+")))
-    plain = trained(learner(model, methods, "cuda"))
-    replayed = trained(learner(model, methods, "cuda", cuda_graph=True))
+    plain = trained(trainer(model, methods, "cuda"))
+    replayed = trained(trainer(model, methods, "cuda", cuda_graph=True))
     torch.testing.assert_close(replayed, plain, atol=2e-4, rtol=2e-3)
 
 

@@ -8,12 +8,12 @@ import torch
 
 import featmix
 from featmix.data.batch import Batch
-from featmix.training.classification import Classification
+from featmix.tasks.classification.task import Classification
 from featmix.training.fast_paths import fast_paths
 from featmix.training.optimizer import make_optimizer
 from featmix.training.runtime import Runtime
 from featmix.training.settings import OptimSettings
-from featmix.training.step import Learner
+from featmix.training.trainer import Trainer
 from tests.running import needs_compiler
 
 GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "pyramidnet_steps.npz")
@@ -47,7 +47,7 @@ def test_steps_match_the_authors(device, dtype, steps, tolerance, fast_path):
     net = featmix.Augmented(model, [featmix.MoEx(lam=0.9)], num_classes=10)
     net.to(device, dtype, memory_format=torch.channels_last)
     runtime = Runtime(torch.device(device), "float32", 0, False, recompute=fast_path == "recompute")
-    learner = Learner(
+    trainer = Trainer(
         net, Classification(), make_optimizer(net, OptimSettings(lr=0.25)), runtime, 0
     )
     logits = []
@@ -67,13 +67,13 @@ def test_steps_match_the_authors(device, dtype, steps, tolerance, fast_path):
 
     net.check(batch(0).images)
     compile = fast_path == "compile"
-    with runtime.configured(), fast_paths(learner, lambda: [batch(0)], compile) as in_use:
+    with runtime.configured(), fast_paths(trainer, lambda: [batch(0)], compile) as in_use:
         assert in_use.compiled == compile
         for step in range(steps):
             coin, perm = bool(GOLDEN["exchanged"][step]), torch.from_numpy(GOLDEN["perm"][step])
             plan = draw((), batch(step).images.shape, coin=coin, perm=perm)
             net.draw = lambda *_, plan=plan: plan
-            loss, _ = learner.step([batch(step)], 8, step, 0.0)
+            loss, _ = trainer.step([batch(step)], 8, step, 0.0)
             assert agrees(loss, "loss", step)
             assert agrees(logits[-1], "logits", step)
     for name in ("conv1.weight", "fc.bias") if steps == 6 else ():

@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from featmix.build.runs import prepare_run
+from featmix.pipeline.prepare import prepare_run
 from featmix.config.compose import config_from
 from featmix.training.fast_paths import fast_paths
-from tests.build.tiny_tasks import DETECTION, SHAPES
+from tests.tasks.tiny_tasks import DETECTION, SHAPES
 from tests.data.copies import cifar
 from tests.emulated_gpu.rules import launches_a_kernel
 
@@ -40,19 +40,19 @@ def never_waiting():
 
 @contextmanager
 def after_one_step(*overrides):
-    """Yields the learner, and further batches of two."""
+    """Yields the trainer, and further batches of two."""
     training = prepare_run(config_from([*overrides, "runtime.device=cuda"])).training()
-    learner = training.learner
-    with closing(training.loader) as loader, learner.runtime.configured():
+    trainer = training.trainer
+    with closing(training.loader) as loader, trainer.runtime.configured():
         batches = loader.batches([np.arange(2)] * 5, 0)
         first = next(batches)
         with (
             patch("featmix.training.trial.Trial.speedup", return_value=2.0),
-            fast_paths(learner, lambda: [first], False),
+            fast_paths(trainer, lambda: [first], False),
         ):
-            learner.enter_training_mode()
-            learner.step([first], 2, 0, 0.0)
-            yield learner, batches
+            trainer.enter_training_mode()
+            trainer.step([first], 2, 0, 0.0)
+            yield trainer, batches
 
 
 @pytest.mark.parametrize(
@@ -62,17 +62,17 @@ def after_one_step(*overrides):
 def test_a_deep_networks_step_takes_at_most_40_launches_and_never_waits(tmp_path, recipe):
     cifar(tmp_path / "cifar-100-python", "cifar100")
     small = (f"dataset.root={tmp_path}", "dataset.image_size=8")
-    with after_one_step(*recipe.split(), *small) as (learner, batches):
+    with after_one_step(*recipe.split(), *small) as (trainer, batches):
         for step in (1, 2):
             with never_waiting(), Counting() as counted:
-                learner.step([next(batches)], 2, step, 0.0)
+                trainer.step([next(batches)], 2, step, 0.0)
             assert 0 < counted.launches <= 40
 
 
 def test_a_pointnet_step_takes_at_most_600_launches(task_data):
     recipe = ("dataset=modelnet10", f"dataset.root={task_data}", "aug=moex", "aug.moex.p=1")
-    with after_one_step(*recipe) as (learner, batches), Counting() as counted:
-        learner.step([batch := next(batches)], 2, 1, 0.0)
+    with after_one_step(*recipe) as (trainer, batches), Counting() as counted:
+        trainer.step([batch := next(batches)], 2, 1, 0.0)
     assert batch.images.shape[1] == 1024 and 0 < counted.launches <= 600
 
 

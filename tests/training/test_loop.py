@@ -18,7 +18,7 @@ from tests.running import (
     weights,
 )
 
-STEP = "featmix.training.step.Learner.step"
+STEP = "featmix.training.trainer.Trainer.step"
 STACK = ("aug=[cutmix,moex]", "train.epochs=3")
 
 
@@ -143,7 +143,7 @@ def test_any_number_of_images_trains(tmp_path, images):
 
 
 def test_a_loss_that_is_not_finite_stops_the_run(tmp_path, capsys, monkeypatch):
-    from featmix.training.classification import Classification
+    from featmix.tasks.classification.task import Classification
 
     loss, steps = Classification.loss, count(1)
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import featmix
-from tests.training.learners import learner, trained
+from tests.training.trainers import trainer, trained
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.gpu
 def test_an_average_pool_has_the_cpus_gradient(pool, channels):
     x = torch.randn(2, 7, 7, channels, generator=torch.Generator().manual_seed(0))
     gradients = []
-    with learner(
+    with trainer(
         featmix.create_backbone("cifar_resnet", 4, depth=8), device="cuda"
     ).runtime.configured():
         for device in ("cpu", "cuda"):
@@ -37,7 +37,7 @@ def test_a_poolformer_trains_as_on_the_cpu(switches):
     model = timm.models.MetaFormer(
         num_classes=4, token_mixers=timm.models.metaformer.Pooling, **small
     )
-    on_gpu = trained(learner(model, device="cuda", **switches))
+    on_gpu = trained(trainer(model, device="cuda", **switches))
     torch.testing.assert_close(
-        on_gpu, trained(learner(model)), atol=1e-5, rtol=1e-4, check_device=False
+        on_gpu, trained(trainer(model)), atol=1e-5, rtol=1e-4, check_device=False
     )

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from featmix.build.runs import prepare_run
+from featmix.pipeline.prepare import prepare_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from tests.build import drawn
+from tests.methods.attribute_mix import drawn
 from tests.running import (
     command,
     folders,
@@ -24,7 +24,7 @@ from tests.running import (
     weights,
 )
 
-STEP = "featmix.training.step.Learner.step"
+STEP = "featmix.training.trainer.Trainer.step"
 # The last batch has one image, so two of three ranks have none. SnapMix reads BatchNorm's buffers.
 MIXING = ("aug=[snapmix,moex]", "dataset.train_size=49", "run.checkpoint_minutes=0")
 NO_BATCHNORM = (
@@ -61,7 +61,7 @@ def test_steps_on_three_ranks_are_those_on_one(tmp_path, accumulation):
         ((0, STEP, 3, signal.SIGKILL), [-9, 1, 1]),
         ((2, STEP, 6, signal.SIGKILL), [1, 1, -9]),
         ((1, STEP, 2, signal.SIGTERM), [143] * 3),
-        ((0, "featmix.training.classification.judge", 1, signal.SIGUSR2), [140] * 3),
+        ((0, "featmix.tasks.classification.task.judge", 1, signal.SIGUSR2), [140] * 3),
     ],
 )
 def test_a_broken_run_ends_as_an_unbroken_one(unbroken, tmp_path, fate, codes):

@@ -25,19 +25,19 @@ def schedule(epochs, examples=100, batch=10, accumulation=1, seed=0, cycles=1, *
 def test_the_rate_drops_at_the_recipes_epochs(epochs, milestones, drops):
     plan = schedule(epochs, milestones=milestones)
     expected = [0.1 ** sum(step // 10 >= at for at in drops) for step in range(plan.steps)]
-    assert [plan.rate_factor(step) for step in range(plan.steps)] == pytest.approx(expected)
+    assert [plan.lr_factor(step) for step in range(plan.steps)] == pytest.approx(expected)
 
 
 def test_warm_up_then_cosine():
     plan = schedule(12, schedule="cosine", warmup_epochs=2)
-    factors = [plan.rate_factor(step) for step in (0, 9, 19, 20, 70)]
+    factors = [plan.lr_factor(step) for step in (0, 9, 19, 20, 70)]
     assert factors == pytest.approx([0.05, 0.5, 1, 1, 0.5])
-    assert 0 < plan.rate_factor(119) < 1e-3
+    assert 0 < plan.lr_factor(119) < 1e-3
 
 
 def test_each_cycle_repeats_the_course():
     plan = schedule(6, cycles=3, schedule="cosine")
-    assert [plan.rate_factor(step) for step in (0, 10, 20, 50)] == pytest.approx([1, 0.5, 1, 0.5])
+    assert [plan.lr_factor(step) for step in (0, 10, 20, 50)] == pytest.approx([1, 0.5, 1, 0.5])
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,1 +1,0 @@
-"""One reader a dataset: `read(settings)` describes the copy on disk, and writes nothing."""

@@ -1,0 +1,123 @@
+"""One Hydra job: a run, after the stages that it builds on."""
+
+import gc
+import math
+import os
+import traceback
+import uuid
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+from featmix.launch.launched import is_other_rank, requeue_if_asked, under_torchrun
+from featmix.launch.local_jobs import take_own_gpus
+from featmix.launch.ranks import on_ranks
+from featmix.launch.work import Notes
+from featmix.config.compose import to_config
+from featmix.config.schema import Config
+from featmix.console import complain, say
+from featmix.errors import DeviceLost, FeatmixError
+from featmix.ranks import Ranks
+from featmix.runs.sweep import Outcome
+
+# The sweeps in which this worker process trains no more.
+_lost_gpu_in: set[Path] = set()
+
+
+def run_job(cfg: DictConfig) -> float:
+    """Returns the run's error, for Hydra's sweepers to minimise."""
+    hydra = HydraConfig.get()
+    if hydra.mode != RunMode.MULTIRUN:
+        return on_ranks(train, to_config(cfg), {"command": uuid.uuid4().hex})["objective"]
+    job_folder, sweep = Path(hydra.runtime.output_dir), Path(hydra.sweep.dir).absolute()
+    notes: Notes = {"command": str(sweep), "status": "unfinished", "detail": "", "folder": ""}
+
+    def write_outcome() -> None:
+        if not is_other_rank():
+            known = (notes[key] for key in ("status", "detail", "folder"))
+            Outcome(hydra.job.num, list(hydra.overrides.task), *known).write(job_folder)
+
+    if sweep in _lost_gpu_in:
+        notes |= {"status": "not started", "detail": "Its worker lost the GPU. Repeat the command."}
+        write_outcome()
+        return math.inf
+    write_outcome()
+    try:
+        config = to_config(cfg)
+        config.wandb.group = config.wandb.group or f"sweep-{sweep.name}"
+        if hydra.runtime.choices["hydra/launcher"] == "local":
+            take_own_gpus(config, sweep, hydra.launcher.n_jobs)
+        return on_ranks(train, config, notes)["objective"]
+    except (SystemExit, KeyboardInterrupt) as stop:
+        notes["status"] = "stopped"
+        requeue_if_asked(getattr(stop, "code", None))
+        raise
+    except Exception as error:
+        _record_failure(error, job_folder, notes)
+        if under_torchrun():
+            raise SystemExit(1) from error  # the ranks are out of step, and would stay so
+        if "featmix" not in hydra.callbacks:
+            raise  # a primary config of the user's own: no supervisor would report the failure
+        if isinstance(error, DeviceLost):
+            if hydra.launcher._target_.endswith("BasicLauncher"):
+                raise SystemExit(1) from error
+            # To exit here would make joblib kill the other workers' runs.
+            _lost_gpu_in.add(sweep)
+        # Raised, the error would end a search, and keep this job's tensors alive.
+        return math.inf
+    finally:
+        write_outcome()
+        gc.collect()
+
+
+def train(config: Config, ranks: Ranks, notes: Notes) -> None:
+    from featmix.pipeline.prepare import prepare_run  # imports torch
+
+    run = prepare_run(config, ranks)
+    final = run.job()
+    if len(set(ranks.gather(final.hash))) > 1:
+        raise FeatmixError(
+            "The ranks differ in their settings, data, weights or precision. Give every node the "
+            "same command and the same files."
+        )
+    if not ranks.broadcast(final.reusable):
+        if ranks.is_main:
+            run.check_stage_inputs()
+        for stage in run.stages.values():
+            notes["folder"] = str(stage.folder.path)
+            stage.finish(notes["command"], wait=True)
+    notes["folder"] = str(final.folder.path)
+    notes["status"] = "trained" if final.finish(notes["command"]) else "reused"
+    result = ranks.broadcast(final.folder.read_result() if ranks.is_main else {})
+    name, last, best = result["metric"]["name"], result["last"], result["best"]
+    notes |= {"detail": f"{name} {last[name]:.2f}", "objective": _objective(result)}
+    say(f"Test {name}: {last[name]:.2f} (best epoch {best['epoch']}: {best[name]:.2f})")
+
+
+def _objective(result: dict[str, Any]) -> float:
+    """The last epoch's figure on the held-out split if there is one, else on the test split.
+    Sweepers minimise, so a score in per cent counts as what it lacks to 100."""
+    metric = result["metric"]
+    figure = result["last"].get("val", result["last"])[metric["name"]]
+    return figure if metric["direction"] == "min" else 100 - figure
+
+
+def _record_failure(error: Exception, job_folder: Path, notes: Notes) -> None:
+    trace = traceback.format_exc()
+    expected = isinstance(error, FeatmixError)
+    message = str(error) if expected else f"{type(error).__name__}: {error}"
+    complain(f"error: {message}" if expected else trace)
+    if is_other_rank():
+        name = f"error-task-{os.environ.get('SLURM_PROCID') or os.environ['RANK']}.txt"
+        (job_folder / name).write_text(f"{message}\n\n{trace}", encoding="utf-8")
+        return
+    (job_folder / "error.txt").write_text(trace, encoding="utf-8")
+    # A task that failed first is the cause of this one's lost connection.
+    for earlier in job_folder.glob("error-task-*.txt"):
+        message = message if expected else earlier.read_text(encoding="utf-8")
+    notes |= {"status": "failed", "detail": message.partition("\n")[0]}
+    if not notes["folder"] or not Path(notes["folder"]).exists():
+        notes["folder"] = str(job_folder)

@@ -1,0 +1,141 @@
+"""Runs with Attribute Mix or Mix+, and the chain of stages before them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from featmix.methods.attribute_mix.masks import MASKS_FILE, read_arrays
+from featmix.methods.attribute_mix.pool_filter import PoolChoice
+from featmix.methods.attribute_mix.pool_labelling import LABELS_FILE
+from featmix.methods.attribute_mix.task import Attributes, AttributesWithPool
+from featmix.methods.attribute_mix.stages import attribute_model, mining_job, new_parameters, pool_job
+from featmix.pipeline.assemble import augmentations, make_learner, make_net
+from featmix.pipeline.run import Run
+from featmix.console import say
+from featmix.data.check import unreadable_files
+from featmix.data.file_images import FileImages, list_images
+from featmix.data.image_set import ImageSet, JoinedImages
+from featmix.errors import FeatmixError
+from featmix.methods.attribute_mix.mask_plots import draw_masks
+from featmix.methods.attribute_mix.pool_plots import draw_entropy, draw_extremes
+from featmix.runs.folder import RunFolder
+from featmix.runs.job import Job, Result
+from featmix.runs.tracker import Tracker
+from featmix.training.checkpoint import read_checkpoint
+from featmix.training.trainer import Trainer
+
+
+@dataclass
+class AttributeRun(Run):
+    @cached_property
+    def stages(self) -> dict[str, Job]:
+        return {"mining": mining_job(self.context).as_stage()}
+
+    def blank_trainer(self) -> Trainer:
+        context, config = self.context, self.context.config
+        net = make_net(context, attribute_model(context), augmentations(config))
+        task = Attributes(config.aug.k, context.dataset.per_class_metric)
+        return make_learner(context, net, task, config.optim, new_parameters(context))
+
+    def trainer(self) -> Trainer:
+        trainer = self.blank_trainer()
+        mined = read_checkpoint(self.stages["mining"].folder.checkpoint)
+        trainer.net.model.load_state_dict(mined["model"])
+        return trainer
+
+    def samples(self) -> tuple[ImageSet, np.ndarray]:
+        return self.context.dataset.train, self._masks
+
+    def draw_inputs(self, folder: Path) -> None:
+        dataset = self.context.dataset
+        draw_masks(folder / "masks.png", dataset.train, self._masks, dataset.classes)
+
+    def work(self, folder: RunFolder, tracker: Tracker) -> Result:
+        if self.context.runtime.ranks.is_main:
+            self.draw_inputs(folder.path)
+            self.draw_samples(folder.path / "samples.png")
+        mining = self.context.config.mining
+        mining_epochs = mining.train(self.context.config.aug.k).epochs
+        return super().work(folder, tracker) | {"mining_epochs": mining_epochs}
+
+    @cached_property
+    def _masks(self) -> np.ndarray:
+        path = self.stages["mining"].folder.path / MASKS_FILE
+        return read_arrays(path, self.context.dataset.train)["masks"]
+
+
+@dataclass
+class StudentRun(AttributeRun):
+    """Starts as its teacher did, from the mining run's weights."""
+
+    @cached_property
+    def stages(self) -> dict[str, Job]:
+        config = self.context.config
+        without_pool = replace(config.aug, active=config.aug.active | {"attribute_mix_plus": False})
+        context = replace(self.context, config=replace(config, aug=without_pool))
+        teacher = AttributeRun(context)
+        job = teacher.job().as_stage(after=teacher.stages["mining"])
+        labelling = pool_job(context, job, self._pool).as_stage(after=job)
+        return {**teacher.stages, "teacher": job, "pool": labelling}
+
+    def check_stage_inputs(self) -> None:
+        if not self.stages["pool"].reusable and (faults := unreadable_files([self._pool])):
+            more = f" and {len(faults) - 1:,} more" if len(faults) > 1 else ""
+            raise FeatmixError(
+                f"Cannot use the pool image {faults[0]}{more}. Replace or remove such files; "
+                "`featmix data check` with the same settings lists them all."
+            )
+
+    def trainer(self) -> Trainer:
+        trainer, dataset = super().trainer(), self.context.dataset
+        targets = torch.from_numpy(self._choice.targets[self._kept]).to(trainer.runtime.device)
+        trainer.task = AttributesWithPool(targets, len(dataset.train), dataset.per_class_metric)
+        return trainer
+
+    def samples(self) -> tuple[ImageSet, np.ndarray]:
+        labelled, masks = super().samples()
+        kept = self._pool.subset(self._kept)
+        kept.labels = self._choice.top_class[self._kept]
+        pool_masks = self._labels["masks"][self._kept]
+        return JoinedImages([labelled, kept]), np.concatenate([masks, pool_masks])
+
+    def draw_inputs(self, folder: Path) -> None:
+        super().draw_inputs(folder)
+        choice, classes = self._choice, self.context.dataset.classes
+        draw_entropy(folder / "entropy.png", choice.entropy, choice.kept, choice.tau)
+        names = [classes[index] for index in choice.top_class]
+        draw_extremes(folder / "pool.png", self._pool, choice.entropy, choice.kept, names)
+
+    def work(self, folder: RunFolder, tracker: Tracker) -> Result:
+        if self.context.runtime.ranks.is_main:
+            self._choice.write_csv(folder.path / "pool.csv")
+        figures = self._choice.figures()
+        say(
+            f"Pool: {figures['kept']:,} of {figures['images']:,} images kept; "
+            f"{figures['duplicates']:,} are copies of held-out images."
+        )
+        return super().work(folder, tracker) | {"pool": figures}
+
+    @cached_property
+    def _pool(self) -> FileImages:
+        settings = self.context.config.aug.pool
+        if settings.pool is None or not Path(settings.pool).is_dir():
+            raise FeatmixError(f"{settings.path('pool')}={settings.pool} is not a folder.")
+        return list_images(settings.pool)
+
+    @cached_property
+    def _labels(self) -> dict[str, np.ndarray]:
+        return read_arrays(self.stages["pool"].folder.path / LABELS_FILE, self._pool)
+
+    @cached_property
+    def _choice(self) -> PoolChoice:
+        aug = self.context.config.aug
+        return PoolChoice.make(self._labels, aug.k, aug.pool)
+
+    @cached_property
+    def _kept(self) -> np.ndarray:
+        self._choice.refuse_if_empty(self.context.config.aug.pool)
+        return np.flatnonzero(self._choice.kept)

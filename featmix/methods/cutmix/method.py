@@ -1,0 +1,29 @@
+"""CutMix (Yun, Han, Oh, Chun, Choe and Yoo, 2019)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from featmix.augment.batch import Batch
+from featmix.augment.boxes import box_mask, draw_box, image_sides
+from featmix.augment.method import Augmentation, Context
+from featmix.augment.plan import Draw, bernoulli
+from featmix.augment.settings import CutMixSettings
+
+
+@dataclass(kw_only=True)
+class CutMix(CutMixSettings, Augmentation):
+    """x'_i = M ⊙ x_π(i) + (1 − M) ⊙ x_i, for one box M a batch. The partner's label weighs
+    mean(M): the share that was really pasted, after clipping."""
+
+    def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
+        height, width = image_sides(shape, self.key)
+        return {"on": bernoulli(rng, self.p), "box": draw_box(rng, self.alpha, height, width)}
+
+    def apply(self, batch: Batch, context: Context) -> Batch:
+        pasted = box_mask(context.draw["box"], *batch.images.shape[2:]) & context.draw["on"]
+        images = torch.where(pasted, batch.images[context.perm], batch.images)
+        share = pasted.sum().to(batch.targets.dtype) / pasted.numel()
+        return batch.with_images(images).with_partners(context.perm, share)

@@ -1,0 +1,46 @@
+"""Manifold Mixup (Verma and others, 2019)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from featmix.augment.batch import Batch
+from featmix.augment.layers import Layer, find_sites, stage_names
+from featmix.augment.method import Augmentation, Context
+from featmix.methods.mixup.method import blend
+from featmix.augment.plan import Draw, bernoulli
+from featmix.augment.settings import ManifoldMixupSettings
+
+INPUT = "input"
+
+
+@dataclass(kw_only=True)
+class ManifoldMixup(ManifoldMixupSettings, Augmentation):
+    """h'_i = λ · h_i + (1 − λ) · h_π(i) at one site drawn a batch, and the same for targets."""
+
+    def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
+        on = bernoulli(rng, self.p)
+        lam = rng.beta(self.alpha, self.alpha)
+        return {"on": on, "lam": torch.tensor(lam, dtype=torch.float32)}
+
+    def draw_layers(self, rng: np.random.Generator, size: int, layers: Sequence[Layer]) -> Draw:
+        """The input is the site when no layer acts."""
+        has_input = self.sites is None or INPUT in self.sites
+        return {"acts": torch.arange(len(layers)) == int(rng.integers(len(layers) + has_input))}
+
+    def apply(self, batch: Batch, context: Context) -> Batch:
+        draw = context.draw
+        share = (1 - draw["lam"]) * draw["on"]
+        images = blend(batch.images, context.perm, share * ~draw["acts"].any(), self.key)
+        return batch.with_images(images).with_partners(context.perm, share)
+
+    def layers(self, model: nn.Module) -> list[Layer]:
+        names = [name for name in self.sites or stage_names(model, self.key) if name != INPUT]
+        return find_sites(model, names, key=self.key, channels="first")
+
+    def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
+        share = (1 - context.draw["lam"]) * context.acts_at(layer)
+        return blend(features, context.perm, share, self.key)

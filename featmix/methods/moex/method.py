@@ -1,0 +1,69 @@
+"""MoEx (Li, Wu, Lim, Belongie and Weinberger, 2021)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor, nn
+
+from featmix.augment.batch import Batch
+from featmix.augment.hooks import dry_run
+from featmix.methods.moex.layer_norms import block_without_norm, undoing_norm
+from featmix.augment.layers import Layer, find_layer
+from featmix.augment.method import Augmentation, Context, warn_once
+from featmix.augment.moments import Moments
+from featmix.augment.plan import Draw, bernoulli
+from featmix.augment.settings import MoExSettings
+
+
+@dataclass(kw_only=True)
+class MoEx(MoExSettings, Augmentation):
+    """At one layer, each sample takes its partner's moments; t'_i = λ · t_i + (1 − λ) · t_π(i)."""
+
+    def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
+        return {"on": bernoulli(rng, self.p)}
+
+    def apply(self, batch: Batch, context: Context) -> Batch:
+        on = context.draw["on"]
+        batch = batch.with_partners(context.perm, on.to(batch.targets.dtype) * (1 - self.lam))
+        # With λ = 1 the labels stay, but the features are mixed all the same.
+        return batch if self.exchange == "none" else batch.marked(context.perm, on)
+
+    def layers(self, model: nn.Module) -> list[Layer]:
+        return [] if self.exchange == "none" else [self._layer(model)]
+
+    def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
+        return self._moments().exchange(features, context.perm, self.exchange, context.draw["on"])
+
+    def check_model(self, model: nn.Module, images: Tensor, context: Context) -> None:
+        # Only moments over all the channels are the ones that a LayerNorm fixes.
+        if self.exchange == "none" or self.norm == "instance" or self.groups > 1:
+            return
+        layer = self._layer(model)
+        if fault := undoing_norm(model, images, layer):
+            block = block_without_norm(model, images, layer)
+            other = f", or a block's output: {self.path('layer')}={block}" if block else ""
+            warn_once(
+                f"{self.path('layer')}={self.layer} {fault}, which removes the moments that "
+                f"{self.norm} exchanges: labels will be mixed, and hardly any features. "
+                f"Use {self.path('norm')}=instance{other}."
+            )
+
+    def moments_at_layer(self, model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor]:
+        """μ and σ of a plain model's features, in evaluation mode. Each is (B, groups, H, W) for
+        pono, with channels first whatever the model's layout; a reduced axis has size 1."""
+        seen = []
+
+        def look(features: Tensor) -> Tensor:
+            seen.append(self._moments().of(features))
+            return features
+
+        dry_run(model, images, [(self._layer(model), look)])
+        return seen[0]
+
+    def _layer(self, model: nn.Module) -> Layer:
+        channels = "first" if self.norm == "layer" else self.channels
+        return find_layer(model, self.layer, key=self.key, channels=channels)
+
+    def _moments(self) -> Moments:
+        return Moments(norm=self.norm, groups=self.groups, positive_only=self.positive_only)

@@ -1,0 +1,105 @@
+"""A table's plan: whether each cell can run, what is left of it, and what that costs here."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from featmix.pipeline.run import Run
+from featmix.pipeline.prepare import prepare_run
+from featmix.reproduce.timing import Cost, measure
+from featmix.reproduce.cells import CellConfig
+from featmix.data.file_images import list_images
+from featmix.errors import DeviceLost, FeatmixError
+from featmix.runs.job import Job
+from featmix.tables.results import check_metric, frozen, settings_of
+from featmix.training.cuda_errors import explaining_sticky_errors
+
+# With the methods' names, these decide what a step costs. A run's length decides on compiling.
+WORKLOAD = ("dataset.", "backbone.", "detector.", "train.batch_size", "train.epochs")
+
+
+@dataclass
+class CellPlan:
+    cell: CellConfig
+    done: int = 0
+    left: int = 0  # without the runs that an earlier cell has in its plan
+    seconds: float = 0.0
+    memory: int = 0
+    device: str = ""
+    fast_paths: str = ""
+    problem: str = ""
+
+
+def plan_cells(
+    cells: Sequence[CellConfig], seeds: Sequence[int], metric: str
+) -> Iterator[CellPlan]:
+    costs: dict[Any, Cost] = {}
+    planned: set[str] = set()
+    for cell in cells:
+        plan = CellPlan(cell)
+        try:
+            with explaining_sticky_errors():
+                run = prepare_run(cell.config)
+                check_metric(metric, run.context.task().metric.name, cell.config.dataset.name)
+                _fill_in(plan, run, seeds, costs, planned)
+        except DeviceLost:
+            raise
+        except FeatmixError as error:
+            plan.problem = str(error)
+        yield plan
+
+
+def _fill_in(
+    plan: CellPlan, run: Run, seeds: Sequence[int], costs: dict[Any, Cost], planned: set[str]
+) -> None:
+    plan.device = run.context.runtime.description
+    jobs = {}
+    for each in map(run.with_seed, seeds):
+        final = each.job()
+        plan.done += final.reusable
+        if not final.reusable and final.hash not in planned:
+            plan.left += 1
+            for name, job in {**each.stages, "final": final}.items():
+                if not job.reusable and job.hash not in planned:
+                    planned.add(job.hash)
+                    jobs[job.hash] = name, job
+    for name, job in jobs.values():
+        worker = run.run_of(name)
+        if (workload := _workload(worker)) not in costs:
+            costs[workload] = measure(worker)
+        cost = costs[workload]
+        plan.memory, plan.fast_paths = max(plan.memory, cost.memory), cost.fast_paths
+        if not cost.fits:
+            parts = worker.context.config.train.accumulation
+            parts *= math.ceil(1.2 * cost.memory / cost.available)
+            key = ("" if worker is run else "+pretraining.overrides.") + "train.accumulation"
+            raise FeatmixError(
+                f"A step does not fit into this device's {cost.available / 2**30:.0f} GiB. "
+                f"Set runtime.recompute=true, or split the batch, as with {key}={parts}."
+            )
+        plan.seconds += _seconds(worker, name, job, cost)
+
+
+def _workload(run: Run) -> tuple[Any, ...]:
+    config = run.context.config
+    settings = settings_of(config.recipe())
+    shape = {key: value for key, value in settings.items() if key.startswith(WORKLOAD)}
+    return frozen(shape), tuple(config.aug.methods), config.train.accumulation, repr(config.runtime)
+
+
+def _seconds(run: Run, name: str, job: Job, cost: Cost) -> float:
+    """Mining is taken to cost as much an image as training, and the whole pool to be kept."""
+    config, dataset = run.context.config, run.context.dataset
+    pool = len(list_images(str(config.aug.pool.pool))) if "pool" in run.stages else 0
+    if name == "pool":
+        return 2 * pool * cost.test_seconds
+    train = config.mining.train(config.aug.k) if name == "mining" else config.train
+    images = len(dataset.train) + (pool if name == "final" else 0)
+    held_out = sum(map(len, dataset.splits().values())) - len(dataset.train)
+    seconds = train.epochs * images * cost.train_seconds
+    seconds += math.ceil(train.epochs / train.eval_every) * held_out * cost.test_seconds
+    if config.run.fresh or not job.folder.metrics.exists():
+        return seconds
+    steps_taken = job.folder.metrics.read_bytes().count(b"\n")
+    return seconds * max(0, 1 - steps_taken / (train.epochs * math.ceil(images / train.batch_size)))

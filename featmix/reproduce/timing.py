@@ -1,0 +1,124 @@
+"""What a run costs on this machine, from a few real steps."""
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from featmix.methods.attribute_mix.masks import empty_masks
+from featmix.pipeline.run import Run
+from featmix.data.batch import Batch
+from featmix.training.fast_paths import fast_paths, will_compile
+from featmix.training.trainer import Trainer
+
+TIMED_STEPS, ENOUGH_SECONDS = 10, 2.0
+# A CPU's time grows in step with the batch, and a batch past its memory would kill the process.
+CPU_TRIAL_BYTES = 2**29
+
+
+class Cost(NamedTuple):
+    train_seconds: float  # for one image, loading included
+    test_seconds: float
+    memory: int  # bytes, for one step
+    available: int
+    fast_paths: str = ""  # those that were timed
+
+    @property
+    def fits(self) -> bool:
+        return self.memory <= self.available
+
+
+def measure(run: Run) -> Cost:
+    context, trainer = run.context, run.blank_trainer()
+    config, device, images = context.config, context.runtime.device, context.dataset.train
+    masks = empty_masks(len(images), config.dataset.image_size) if "mining" in run.stages else None
+    devices = context.runtime.devices
+    part = min(-(-config.train.batch_size // (config.train.accumulation * devices)), len(images))
+
+    with trainer.runtime.configured(), closing(context.loader(images, "train", masks)) as loader:
+
+        def batches(size: int, count: int) -> Iterator[Batch]:
+            return loader.batches(np.split(np.arange(size * count) % len(images), count), 0)
+
+        # Whether the loss would diverge at the full rate is not the question here.
+        trainer.set_lr(0.0)
+        (pair,) = batches(2, 1)
+        weights, per_image = _bytes_kept(trainer, pair)
+        memory = weights + part * per_image
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+            size, available = part, torch.cuda.get_device_properties(device).total_memory
+        else:
+            size = min(part, max(2, CPU_TRIAL_BYTES // per_image))
+            available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+        samples = cache(lambda: list(batches(size, config.train.accumulation)))
+        try:
+            trained_on = len(images) * config.train.epochs // devices
+            compile = will_compile(trainer, samples, trained_on, None)
+            # For a smaller batch, a long wait would give code that the run cannot use.
+            is_untried = compile == "auto" and size < part
+            with fast_paths(trainer, samples, False if is_untried else compile) as in_use:
+                if device.type == "cuda":
+                    torch.cuda.reset_peak_memory_stats(device)
+                seconds = _seconds_an_image(trainer, lambda: batches(size, TIMED_STEPS + 1), size)
+                if device.type == "cuda":
+                    memory = torch.cuda.max_memory_reserved(device)
+                    seconds = [each / devices for each in seconds]  # as if they scaled perfectly
+        except torch.OutOfMemoryError:
+            return Cost(float("nan"), float("nan"), max(memory, available + 1), available)
+    notes = [*in_use.names(), *["compiling not tried"] * is_untried]
+    return Cost(seconds[0], seconds[1], memory, available, ", ".join(notes))
+
+
+def _seconds_an_image(
+    trainer: Trainer, batches: Callable[[], Iterator[Batch]], size: int
+) -> list[float]:
+    """In training and in testing, each after a first batch that warms up."""
+
+    def train(step: int, batch: Batch) -> None:
+        trainer.step([batch], size, step, 0.0)
+
+    def test(_: int, batch: Batch) -> None:
+        with torch.no_grad(), trainer.runtime.autocast():
+            trainer.task.summarise([trainer.task.judge(trainer.net.eval(), batch)])
+
+    def pace(act: Callable[[int, Batch], None], batches: Iterator[Batch]) -> float:
+        act(0, next(batches))
+        trainer.runtime.synchronize()
+        began = time.perf_counter()
+        for step, batch in enumerate(batches, 1):
+            act(step, batch)
+            if time.perf_counter() - began > ENOUGH_SECONDS:
+                break
+        trainer.runtime.synchronize()
+        return (time.perf_counter() - began) / step
+
+    trainer.enter_training_mode()
+    return [pace(act, batches()) / size for act in (train, test)]
+
+
+def _bytes_kept(trainer: Trainer, batch: Batch) -> tuple[int, int]:
+    """For the weights, their gradients and momenta; and for each image's backward pass."""
+    weights = {p.untyped_storage().data_ptr(): p.nbytes for p in trainer.net.parameters()}
+    saved = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    eager = replace(trainer, runtime=replace(trainer.runtime, cuda_graph=False))
+    eager.enter_training_mode()
+    with (
+        fast_paths(eager, lambda: [batch], False),
+        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
+    ):
+        eager.step([batch], len(batch.labels), 0, 0.0)
+    activations = sum(size for address, size in saved.items() if address not in weights)
+    return 3 * sum(weights.values()), activations // len(batch.labels)

@@ -1,0 +1,147 @@
+"""CIFAR-10 and CIFAR-100: the python archive, the binary archive, or class folders."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from featmix import console
+from featmix.data.array_images import ArrayImages
+from featmix.data.dataset import Counts, Dataset
+from featmix.data.decode import UnreadableImage
+from featmix.data.file_images import FileImages
+from featmix.data.image_set import ImageSet
+from featmix.tasks.classification.readers import cifar_archives
+from featmix.tasks.classification.readers.cifar_archives import ARCHIVES, CLASSES, SIDE, Archive
+from featmix.tasks.classification.readers.class_folders import TEST, TRAIN, VAL, ClassFolders, numbered
+from featmix.data.locate import absent, candidates, image_folder, plain, root_of
+from featmix.data.settings import DatasetSettings
+from featmix.errors import FeatmixError, did_you_mean
+
+MEAN = (125.3 / 255, 123.0 / 255, 113.9 / 255)
+STD = (63.0 / 255, 62.1 / 255, 66.7 / 255)
+FOLDER_ENDINGS = ("batchespy", "python", "batchesbin", "binary", "", "dataset", "images", "png")
+
+
+class CifarFiles(FileImages):
+    def load(self, index: int) -> Image.Image:
+        image = super().load(index)
+        if image.size != (SIDE, SIDE):
+            reason = f"it has {image.width} × {image.height} pixels, not CIFAR's {SIDE} × {SIDE}"
+            raise UnreadableImage.at(self.path(index), reason)
+        return image
+
+    def in_memory(self) -> ArrayImages:
+        pixels = np.empty((len(self), SIDE, SIDE, 3), dtype=np.uint8)
+        with console.progress(f"Reading {self.root}", len(self)) as advance:
+            for index in range(len(self)):
+                pixels[index] = np.asarray(self.load(index))
+                advance(1)
+        return ArrayImages(pixels, self.labels)
+
+
+class _Copy(NamedTuple):
+    layout: str
+    classes: list[str]
+    train: ImageSet
+    test: ImageSet
+    notes: list[str]
+
+
+def read(settings: DatasetSettings) -> Dataset:
+    name, root = settings.name, root_of(settings)
+    official = CLASSES[name].split()
+    for folder in candidates(root, [*(name + ending for ending in FOLDER_ENDINGS), "cifar"]):
+        if archive := _archive_in(folder, name):
+            copy = _read_archive(folder, archive, official)
+        elif train := image_folder(folder, *TRAIN):
+            copy = _read_folders(folder, train, official, name)
+        elif any((folder / known.names).is_file() for known in ARCHIVES[name]):
+            raise FeatmixError(
+                f"{folder} has {name}'s class names but none of its batch files. Restore them, "
+                "or move the folder away to download it."
+            )
+        else:
+            continue
+        return Dataset(
+            name=name,
+            folder=folder,
+            mean=MEAN,
+            std=STD,
+            official=Counts(50_000, 10_000, len(official)),
+            **copy._asdict(),
+        )
+    for other in ARCHIVES:
+        if _archive_in(root, other):
+            raise FeatmixError(f"{root} holds {other}, not {name}. Change dataset or dataset.root.")
+    raise absent(settings, "batch files or train/", f"Or: featmix data download dataset={name}")
+
+
+def _archive_in(folder: Path, name: str) -> Archive | None:
+    for archive in ARCHIVES[name]:
+        if any((folder / file).is_file() for file in (*archive.train, archive.test)):
+            return archive
+    return None
+
+
+def _read_archive(folder: Path, archive: Archive, official: list[str]) -> _Copy:
+    classes = official
+    if (folder / archive.names).is_file():
+        classes = cifar_archives.read_class_names(archive, folder / archive.names)
+    batches, faults = [], []
+    for file in (*archive.train, archive.test):
+        try:
+            batches.append(cifar_archives.read_batch(archive, folder / file, len(classes)))
+        except FeatmixError as fault:
+            faults.append(str(fault))
+    if faults:
+        raise FeatmixError("\n".join(faults))
+
+    relabel = np.arange(len(classes))
+    label_of = numbered([plain(name) for name in official])
+    if all(plain(name) in label_of for name in classes):
+        relabel, classes = np.array([label_of[plain(name)] for name in classes]), official
+    elif len(classes) > len(official):
+        raise FeatmixError(
+            f"{folder / archive.names} names {len(classes)} classes, not {len(official)}. "
+            "Restore it, or remove it to use the official names."
+        )
+
+    def joined(batches: list[tuple[np.ndarray, np.ndarray]]) -> ArrayImages:
+        pixels, labels = zip(*batches, strict=True)
+        return ArrayImages(np.concatenate(pixels), relabel[np.concatenate(labels)])
+
+    layout = f"the {archive.kind} archive"
+    return _Copy(layout, classes, joined(batches[:-1]), joined(batches[-1:]), [])
+
+
+def _read_folders(folder: Path, train: Path, official: list[str], name: str) -> _Copy:
+    test = image_folder(folder, *TEST, *VAL)
+    if test is None:
+        raise FeatmixError(f"{folder} has {train.name}/ but no test/. Restore test/CLASS/.")
+    splits, notes = [], []
+    for root in (train, test):
+        # The innermost folder, since some copies of CIFAR-100 have SUPERCLASS/CLASS/.
+        tree = ClassFolders(root, level=-1)
+        tree.require_classes()
+        labels = tree.labels(_official_labels(tree, official, name))
+        splits.append(CifarFiles(root, tree.listing.names, labels, tree.listing.sizes))
+        notes += tree.notes
+    return _Copy("class folders", official, splits[0], splits[1], notes)
+
+
+def _official_labels(tree: ClassFolders, official: list[str], name: str) -> dict[str, int]:
+    """A folder is named after its class, or after its label."""
+    by_name = numbered([plain(known) for known in official])
+    labels = {}
+    for found in sorted(tree.classes):
+        label = int(found) if found.isdecimal() else by_name.get(plain(found))
+        if label is None or label >= len(official):
+            raise FeatmixError(
+                f"{tree.root} has a folder {found}, which is no class of {name}."
+                f"{did_you_mean(found, official)} Rename it, correct dataset.root, "
+                "or use dataset=folder."
+            )
+        labels[found] = label
+    return labels

@@ -1,0 +1,58 @@
+import math
+
+import pytest
+import torch
+
+import featmix
+from featmix.methods.attribute_mix.head import AttributeNet, by_class, class_scores, logits_and_maps
+from featmix.methods.attribute_mix.task import attribute_loss, map_correlation
+from featmix.methods.attribute_mix.method import attribute_targets
+
+
+def test_channel_c_times_k_plus_j_is_attribute_j_of_class_c():
+    logits = torch.tensor([[0.0, 1, 2, 10, 11, 15]])
+    assert by_class(logits, 3).tolist() == [[[0, 1, 2], [10, 11, 15]]]
+    assert class_scores(logits, 3).tolist() == [[1, 12]]
+    assert attribute_targets(torch.tensor([[0.0, 1]]), 3).flatten().tolist() == [0, 0, 0, 1, 1, 1]
+
+
+def test_the_loss_is_summed_over_channels_and_divided_by_k():
+    # The sigmoids are 3/4, 1/2 for the true class, and 1/4, 1/2 for the other.
+    logits = torch.tensor([[math.log(3), 0, -math.log(3), 0]]).repeat(5, 1)
+    targets = torch.tensor([[[1.0, 1], [0, 0]]]).repeat(5, 1, 1)
+    assert attribute_loss(logits, targets) == pytest.approx(-math.log(3 / 4) - math.log(1 / 2))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("cifar_resnet", {"depth": 8}),
+        ("pyramidnet", {"depth": 11, "alpha": 6}),
+        ("test_resnet", {}),
+        ("test_convnext", {}),
+        ("test_efficientnet", {}),
+    ],
+)
+def test_logits_are_the_mean_of_the_maps_and_start_at_the_prior(name, options):
+    model = AttributeNet(featmix.create_backbone(name, 5, **options), 5, 2, 64)
+    net = featmix.Augmented(model, [], num_classes=5).eval()
+    logits, maps = logits_and_maps(net, torch.randn(2, 3, 64, 64), torch.tensor([4, 1]))
+    assert torch.allclose(maps.mean((2, 3)), torch.stack([logits[0, 8:10], logits[1, 2:4]]))
+    assert model.attributes.bias.sigmoid().tolist() == pytest.approx([1 / 5] * 10)
+    logits.sum().backward()
+    assert next(model.backbone.parameters()).grad.any()
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "words"), [("test_vit", 160, "convolutional"), ("test_resnet", 32, "1 × 1")]
+)
+def test_a_backbone_without_maps_is_refused(name, size, words):
+    with pytest.raises(featmix.FeatmixError, match=words):
+        AttributeNet(featmix.create_backbone(name, 5), 5, 2, size)
+
+
+def test_map_correlation_is_one_for_collapsed_maps():
+    one, other = torch.tensor([[1.0, 1], [0, 0]]), torch.tensor([[1.0, 0], [1, 0]])
+    maps = [[one, 2 * one + 1, one], [one, other, -one]]
+    stacked = torch.stack([torch.stack(triple) for triple in maps])
+    assert map_correlation(stacked).tolist() == pytest.approx([1, -1 / 3])

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+from featmix.methods.attribute_mix.mask_report import mask_report
+from featmix.methods.attribute_mix.masks import cut_mask
+from featmix.methods.attribute_mix.settings import MiningSettings
+from featmix.data.dataset import Annotation
+
+HEAT = np.array([[10.0, 9, 5, 0, 8, 0, 0, 0, 0, 0]]) - 3
+NONE = np.zeros(HEAT.shape, dtype=bool)
+
+
+def cut(erased=(), **settings):
+    gone = NONE.copy()
+    gone[0, list(erased)] = True
+    return np.flatnonzero(cut_mask(HEAT, gone, MiningSettings(**settings))).tolist()
+
+
+def test_a_mask_is_the_region_of_the_peak_above_both_levels():
+    assert cut(area=1) == [0, 1, 2]  # 5 is half of the range; 8 is not connected
+    assert cut(area=1, threshold=0.6) == [0, 1]
+    assert cut(area=0.2) == [0, 1]
+    assert cut(area=0.1) == [0]
+
+
+def test_the_peak_is_that_of_the_pixels_that_are_left():
+    assert cut(erased=[0, 1], area=1) == [4]
+    assert cut(erased=[0, 1, 4], area=1) == [2]
+    assert cut(erased=[0, 1, 2, 4], area=1) == []
+
+
+def test_the_mean_rule():
+    assert cut(rule="mean") == [0, 1, 2, 4]
+    assert cut(erased=[1], rule="mean") == [0, 2, 4]
+
+
+def test_the_report_beside_centred_discs():
+    masks = np.zeros((1, 4, 4), dtype=np.uint8)
+    masks[0, 0], masks[0, 3, :2] = 1, 2
+    # The box is the left half. Of four parts, two lie under the masks, and one in the centre.
+    parts = np.array([[0.9, 0.1], [0.1, 0.9], [0.4, 0.6], [1.0, 1.0]])
+    report = mask_report(masks, 3, [Annotation((0, 0, 0.5, 1), parts)])
+    assert report["area"] == [25, 12.5, 0]
+    assert report["empty"] == [0, 0, 100]
+    assert report["inside_box"] == [50, 100, 0]
+    assert report["inside_box_centred"] == [50, 50, 0]
+    assert (report["parts"], report["parts_centred"]) == pytest.approx((50, 25))
+    assert mask_report(masks, 3, None).keys() == {"area", "empty"}

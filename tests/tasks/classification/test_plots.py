@@ -1,0 +1,41 @@
+"""What the preview's tiles show and say."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from featmix import Augmented
+from featmix.augment.settings import METHODS
+from featmix.tasks.classification import plots as mixing
+from featmix.plotting.sheet import CAPTION_WIDTH
+from tests.augment.nets import CLASSES, batch, defaults, masks_for, residual_net
+
+NAMES = [f"{index:03}.Yellow_headed_Blackbird" for index in range(CLASSES)]
+PIXELS_OR_LABELS = {"attribute_mix", "snapmix", "cutout", "mixup", "cutmix", "label_smoothing"}
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_feature_method_is_shown_at_a_layer_that_it_changes(name, monkeypatch):
+    tiles = []
+    monkeypatch.setattr(mixing, "save_sheet", lambda path, title, rows: [*map(tiles.extend, rows)])
+    net, (images, labels) = (
+        Augmented(residual_net(), defaults([name]), num_classes=CLASSES),
+        batch(),
+    )
+    samples = SimpleNamespace(images=images, labels=labels, masks=masks_for(images))
+    mixing.MixingPicture(net, NAMES, [0.5] * 3, [0.2] * 3).draw(None, samples, labels)
+    assert all(len(line) <= CAPTION_WIDTH for tile in tiles for line in tile.caption.splitlines())
+    after = [at for at, tile in enumerate(tiles) if tile.caption.startswith(f"after {name}")]
+    assert len(after) == (0 if name in {*PIXELS_OR_LABELS, "moex"} else 6)
+    assert not any(np.array_equal(tiles[at].pixels, tiles[at - 1].pixels) for at in after)
+
+
+def test_equal_attribute_weights_are_written_once_and_names_in_full():
+    target = torch.tensor([[0.7, 0.7, 0.7], [0, 0.3, 0.3], [0, 0, 0]])
+    assert mixing.label_lines(target, ["owl", NAMES[1], "tern"]).splitlines() == [
+        "0.70 owl",
+        "0.00/0.30/0.30",
+        NAMES[1],
+    ]

@@ -1,0 +1,143 @@
+"""Shapes and detection, through the commands."""
+
+import json
+import signal
+
+import pytest
+import torch
+from PIL import Image
+
+from featmix.pipeline.prepare import prepare_run
+from featmix.cli.main import main
+from featmix.config.compose import config_from
+from featmix.errors import FeatmixError
+from tests import running
+from tests.tasks.tiny_tasks import DETECTION, SHAPES
+from tests.running import command, folders, result, rows, same_weights, untimed, weights
+from tests.tables.made_up import read_csv
+
+STEP = "featmix.training.trainer.Trainer.step"
+TASKS = {"shapes": (*SHAPES, "aug=moex"), "detection": (*DETECTION, "aug=stochastic_depth")}
+
+
+@pytest.fixture(scope="module", params=TASKS)
+def task(request, task_data):
+    return (*TASKS[request.param], f"dataset.root='{task_data}'")
+
+
+@pytest.fixture(scope="module")
+def unbroken(task, tmp_path_factory):
+    return running.train(tmp_path_factory.mktemp("unbroken"), base=task)
+
+
+def test_a_killed_run_ends_as_an_unbroken_one(task, unbroken, tmp_path):
+    killed = command(tmp_path, "run.checkpoint_minutes=0", base=task)
+    assert running.signalled(killed, STEP, 5, signal.SIGKILL) == -9
+    resumed = running.train(tmp_path, "runtime.workers=2", base=task)
+    assert resumed.name == unbroken.name and same_weights(resumed, unbroken)
+    assert len(rows(resumed)) == 6 and untimed(rows(resumed)) == untimed(rows(unbroken))
+    assert result(resumed)["last"] == result(unbroken)["last"]
+
+
+def test_a_run_scores_its_last_epoch(unbroken, capsys):
+    capsys.readouterr()
+    assert main(["eval", str(unbroken), "runtime.device=cpu"]) == 0
+    scores, last = json.loads(capsys.readouterr().out), result(unbroken)["last"]
+    assert scores == {key: last[key] for key in last if key != "epoch"} | {
+        "test_examples": result(unbroken)["test_examples"]
+    }
+
+
+def test_two_ranks_train_together_and_score_as_one(task, tmp_path, capsys):
+    assert running.on_ranks(2, command(tmp_path, "train.batch_size=4", base=task)) == [0, 0]
+    (folder,) = folders(tmp_path)
+    capsys.readouterr()
+    assert main(["eval", str(folder), "runtime.device=cpu"]) == 0
+    name = result(folder)["metric"]["name"]
+    assert json.loads(capsys.readouterr().out)[name] == result(folder)["last"][name]
+
+
+def test_a_report_gives_the_tasks_metric_and_its_direction(task, unbroken, tmp_path, capsys):
+    assert main(["report", str(unbroken.parent), "--out", str(tmp_path)]) == 0
+    is_detection = "dataset=voc" in task
+    name, heading = ("map07", "higher is better") if is_detection else ("top1_error", "lower is")
+    assert heading in " ".join(capsys.readouterr().out.split())
+    assert float(read_csv(tmp_path)[0]["last_mean"]) == result(unbroken)["last"][name]
+    assert (unbroken / "detections.png").exists() == is_detection
+
+
+def test_preview_draws_the_samples(task, tmp_path):
+    assert main(["preview", *task, "--out", str(tmp_path / "samples.png")]) == 0
+    assert len(Image.open(tmp_path / "samples.png").convert("RGB").getcolors(1 << 24)) > 50
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("dataset=voc aug=cutmix", "brings no boxes along.*pretraining.aug=cutmix"),
+        ("dataset=voc aug=moex", "a detector learns from boxes.*pretraining.aug=moex"),
+        ("dataset=voc aug=cutout", "can hide an object"),
+        ("dataset=voc aug=attribute_mix", "backbone.weights=RUN"),
+        ("dataset=voc dataset.crop=window", "it is for images"),
+        ("dataset=voc dataset.test_split=test", "as in 2012/val"),
+        ("dataset=voc backbone=pointnet2", "gives images, and pointnet2 reads point clouds"),
+        ("dataset=modelnet10 aug=cutmix", "a point cloud has no grid"),
+        ("dataset=modelnet10 backbone=resnet20", "Use backbone=pointnet2"),
+        ("dataset=modelnet10 dataset.image_size=64", "holds shapes"),
+        ("dataset=modelnet10 runtime.compile=true", "change size from step to step"),
+        ("detector.channels=8", "has no boxes"),
+    ],
+)
+def test_what_does_not_suit_a_task_is_refused_with_the_reason(overrides, message):
+    with pytest.raises(FeatmixError, match=message):
+        config_from(overrides.split())
+
+
+def test_a_detector_needs_four_strides(task_data):
+    with pytest.raises(FeatmixError, match="strides 4, 8, 16 and 32"):
+        chosen = ["backbone=resnet20", "backbone.pretrained=false"]
+        prepare_run(config_from(["dataset=voc", *chosen, f"dataset.root='{task_data}'"]))
+
+
+@pytest.mark.parametrize("method", ["dropblock", "crossnorm", "stochastic_depth"])
+def test_a_method_that_suits_boxes_changes_the_detectors_loss(task_data, method):
+    losses = []
+    for aug in ("none", method):
+        run = prepare_run(config_from([*DETECTION, f"dataset.root='{task_data}'", f"aug={aug}"]))
+        trainer, context = run.trainer(), run.context
+        (batch,) = context.loader(context.dataset.train, "train").batches(
+            [torch.arange(4).numpy()], 0
+        )
+        trainer.enter_training_mode()
+        trainer.set_lr(0.0)
+        losses.append([trainer.step([batch], 4, step, 1.0)[0].item() for step in range(4)])
+    assert losses[0] != losses[1] and torch.tensor(losses).isfinite().all()
+
+
+def test_a_detector_starts_from_a_classification_runs_folder(task_data, tmp_path):
+    network = [line for line in DETECTION if line.startswith("backbone")]
+    digits = ("dataset.image_size=32", "dataset.train_size=20", "dataset.test_size=10")
+    first = running.train(tmp_path, *network, *digits, "aug=moex", base=running.TINY[3:])
+    start = (f"dataset.root='{task_data}'", f"backbone.weights='{first}'")
+    second = running.train(tmp_path, *start, base=[o for o in DETECTION if "pretrained" not in o])
+    before, after = weights(first), weights(second)
+    kept = {
+        n for n in before if f"backbone.{n}" in after and before[n].equal(after[f"backbone.{n}"])
+    }
+    trained = {
+        n for n in before if n.startswith(("layer2", "layer3", "layer4")) and before[n].ndim == 4
+    }
+    assert trained and kept == set(before) - trained - {"fc.weight", "fc.bias"}
+    normalisation = [
+        result(run)["provenance"]["identity"]["normalisation"] for run in (first, second)
+    ]
+    assert normalisation[0] == normalisation[1]
+
+
+def test_a_small_detector_learns_drawn_boxes(task_data, tmp_path):
+    longer = ("train.epochs=40", "train.eval_every=40", "dataset.test_split=2007/trainval")
+    same = ("dataset.train_split=2007/trainval", "dataset.flip=false", "dataset.smallest_scale=1")
+    # At a constant learning rate, the last epoch's score swings with the CPU's rounding.
+    settled = ("optim.schedule=cosine", f"dataset.root='{task_data}'")
+    folder = running.train(tmp_path, *longer, *same, *settled, base=DETECTION)
+    assert result(folder)["last"]["map07"] > 50

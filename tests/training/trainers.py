@@ -1,0 +1,45 @@
+"""Small trainers, and a few steps of them through the fast paths."""
+
+from copy import deepcopy
+
+import torch
+
+import featmix
+from featmix.data.batch import Batch
+from featmix.tasks.classification.task import Classification
+from featmix.training.fast_paths import fast_paths
+from featmix.training.optimizer import make_optimizer
+from featmix.training.runtime import Runtime
+from featmix.training.settings import OptimSettings
+from featmix.training.trainer import Trainer
+
+
+def trainer(model, methods=(), device="cpu", **switches):
+    torch.manual_seed(0)
+    net = featmix.Augmented(deepcopy(model), methods, num_classes=4)
+    net.to(device, memory_format=torch.channels_last)
+    net.check(batch(0, device=device).images)
+    runtime = Runtime(torch.device(device), "float32", 0, True, **switches)
+    return Trainer(net, Classification(), make_optimizer(net, OptimSettings(lr=0.01)), runtime, 0)
+
+
+def batch(step, size=6, device="cpu"):
+    images = torch.randn(size, 3, 32, 32, generator=torch.Generator().manual_seed(step))
+    labels = (torch.arange(size, device=device) + step) % 4
+    return Batch(images.to(device, memory_format=torch.channels_last), labels, labels)
+
+
+def trained(trainer, compile=False, sizes=(6, 6, 1, 6)):
+    device = trainer.runtime.device
+    with (
+        trainer.runtime.configured(),
+        fast_paths(trainer, lambda: [batch(9, device=device)], compile) as in_use,
+        torch._dynamo.config.patch(error_on_recompile=True),
+    ):
+        assert in_use.compiled == compile
+        trainer.enter_training_mode()
+        for step, size in enumerate(sizes):
+            trainer.set_lr(1 / (1 + step))
+            trainer.step([batch(step, size, device)], size, step, 0.0)
+    assert not any("forward" in vars(module) for module in trainer.net.modules())
+    return trainer.net.state_dict()
