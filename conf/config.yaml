@@ -6,6 +6,7 @@ defaults:
   - optim: sgd_step
   - aug: none
   - dataset: digits
+  - task: null
   - experiment: null
   - override hydra/job_logging: none
 
@@ -35,9 +36,10 @@ hydra:
   help:
     app_name: featmix train
     header: |
-      featmix train [-m] [GROUP=OPTION ...] [KEY=VALUE ...]
+      featmix train [-m] [--plugin PATH] [GROUP=OPTION ...] [KEY=VALUE ...]
 
       Trains one run or, with -m, a sweep. Repeating a command finishes it.
+      --plugin PATH loads your own methods, backbones, datasets and tasks.
 
         featmix train dataset=cifar100 backbone=pyramidnet200 aug=moex aug.moex.p=0.25
         featmix train experiment=moex/cifar100_pyramidnet200

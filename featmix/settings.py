@@ -2,11 +2,12 @@
 the config schema, the Python classes, the recipe and the config reference all read it there."""
 
 import dataclasses
+import inspect
 import math
 from collections.abc import Iterator, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform, get_origin, get_type_hints
 
 from featmix.errors import FeatmixError
 
@@ -24,6 +25,8 @@ class Rule:
     # False for paths, logging and speed switches, which do not move a result.
     in_recipe: bool = True
     is_path: bool = False
+    # Whether it has an effect only on a run with starting weights.
+    needs_weights: bool = False
     # A key added after a release names the value that gives the earlier behaviour. The recipe
     # leaves that value out, as it does None, so earlier runs keep their hashes.
     neutral: Any = None
@@ -54,19 +57,56 @@ class Rule:
         )
 
 
-def setting(default: Any, meaning: str, **rule: Any) -> Any:
-    """A dataclass field with a `Rule`."""
-    metadata = {"rule": Rule(meaning=meaning, **rule)}
+def setting(default: Any, meaning: str = "", **rule: Any) -> Any:
+    """A typed, checked setting: `p: float = setting(0.5, "probability", minimum=0, maximum=1)`.
+
+    The bounds are `minimum`, `maximum`, `above` and `below`; `choices` lists the allowed values.
+    """
+    return _field(default, Rule(meaning=meaning, **rule))
+
+
+def _field(default: Any, rule: Rule) -> Any:
     if isinstance(default, list | dict):
-        return dataclasses.field(default_factory=lambda: copy(default), metadata=metadata)
-    return dataclasses.field(default=default, metadata=metadata)
+        return dataclasses.field(default_factory=lambda: copy(default), metadata={"rule": rule})
+    return dataclasses.field(default=default, metadata={"rule": rule})
 
 
+def is_builtin(defined: Any) -> bool:
+    return defined.__module__.startswith("featmix.")
+
+
+def check_type(path: str, value: Any, hint: Any) -> None:
+    import typeguard  # slow to import, and a config without plugins is typed by OmegaConf
+
+    every_item = typeguard.CollectionCheckStrategy.ALL_ITEMS
+    try:
+        typeguard.check_type(value, hint, collection_check_strategy=every_item)
+    except typeguard.TypeCheckError:
+        expected = hint if get_origin(hint) else hint.__name__
+        raise FeatmixError(f"{path}={value!r} must be of type {expected}.") from None
+
+
+@dataclass_transform(kw_only_default=True)
 @dataclasses.dataclass(kw_only=True)
 class Settings:
-    """One section of the config. Fields are `setting`s or further sections."""
+    """One section of the config. A subclass becomes a dataclass of `setting`s and sections."""
 
     key: ClassVar[str] = ""
+
+    def __init_subclass__(cls) -> None:
+        if not is_builtin(cls):
+            _complete_fields(cls)
+        own = {
+            name: each for name, each in vars(cls).items() if isinstance(each, dataclasses.Field)
+        }
+        dataclasses.dataclass(cls, kw_only=True)
+        # Users may add @dataclass themselves, and it must find the same fields.
+        for name, each in () if is_builtin(cls) else own.items():
+            setattr(cls, name, each)
+
+    @classmethod
+    def type_hints(cls) -> dict[str, Any]:
+        return get_type_hints(cls)
 
     def path(self, name: str) -> str:
         """The name as it is typed on the command line."""
@@ -116,3 +156,29 @@ class Settings:
             elif rule is not None and rule.in_recipe and value != rule.neutral:
                 recipe[name] = value
         return recipe
+
+
+def _complete_fields(cls: type[Settings]) -> None:
+    """In an outside class, no value may be silently ignored or left out of the hash."""
+    annotations, inherited = inspect.get_annotations(cls), cls.__dataclass_fields__
+    fields = {each.name: each for each in dataclasses.fields(cls)}
+    for name in [*annotations, *(name for name in fields if name in vars(cls))]:
+        value = vars(cls).get(name, dataclasses.MISSING)
+        is_field = isinstance(value, dataclasses.Field)
+        if name not in fields and (
+            name in inherited or any(hasattr(b, name) for b in cls.__bases__)
+        ):
+            if is_field:
+                raise FeatmixError(f"{cls.__name__}.{name} is one of featmix's names. Rename it.")
+            annotations[name] = ClassVar  # such as `order: int = 5`
+        elif "ClassVar" not in str(annotations.get(name)):
+            if value is dataclasses.MISSING:
+                raise FeatmixError(f"The setting {cls.__name__}.{name} needs a default.")
+            rule = fields[name].metadata.get("rule") if name in fields else None
+            if not is_field:
+                setattr(cls, name, _field(value, rule or Rule(meaning="")))
+            elif "rule" not in value.metadata:
+                value.metadata = {"rule": Rule(meaning="")}
+            if name not in annotations:
+                annotations[name] = fields[name].type
+    cls.__annotations__ = annotations

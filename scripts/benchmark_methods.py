@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 import torch
 from made_up_data import CLASSES, write_imagenet
 
-from featmix.pipeline.prepare import prepare_run
 from featmix.config.compose import config_from
 from featmix.data.batch import Batch
+from featmix.pipeline.prepare import prepare_run
 from featmix.training.trainer import Trainer
 
 PAIRS = {
@@ -29,7 +29,7 @@ PAIRS = {
 def seconds_a_step(trainer: Trainer, batch: Batch, steps: int) -> float:
     began = time.perf_counter()
     for step in range(steps):
-        figures = trainer.step([batch], len(batch.labels), step, 0.0)
+        figures = trainer.step([batch], [1.0], step, 0.0)
     figures.tolist()  # waits for the device
     return (time.perf_counter() - began) / steps
 

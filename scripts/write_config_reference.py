@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from featmix.config.schema import Config
+from featmix.config.assembly import default_config
 from featmix.settings import Settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"
@@ -21,7 +21,7 @@ def table(section: Settings) -> str:
 
 
 def page() -> str:
-    config = Config()
+    config = default_config()
     parts = [table(config)]
     for name, section, rule in config.entries():
         if rule is None and name != "aug":

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from featmix.reproduce.cells import compose_cells
 from featmix.config.compose import composing
 from featmix.config.locations import CONF_DIR, RESULTS_DIR
 from featmix.reproduce.catalog import find_spec
+from featmix.reproduce.cells import compose_cells
 from featmix.reproduce.fill import fill_from_stored
 from featmix.tables.layout import lay_out
 from featmix.tables.markdown import markdown

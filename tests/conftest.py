@@ -13,6 +13,7 @@ os.environ.update(WANDB_MODE="disabled", WANDB_ERROR_REPORTING="false", OMP_NUM_
 # torch reads this once, and some tests use the GPU before featmix has set it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 os.environ.pop("FEATMIX_DATA", None)
+os.environ.pop("FEATMIX_PLUGINS", None)
 if sys.platform == "linux":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # ranks meet on loopback
 
@@ -25,14 +26,14 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_real_downloads(monkeypatch):
     """Every source points at a loopback port that is ours and accepts nothing."""
-    from featmix.data import download
+    from featmix.tasks.classification.readers.sources import SOURCES
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        for name, source in download.SOURCES.items():
+        for name, source in SOURCES.items():
             url = f"http://127.0.0.1:{closed.getsockname()[1]}/{source.archive}"
-            monkeypatch.setitem(download.SOURCES, name, source._replace(url=url))
+            monkeypatch.setitem(SOURCES, name, source._replace(url=url))
         yield
 
 
@@ -103,3 +104,25 @@ def pytest_itemcollected(item):
 def collected_files():
     """Also those whose tests were then deselected."""
     return _collected_files
+
+
+@pytest.fixture(autouse=True)
+def forget_plugins():
+    """Puts the process back as it was before any plugin: after each test, or when it is called."""
+    from hydra.core.config_store import ConfigStore
+
+    from featmix import plugins
+    from featmix.registry import REGISTRIES
+
+    def forget():
+        for registry in REGISTRIES:
+            for name in [name for name, entry in registry.items() if not entry.is_builtin]:
+                del registry.entries[name]
+                ConfigStore.instance().repo.get(registry.group, {}).pop(f"{name}.yaml", None)
+        for name in plugins._sources.keys() & sys.modules.keys():
+            del sys.modules[name]
+        plugins._sources.clear()
+        plugins._plugins.clear()
+
+    yield forget
+    forget()

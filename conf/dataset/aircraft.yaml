@@ -1,6 +1,7 @@
 # @package _global_
 # The fine-grained recipe of SnapMix.
 defaults:
+  - optional /mining: fine_tuning
   - override /backbone: resnet50
   - override /optim: sgd_finetune
 
@@ -20,7 +21,3 @@ aug:
   cutmix:
     alpha: 3
     p: 1
-mining:
-  batch_size: 16
-  lr: 0.001
-  new_lr: 0.01

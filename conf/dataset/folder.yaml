@@ -1,6 +1,7 @@
 # @package _global_
 # Your own train/CLASS/ with val/CLASS/ or test/CLASS/, fine-tuned from ImageNet weights.
 defaults:
+  - optional /mining: fine_tuning
   - override /backbone: resnet50
   - override /optim: sgd_finetune
 
@@ -13,7 +14,3 @@ backbone:
 train:
   epochs: 30
   batch_size: 16
-mining:
-  batch_size: 16
-  lr: 0.001
-  new_lr: 0.01

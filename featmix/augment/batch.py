@@ -59,3 +59,12 @@ def soft_targets(labels: Tensor, images: Tensor, num_classes: int) -> Tensor:
         labels = F.one_hot(labels.long(), num_classes)
     is_double = torch.float64 in (labels.dtype, images.dtype)
     return labels.to(images.device, torch.float64 if is_double else torch.float32)
+
+
+def blend(x: Tensor, perm: Tensor, share: Tensor, key: str) -> Tensor:
+    """(1 − share) · x_i + share · x_π(i)."""
+    if not x.is_floating_point():
+        raise FeatmixError(f"{key} cannot blend {x.dtype} images. Convert them to float.")
+    # In half precision the pixels' share would round away from the labels'.
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return torch.lerp(wide, wide[perm], share.to(wide.dtype)).to(x.dtype)

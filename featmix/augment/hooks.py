@@ -19,14 +19,73 @@ Edit = tuple[Layer, Callable[[Tensor], Tensor]]
 _FindAxis = Callable[[Layer, Tensor], int]
 
 
+class Hooks:
+    """Within `attached`, the edits replace their layers' outputs."""
+
+    def __init__(self, model: nn.Module, edits: Sequence[Edit], passes: int | None = 1) -> None:
+        """A layer may run up to `passes` times; None is no limit."""
+        self.model, self.edits, self.passes = model, edits, passes
+        self.calls = [0] * len(edits)
+        self.is_paused = False
+
+    @contextmanager
+    def attached(
+        self, batch_size: int, find_axis: _FindAxis, tracer: ChannelTracer | None = None
+    ) -> Iterator[None]:
+        def hook(index: int, module: nn.Module, inputs: Any, output: Any) -> Tensor | None:
+            if self.is_paused:
+                return None
+            layer, edit = self.edits[index]
+            try:
+                if self.calls[index] == self.passes:
+                    often = "twice in one pass" if self.passes == 1 else f"over {self.passes} times"
+                    raise FeatmixError(
+                        f"it runs {often}. Name a module that runs once, or raise `passes`."
+                    )
+                self.calls[index] += 1
+                _check_output(output, batch_size)
+                axis = find_axis(layer, output)
+                edited = edit(output.movedim(axis, 1)).movedim(1, axis)
+            except FeatmixError as error:
+                choices = f"\n{describe_layers(self.model)}" if layer.option else ""
+                raise layer.error(f"{error}{choices}") from None
+            if tracer is not None:
+                tracer.follow(output, edited)
+            return edited
+
+        with ExitStack() as stack:
+            for index, (layer, _) in enumerate(self.edits):
+                _refuse_compiled(self.model, layer)
+                module = self.model.get_submodule(layer.path)
+                stack.enter_context(module.register_forward_hook(partial(hook, index)))
+            yield
+        for (layer, _), calls in zip(self.edits, self.calls, strict=True):
+            if not calls:
+                raise layer.error(
+                    f"it never runs in a forward pass.\n{describe_layers(self.model)}"
+                )
+
+    def require_all_passes(self) -> None:
+        for (layer, _), calls in zip(self.edits, self.calls, strict=True):
+            if calls != self.passes:
+                raise layer.error(f"it ran in {calls} of the task's {self.passes} `passes`.")
+
+
 def run_edited(
-    model: nn.Module, images: Tensor, edits: Sequence[Edit], axes: Mapping[Layer, int]
+    model: nn.Module,
+    images: Tensor,
+    edits: Sequence[Edit],
+    axes: Mapping[Layer, int],
+    passes: int | None = None,
 ) -> Any:
     """The model's output. `axes` are the layers' channel axes, from `dry_run`."""
-    return _run(model, images, edits, lambda layer, _: axes[layer])
+    with Hooks(model, edits, passes).attached(len(images), lambda layer, _: axes[layer]):
+        return model(images)
 
 
-def dry_run(model: nn.Module, images: Tensor, edits: Sequence[Edit]) -> dict[Layer, int]:
+def dry_run(
+    model: nn.Module, images: Tensor, edits: Sequence[Edit], passes: int | None = None
+) -> dict[Layer, int]:
     """A pass that changes no state. Returns each layer's channel axis."""
     tracer = ChannelTracer()
     axes: dict[Layer, int] = {}
@@ -46,45 +105,9 @@ def dry_run(model: nn.Module, images: Tensor, edits: Sequence[Edit]) -> dict[Lay
     with leaving_no_trace(model), ExitStack() as tracing:
         if edits:
             tracing.enter_context(tracer)
-        _run(model, images, edits, find_axis, tracer)
+        with Hooks(model, edits, passes).attached(len(images), find_axis, tracer):
+            model(images)
     return axes
-
-
-def _run(
-    model: nn.Module,
-    images: Tensor,
-    edits: Sequence[Edit],
-    find_axis: _FindAxis,
-    tracer: ChannelTracer | None = None,
-) -> Any:
-    ran: set[int] = set()
-
-    def hook(index: int, module: nn.Module, inputs: Any, output: Any) -> Tensor:
-        layer, edit = edits[index]
-        try:
-            if index in ran:
-                raise FeatmixError("it runs twice in one pass. Name a module that runs once.")
-            ran.add(index)
-            _check_output(output, len(images))
-            axis = find_axis(layer, output)
-            edited = edit(output.movedim(axis, 1)).movedim(1, axis)
-        except FeatmixError as error:
-            choices = f"\n{describe_layers(model)}" if layer.option else ""
-            raise layer.error(f"{error}{choices}") from None
-        if tracer is not None:
-            tracer.follow(output, edited)
-        return edited
-
-    with ExitStack() as hooks:
-        for index, (layer, _) in enumerate(edits):
-            _refuse_compiled(model, layer)
-            module = model.get_submodule(layer.path)
-            hooks.enter_context(module.register_forward_hook(partial(hook, index)))
-        logits = model(images)
-    for index, (layer, _) in enumerate(edits):
-        if index not in ran:
-            raise layer.error(f"it never runs in a forward pass.\n{describe_layers(model)}")
-    return logits
 
 
 def _check_output(output: Any, batch_size: int) -> None:

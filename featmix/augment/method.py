@@ -1,21 +1,24 @@
 """The base class of all methods. A method is settings and pure functions; it holds no state."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import cache
-from importlib import import_module
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
 
 from featmix.augment.batch import Batch
-from featmix.augment.layers import Layer
+from featmix.augment.layers import Layer, find_layer
 from featmix.augment.plan import Draw
-from featmix.augment.settings import METHODS, MethodSettings, check_stack
+from featmix.augment.settings import NEEDS, MethodSettings, Phase
 from featmix.console import warn
 from featmix.errors import FeatmixError
-from featmix.settings import Settings
+from featmix.settings import check_type
+
+if TYPE_CHECKING:
+    from featmix.augment.stack import Augmented
+    from featmix.plotting.tiles import Tile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,28 +34,34 @@ class Context:
         return self.draw["on"] & self.draw["acts"][layer.index]
 
 
-@dataclasses.dataclass(kw_only=True)
 class Augmentation(MethodSettings):
     """`draw` runs on the host. `apply` and `at_layer` are pure and of fixed shape, read nothing
     back from the device, and return their input's values exactly where `draw["on"]` is false."""
 
-    # Such a method's coin is off for a batch of one.
+    # Such a method is off for a batch of one.
     needs_partner: ClassVar[bool] = True
+    # Whether a sample's target weights still sum to 1.
+    keeps_target_sums: ClassVar[bool] = True
+    # For `featmix preview`: a sentence for the title; whether `at_layer` keeps the features' scale.
+    plot_note: ClassVar[str] = ""
+    keeps_feature_scale: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.key = cls.key or f"aug.{cls.__name__.lower()}"  # until it is registered
 
     def __post_init__(self) -> None:
-        fields = {field.name: field for field in dataclasses.fields(self)}
-        for name, field in fields.items():
-            value = getattr(self, name)
-            if not _is_of_type(value, field.type):
-                expected = getattr(field.type, "__name__", field.type)
-                raise FeatmixError(f"{self.path(name)}={value!r} must be of type {expected}.")
+        fields, hints = {each.name: each for each in dataclasses.fields(self)}, self.type_hints()
+        for name in fields:
+            check_type(self.path(name), getattr(self, name), hints[name])
         self.check()
         for name, reason in self.inactive().items():
             if getattr(self, name) != fields[name].default:
                 raise FeatmixError(f"{self.path(name)} has no effect: {reason}. Leave it out.")
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
-        """All random values for inputs of `shape`, drawn whether or not the coin is on."""
+        """All random values for inputs of `shape`, as CPU tensors of the same keys and shapes in
+        every step. "on" says whether it applies: a bool for the batch, or one for each sample."""
         raise NotImplementedError
 
     def draw_layers(self, rng: np.random.Generator, size: int, layers: Sequence[Layer]) -> Draw:
@@ -75,6 +84,10 @@ class Augmentation(MethodSettings):
         """The layers whose outputs go through `at_layer`."""
         return []
 
+    def find_layer(self, model: nn.Module, name: str, channels: str = "traced") -> Layer:
+        """For `layers`: "stem", "stageN" or a module's path."""
+        return find_layer(model, name, key=self.key, channels=channels)
+
     def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
         """Replace a layer's output. `features` is (B, C, ...), whatever the model's layout."""
         return features
@@ -83,30 +96,27 @@ class Augmentation(MethodSettings):
         """The method's own parameters. The stack owns them, so the model's stay plain."""
         return None
 
+    def acts_at_layer(self, draw: Draw, layer: Layer) -> bool:
+        """For plots: whether it changes that layer's output when it is on."""
+        return "acts" not in draw or bool(draw["acts"][layer.index])
+
+    def plot(self, net: "Augmented", batch: Batch) -> list["Tile"]:
+        """Tiles for `featmix preview`, as many for each sample, in the batch's order. A sample's
+        partner is the next one. By default, the preview shows a layer before and after."""
+        return []
+
+    @classmethod
+    def check_contract(cls) -> None:
+        """Called when an outside class is registered."""
+        if cls.draw is Augmentation.draw:
+            raise FeatmixError(f"The method {cls.__name__} lacks draw(self, rng, shape, progress).")
+        if not isinstance(cls.phase, Phase):
+            raise FeatmixError(f"{cls.__name__}.phase must be a featmix.Phase, such as Phase.MIX.")
+        if not isinstance(cls.needs, Set) or not cls.needs <= NEEDS:
+            raise FeatmixError(f"{cls.__name__}.needs must be a set of {', '.join(sorted(NEEDS))}.")
+
 
 @cache
 def warn_once(message: str) -> None:
     """For `check_model`: one command builds its network several times."""
     warn(message)
-
-
-def _is_of_type(value: Any, kind: Any) -> bool:
-    if kind == list[str] | None:
-        is_list = isinstance(value, list) and all(isinstance(entry, str) for entry in value)
-        return value is None or is_list
-    return isinstance(value, int | float if kind is float else kind)
-
-
-def from_settings(name: str, settings: Settings) -> Augmentation:
-    """The method called `name`. Idle options are dropped: a sweep sets them for all jobs."""
-    check_stack([name])
-    module = METHODS[name].module or name
-    (method,) = (
-        member
-        for member in vars(import_module(f"featmix.augment.{module}")).values()
-        if isinstance(member, type)
-        and issubclass(member, Augmentation)
-        and issubclass(member, METHODS[name])
-    )
-    inactive = settings.inactive()
-    return method(**{key: value for key, value, _ in settings.entries() if key not in inactive})

@@ -1,6 +1,7 @@
 """A model together with its augmentations."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,11 +10,11 @@ from torch import Tensor, distributed, nn
 
 from featmix import rng
 from featmix.augment.batch import Batch, soft_targets
-from featmix.augment.hooks import Edit, dry_run, leaving_no_trace, run_edited
+from featmix.augment.hooks import Edit, Hooks, dry_run, leaving_no_trace, run_edited
 from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw, Plan
-from featmix.augment.settings import check_stack
+from featmix.augment.settings import in_order
 from featmix.errors import FeatmixError
 from featmix.upload import send
 
@@ -43,6 +44,7 @@ class Augmented(nn.Module):
         *,
         num_classes: int,
         seed: int = 0,
+        passes: int = 1,
     ) -> None:
         super().__init__()
         if not isinstance(num_classes, int) or num_classes < 1:
@@ -51,6 +53,7 @@ class Augmented(nn.Module):
         self.methods = _in_order(augmentations)
         self.num_classes = num_classes
         self.seed = seed
+        self.passes = passes
         self.step = 0
         self.weights = nn.ModuleDict()
         for name, method in self.methods.items():
@@ -58,6 +61,7 @@ class Augmented(nn.Module):
                 self.weights[name] = weights
         self._layers = {name: method.layers(model) for name, method in self.methods.items()}
         self._axes: dict[Layer, int] = {}
+        self._hooks: Hooks | None = None  # within `augment`
 
     # Tracing would freeze the host's draws, and miss the hooks that come and go with them.
     @torch.compiler.disable
@@ -115,6 +119,11 @@ class Augmented(nn.Module):
         for name, method in self.methods.items():
             generator = rng.generator(self.seed, name, *position)
             draw = method.draw(generator, shape, progress)
+            if not _is_draw(draw):
+                raise FeatmixError(
+                    f"{type(method).__name__}.draw must return a dict of CPU tensors, with a bool "
+                    f'tensor under "on", not {draw!r:.200}.'
+                )
             draw |= method.draw_layers(generator, size, self._layers[name])
             forced = False if size == 1 and method.needs_partner else coin
             if forced is not None:
@@ -124,13 +133,51 @@ class Augmented(nn.Module):
 
     def run(self, images: Tensor, labels: Tensor, plan: Plan, masks: Tensor | None = None) -> Mixed:
         """Carry out a plan, in whichever mode the model is. Reads nothing back from the device."""
+        batch, edits = self._apply_plan(images, self._targets(labels, images), plan, masks)
+        logits = run_edited(self.model, batch.images, edits, self._axes, self.passes)
+        return Mixed(logits, batch.targets, batch.images, batch.mixed)
+
+    @contextmanager
+    def augment(
+        self, images: Tensor, labels: Tensor | None, plan: Plan, masks: Tensor | None = None
+    ) -> Iterator[Batch]:
+        """As `run`, but you call the model: `passes` times, all under the one plan.
+
+        Yields the mixed `images`, `targets` and `mixed`. Without labels, the targets are (B, B):
+        the weight that each sample gives to the label of each.
+        """
+        if labels is None:
+            targets = torch.eye(len(images), device=images.device)
+        else:
+            targets = self._targets(labels, images)
+        batch, edits = self._apply_plan(images, targets, plan, masks)
+        self._hooks = hooks = Hooks(self.model, edits, self.passes)
+        try:
+            with hooks.attached(len(images), lambda layer, _: self._axes[layer]):
+                yield batch
+        finally:
+            self._hooks = None
+        hooks.require_all_passes()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within `augment`: the model runs plain, as for Grad-CAM, and that is no pass."""
+        hooks = self._hooks or Hooks(self.model, [])
+        was_paused, hooks.is_paused = hooks.is_paused, True
+        try:
+            yield
+        finally:
+            hooks.is_paused = was_paused
+
+    def _apply_plan(
+        self, images: Tensor, targets: Tensor, plan: Plan, masks: Tensor | None
+    ) -> tuple[Batch, list[Edit]]:
         if plan.perm.shape != images.shape[:1]:
             raise FeatmixError(f"The plan is for {len(plan.perm)} images, not {len(images)}.")
         if masks is not None and masks.shape != (len(images), *images.shape[2:]):
             raise FeatmixError(
                 f"masks {tuple(masks.shape)} must be (B, H, W) for images {tuple(images.shape)}."
             )
-        targets = self._targets(labels, images)
         self._check_once(images)
         # Skipping a method whose coin is off makes p = 0 the plain model, bit for bit.
         acting = {
@@ -142,9 +189,8 @@ class Augmented(nn.Module):
         unmixed = torch.zeros(len(images), dtype=torch.bool, device=images.device)
         batch = Batch(images, targets, unmixed, masks)
         for name, context in contexts.items():
-            batch = self.methods[name].apply(batch, context)
-        logits = run_edited(self.model, batch.images, self._edits(contexts, plan), self._axes)
-        return Mixed(logits, batch.targets, batch.images, batch.mixed)
+            batch = _checked(self.methods[name].apply(batch, context), batch, name)
+        return batch, self._edits(contexts, plan)
 
     def check(self, images: Tensor) -> None:
         """Refuse what cannot work on such images, in a pass that changes no state."""
@@ -156,7 +202,7 @@ class Augmented(nn.Module):
         was_training = self.weights.training
         self.weights.eval()
         try:
-            self._axes = dry_run(self.model, pair, self._edits(contexts))
+            self._axes = dry_run(self.model, pair, self._edits(contexts), self.passes)
         finally:
             self.weights.train(was_training)
         for name, method in self.methods.items():
@@ -193,7 +239,7 @@ class Augmented(nn.Module):
         acting: dict[str, Draw] = {n: {} for n, m in self.methods.items() if m.acts_in_eval}
         own = torch.arange(len(images), device=images.device)
         contexts = self._contexts(acting, own, images.device)
-        return run_edited(self.model, images, self._edits(contexts), self._axes)
+        return run_edited(self.model, images, self._edits(contexts), self._axes, self.passes)
 
     def _predict(self, images: Tensor) -> Any:
         with leaving_no_trace(self):
@@ -242,8 +288,28 @@ def _in_order(augmentations: Iterable[Augmentation]) -> dict[str, Augmentation]:
         raise FeatmixError(
             f"augmentations must be a list such as [CutMix(), MoEx()], not {augmentations!r}."
         )
-    by_name = {method.method_name(): method for method in listed}
-    return {name: by_name[name] for name in check_stack(m.method_name() for m in listed)}
+    return in_order(listed)
+
+
+def _is_draw(draw: Any) -> bool:
+    return (
+        isinstance(draw, dict)
+        and all(isinstance(value, Tensor) and value.is_cpu for value in draw.values())
+        and getattr(draw.get("on"), "dtype", None) == torch.bool
+    )
+
+
+def _checked(after: Any, before: Batch, name: str) -> Batch:
+    """A method's result, in its input's memory format: many operators drop channels-last."""
+    if not isinstance(after, Batch) or after.targets.shape != before.targets.shape:
+        raise FeatmixError(
+            f"aug.{name}: apply must return a batch with targets of the same shape, as "
+            "batch.with_images(x) and batch.with_partners(perm, weight) do."
+        )
+    x, layout = before.images, torch.channels_last
+    if x.is_contiguous(memory_format=layout) and not x.is_contiguous():
+        return after.with_images(after.images.contiguous(memory_format=layout))
+    return after
 
 
 def _is_distributed() -> bool:

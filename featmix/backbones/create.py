@@ -1,25 +1,13 @@
 """Any backbone by name."""
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from featmix.backbones.cifar_densenet import CifarDenseNet
-from featmix.backbones.cifar_resnet import CifarResNet
-from featmix.tasks.shapes.pointnet import PointNet2
-from featmix.backbones.pyramidnet import PyramidNet
-from featmix.backbones.settings import FAMILIES, OWN_NETWORKS, BackboneSettings
+from featmix.backbones.settings import FAMILIES, BackboneSettings, own_networks
 from featmix.backbones.weights import load_backbone
-from featmix.backbones.wide_resnet import WideResNet
 from featmix.errors import FeatmixError, did_you_mean
-
-NETWORKS: dict[str, Callable[..., nn.Module]] = {
-    "pyramidnet": PyramidNet,
-    "cifar_resnet": CifarResNet,
-    "wide_resnet": WideResNet,
-    "cifar_densenet": CifarDenseNet,
-}
+from featmix.registry import BACKBONES
 
 
 def create_backbone(
@@ -28,18 +16,20 @@ def create_backbone(
     """A classifier, such as `create_backbone("pyramidnet", 100, depth=200, alpha=240)`.
 
     `name` is "pyramidnet" (depth, alpha), "cifar_resnet" (depth, shortcut), "wide_resnet" (depth,
-    width), "cifar_densenet" (depth, growth), "densenet265", "pointnet2", or any timm model, whose
-    options go to timm. As in timm, pretrained weights keep their classifier if it fits
-    `num_classes`.
+    width), "cifar_densenet" (depth, growth), "densenet265", another registered network, or any
+    timm model, whose options go to timm. As in timm, pretrained weights keep their classifier if it
+    fits `num_classes`.
     """
-    if pretrained and name in OWN_NETWORKS:
+    if pretrained and name in own_networks():
         raise FeatmixError(f"{name} has no pretrained weights. Use pretrained=False.")
     if name in FAMILIES:
         return _create_own(name, num_classes, options)
-    if name == "pointnet2":
-        for option in options:
-            raise FeatmixError(f"{name} has no option {option}: its shape is fixed.")
-        return PointNet2(num_classes)
+    if name in BACKBONES:
+        BACKBONES[name].check_options(options)
+        model = BACKBONES[name].load()(num_classes, **options)
+        if not isinstance(model, nn.Module):
+            raise FeatmixError(f"backbone={name} must give an nn.Module, not {model!r:.80}.")
+        return model
 
     # timm takes seconds to import, and featmix's own networks do without it.
     from featmix.backbones.timm_models import create_timm_model, pretrained_weights
@@ -61,4 +51,4 @@ def _create_own(name: str, num_classes: int, options: dict[str, Any]) -> nn.Modu
             )
     BackboneSettings(name=name, **options).check()
     blocks = family.blocks(options.pop("depth"))
-    return NETWORKS[name](num_classes, blocks, **options)
+    return BACKBONES[name].load()(num_classes, blocks, **options)

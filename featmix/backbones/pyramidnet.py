@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from featmix.backbones.cifar_net import CifarNet, conv
+from featmix.backbones.pyramidnet_folding import folded_forward
 
 STEM_WIDTH = 16
 EXPANSION = 4
@@ -23,6 +24,7 @@ def block_widths(blocks: int, alpha: float) -> list[int]:
 
 class PyramidBlock(nn.Module):
     branch_end = "bn4"
+    folded_forward = folded_forward
 
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()

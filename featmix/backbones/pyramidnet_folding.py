@@ -5,40 +5,23 @@ statistics, BatchNorm is still a scale and a shift, and those can go into a weig
 function and its gradients are the block's; only the rounding differs.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from featmix.backbones.pyramidnet import PyramidBlock
-from featmix.training.blocks import free_blocks, learning_through
-from featmix.training.trainer import Trainer
+if TYPE_CHECKING:
+    from featmix.backbones.pyramidnet import PyramidBlock
 
 # With fewer positions for each channel, a covariance costs more than the passes that it saves.
 POSITIONS_TO_REPAY = 16
 
 
-@contextmanager
-def folding(trainer: Trainer) -> Iterator[bool]:
-    """Yields whether any block is folded."""
-    runtime = trainer.runtime
-    # A variance from a covariance needs full precision.
-    suits = runtime.device.type == "cpu" and runtime.precision == "float32"
-    blocks = [b for b in free_blocks(trainer.net) if suits and isinstance(b, PyramidBlock)]
-    with ExitStack() as stack:
-        for block in blocks:
-            stack.enter_context(learning_through(block, partial(_folded, block)))
-        yield bool(blocks)
-
-
-def _folded(block: PyramidBlock, x: Tensor) -> Tensor:
+def folded_forward(block: "PyramidBlock", x: Tensor) -> Tensor:
     # A lone image may have a single position, and a frozen BatchNorm has other statistics.
     if len(x) == 1 or not all(layer.training for layer in block.children()):
-        return PyramidBlock.forward(block, x)
+        return type(block).forward(block, x)
     narrow = _as_map(_norm_then_conv(block.bn1, block.conv1, _as_rows(x)), x)
     narrow = block.conv2(F.relu(block.bn2(narrow), inplace=True))
     narrow = F.relu(block.bn3(narrow), inplace=True)

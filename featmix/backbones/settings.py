@@ -1,13 +1,25 @@
 """The `backbone` section of the config. Imports no torch."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
 from featmix.errors import FeatmixError
+from featmix.registry import BACKBONES
 from featmix.settings import Settings, setting
 
 SHAPE_KEYS = ("depth", "alpha", "width", "growth", "shortcut")
+
+Factory = TypeVar("Factory")
+
+
+def register_backbone(name: str, task: str | None = None) -> Callable[[Factory], Factory]:
+    """Decorator for `(num_classes, **options) -> nn.Module`: makes it the option `backbone=NAME`.
+    With `task`, it is refused for tasks with other inputs."""
+    if not isinstance(name, str):
+        raise FeatmixError('Give the backbone a name, as in @register_backbone("my_net").')
+    return lambda factory: BACKBONES.add(name, factory, task)
 
 
 @dataclass(frozen=True)
@@ -32,9 +44,16 @@ FAMILIES = {
     "wide_resnet": Family(("depth", "width"), 6, 4, "wrn{depth}_{width}"),
     "cifar_densenet": Family(("depth", "growth"), 6, 4, "densenet{depth}"),
 }
-POINT_NETWORKS = ("pointnet2",)
-WITHOUT_TIMM = (*FAMILIES, *POINT_NETWORKS)
-OWN_NETWORKS = (*WITHOUT_TIMM, "densenet265")
+register_backbone("pyramidnet")("featmix.backbones.pyramidnet:PyramidNet")
+register_backbone("cifar_resnet")("featmix.backbones.cifar_resnet:CifarResNet")
+register_backbone("wide_resnet")("featmix.backbones.wide_resnet:WideResNet")
+register_backbone("cifar_densenet")("featmix.backbones.cifar_densenet:CifarDenseNet")
+
+
+def own_networks() -> list[str]:
+    """The names that timm does not know, and that have no pretrained weights."""
+    return [*BACKBONES, "densenet265"]
+
 
 # With these timm would load weights that the run's hash does not see, or return no classifier.
 RESERVED_OPTIONS = {
@@ -49,14 +68,13 @@ RESERVED_OPTIONS = {
 }
 
 
-@dataclass(kw_only=True)
 class BackboneSettings(Settings):
-    key: ClassVar[str] = "backbone"
+    key = "backbone"
 
     name: str = setting(
         "",
         "`pyramidnet`, `cifar_resnet`, `wide_resnet`, `cifar_densenet`, `densenet265`, "
-        "`pointnet2`, or any timm model, with or without a weights tag.",
+        "another registered network, or any timm model, with or without a weights tag.",
     )
     depth: int | None = setting(
         None, "Layers of a PyramidNet or a CIFAR ResNet, WRN or DenseNet.", minimum=1, maximum=2000
@@ -83,7 +101,9 @@ class BackboneSettings(Settings):
     freeze: str | None = setting(None, "Freeze everything up to and including this layer.")
     # `setting` makes a fresh dict for each instance.
     options: dict[str, Any] = setting(
-        {}, "Further arguments for timm, as in `+backbone.options.drop_path_rate=0.1`.", neutral={}
+        {},
+        "Arguments for timm or a plugin's network, as in `+backbone.options.drop_path_rate=0.1`.",
+        neutral={},
     )
 
     @property
@@ -98,18 +118,20 @@ class BackboneSettings(Settings):
         """The options of `create_backbone`."""
         if self.name in FAMILIES:
             return {key: getattr(self, key) for key in FAMILIES[self.name].shape_keys}
-        return {} if self.name in POINT_NETWORKS else dict(self.options)
+        return {} if "options" in self.inactive() else dict(self.options)
 
     def inactive(self) -> dict[str, str]:
         family = FAMILIES.get(self.name)
-        if self.name in POINT_NETWORKS:
+        if family is None and self.name in BACKBONES and not BACKBONES[self.name].options():
             inactive = dict.fromkeys((*SHAPE_KEYS, "options"), f"{self.name} has a fixed shape")
         elif family is None:
-            reason = f"{self.name} has a fixed shape; timm's own arguments go in backbone.options"
+            reason = f"{self.name} has a fixed shape; its own arguments go in backbone.options"
             inactive = dict.fromkeys(SHAPE_KEYS, reason)
         else:
             reason = f"{self.name} takes only {' and '.join(map(self.path, family.shape_keys))}"
-            inactive = {key: reason for key in (*SHAPE_KEYS, "options") if key not in family.shape_keys}
+            inactive = {
+                key: reason for key in (*SHAPE_KEYS, "options") if key not in family.shape_keys
+            }
         if self.weights is not None:
             inactive["pretrained"] = "backbone.weights gives the starting weights"
         return inactive
@@ -120,13 +142,16 @@ class BackboneSettings(Settings):
         super().check()
         if self.freeze == "":
             raise FeatmixError("backbone.freeze is empty. For none, use backbone.freeze=null.")
-        if self.name in OWN_NETWORKS and self.pretrained and self.weights is None:
+        if self.name in own_networks() and self.pretrained and self.weights is None:
             raise FeatmixError(
                 f"{self.name} has no pretrained weights. Set backbone.pretrained=false to train it "
                 "from scratch, or give backbone.weights."
             )
         if self.name in FAMILIES:
             self._check_shape(FAMILIES[self.name])
+            return
+        if self.name in BACKBONES:
+            BACKBONES[self.name].check_options(self.arguments())
             return
         for option, remedy in RESERVED_OPTIONS.items():
             if option in self.options:

@@ -7,10 +7,11 @@ import torch
 from torch import nn
 
 from featmix.backbones.create import create_backbone
-from featmix.backbones.settings import WITHOUT_TIMM, BackboneSettings
+from featmix.backbones.settings import BackboneSettings
 from featmix.backbones.weights import StateDict, load_backbone, read_weights
 from featmix.console import warn
 from featmix.errors import FeatmixError
+from featmix.registry import BACKBONES
 
 
 class Started(NamedTuple):
@@ -26,14 +27,14 @@ def start_backbone(settings: BackboneSettings, num_classes: int, image_size: int
     wherever the other weights come from."""
     settings.check()
     options = settings.arguments()
-    if settings.name not in WITHOUT_TIMM:
+    if settings.name not in BACKBONES:
         # timm takes seconds to import, and featmix's own networks do without it.
         from featmix.backbones import timm_models
 
         if timm_models.has_fixed_input_size(settings.name):
             options.setdefault("img_size", (image_size, image_size))
     model = create_backbone(settings.name, num_classes, **options)
-    if settings.name not in WITHOUT_TIMM:
+    if settings.name not in BACKBONES:
         _check_input_size(model, settings.name, image_size)
 
     parameters = {name for name, _ in model.named_parameters()}

@@ -10,7 +10,7 @@ import torch
 from timm.models import DenseNet, get_pretrained_cfg, is_model_in_modules, split_model_name_tag
 from torch import nn
 
-from featmix.backbones.settings import OWN_NETWORKS
+from featmix.backbones.settings import own_networks
 from featmix.backbones.weights import Weights
 from featmix.errors import FeatmixError, did_you_mean
 
@@ -34,7 +34,7 @@ def create_timm_model(name: str, num_classes: int, options: dict[str, Any]) -> n
 
 def has_fixed_input_size(name: str) -> bool:
     """Whether the model is built for one `img_size`, as ViT and Swin are."""
-    if name in OWN_NETWORKS:
+    if name in own_networks():
         return False
     _check_name(name)
     config = get_pretrained_cfg(name)
@@ -77,8 +77,8 @@ def _check_name(name: str) -> None:
     architecture, tag = split_model_name_tag(name)
     if not timm.is_model(architecture):
         raise FeatmixError(
-            f"backbone.name={name} is neither a timm model nor one of {', '.join(OWN_NETWORKS)}."
-            + did_you_mean(architecture, [*OWN_NETWORKS, *timm.list_models()])
+            f"backbone.name={name} is neither a timm model nor one of {', '.join(own_networks())}."
+            + did_you_mean(architecture, [*own_networks(), *timm.list_models()])
         )
     if tag:
         try:

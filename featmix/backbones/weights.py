@@ -21,8 +21,8 @@ StateDict = dict[str, Tensor]
 CHECKPOINT_FORMAT = 1
 # What DataParallel and torch.compile put before the names.
 WRAPPER_PREFIXES = re.compile(r"^(?:module\.|_orig_mod\.)+")
-# An attribute network and a detector keep their backbone under "backbone.".
-OTHER_HEADS = ("attributes.weight", "rpn.head.cls_logits.weight")
+# A model with a head of its own keeps its backbone under this name.
+INNER = "backbone."
 
 # Training scripts save their best error as a NumPy scalar, and their arguments, beside the weights.
 _numpy_scalar = np.float64(0).__reduce__()[0]
@@ -51,7 +51,7 @@ def read_weights(path: str | Path) -> Weights:
     if path.is_dir():
         path = _finished_checkpoint(path)
     content = _read(path)
-    state_dict = _plain_names(_find_tensors(content, path))
+    state_dict = {WRAPPER_PREFIXES.sub("", n): t for n, t in _find_tensors(content, path).items()}
     if "format" not in content or "model" not in content:
         return Weights(state_dict, None, None)
     if content["format"] != CHECKPOINT_FORMAT:
@@ -70,6 +70,9 @@ def load_backbone(
     a ResNet-34's tensors would otherwise fill a ResNet-18."""
     own = model.state_dict()
     skipped = _classifier_prefixes(model)
+    inner = {n.removeprefix(INNER): t for n, t in state_dict.items() if n.startswith(INNER)}
+    if inner and not any(name.startswith(INNER) for name in own):
+        state_dict = {name: t for name, t in inner.items() if not name.startswith(skipped)}
     if skipped == ("fc.",) and "fc.weight" not in state_dict:
         # Most CIFAR code calls its classifier `linear`.
         state_dict = {re.sub(r"^linear\.", "fc.", n): t for n, t in state_dict.items()}
@@ -163,16 +166,10 @@ def _is_named_tensor(item: tuple[Any, Any]) -> bool:
     return isinstance(item[0], str) and isinstance(item[1], Tensor)
 
 
-def _plain_names(state_dict: StateDict) -> StateDict:
-    plain = {WRAPPER_PREFIXES.sub("", name): tensor for name, tensor in state_dict.items()}
-    if not any(name in plain for name in OTHER_HEADS):
-        return plain
-    return _plain_names(
-        {n.removeprefix("backbone."): t for n, t in plain.items() if n.startswith("backbone.")}
-    )
-
-
 def _classifier_prefixes(model: Any) -> tuple[str, ...]:
-    found = model.get_classifier()
+    if hasattr(model, "get_classifier"):
+        found = model.get_classifier()
+    else:
+        found = tuple(each for each in model.modules() if isinstance(each, nn.Linear))[-1:]
     heads = found if isinstance(found, tuple) else (found,)  # distilled models have two
     return tuple(f"{path}." for path, module in model.named_modules() if module in heads)

@@ -2,6 +2,8 @@
 
 import argparse
 
+from featmix import plugins
+
 
 def parse_with_overrides(
     parser: argparse.ArgumentParser, arguments: list[str]
@@ -17,4 +19,5 @@ def parse_with_overrides(
         metavar="FOLDER",
         help="a further folder of config files",
     )
+    parser.add_argument("--plugin", metavar="PATH", help=plugins.HELP)  # `main` has taken it
     return parser.parse_intermixed_args(arguments)

@@ -23,7 +23,8 @@ def main(arguments: list[str]) -> int:
         return 0
     from featmix.data.check import check_dataset
 
-    pool = config.aug.pool.pool if "attribute_mix_plus" in config.aug.chosen else None
-    report = check_dataset(config.dataset, pool)
+    methods = config.aug.chosen.values()
+    folders = {title: path for each in methods for title, path in each.image_folders().items()}
+    report = check_dataset(config.dataset, folders)
     say("\n".join(report.lines()))
     return 0 if report.ok else 1

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from featmix.cli.arguments import parse_with_overrides
-from featmix.launch.launched import is_other_rank
-from featmix.launch.ranks import on_ranks
-from featmix.launch.work import Notes
 from featmix.config.compose import config_from, stored_config
 from featmix.config.overrides import parse
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError
+from featmix.launch.launched import is_other_rank
+from featmix.launch.ranks import on_ranks
+from featmix.launch.work import Notes
 from featmix.ranks import Ranks
+from featmix.registry import TASKS
 from featmix.runs.folder import RunFolder
 
 # What may differ between training and scoring.
-TESTING_KEYS = (
+EVAL_KEYS = (
     *(f"dataset.{key}" for key in ("root", "test_size", "image_size", "crop_fraction", "squash")),
-    *(f"dataset.{key}" for key in ("cut_banner", "mean", "std", "points", "test_split")),
-    "detector.min_score",
+    *(f"dataset.{key}" for key in ("cut_banner", "mean", "std")),
     "train.batch_size",
     "runtime.",
 )
@@ -55,11 +55,15 @@ def main(arguments: list[str]) -> int:
 def _score_run(folder: RunFolder, overrides: list[str]) -> dict[str, Any]:
     if not folder.config.exists() or not folder.checkpoint.exists():
         raise FeatmixError(f"{folder.path} is not a run folder with config.yaml and checkpoint.pt.")
+    allowed = (
+        *sorted({key for task in TASKS.values() for key in task.target.eval_keys}),
+        *EVAL_KEYS,
+    )
     for override in parse(overrides):
-        if not override.key_or_group.startswith(TESTING_KEYS):
+        if not override.key_or_group.startswith(allowed):
             raise FeatmixError(
                 f"{override.input_line} cannot change how a run is scored. These can: "
-                f"{', '.join(TESTING_KEYS)}*"
+                f"{', '.join(allowed)}*"
             )
     notes = {"run": str(folder.path)}
     return on_ranks(score, stored_config(folder.config, overrides), notes)["scores"]

@@ -1,8 +1,14 @@
 """The `featmix` command: picks a subcommand, and prints users' errors plainly."""
 
+import argparse
+import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module, metadata
+from pathlib import Path
 
+from featmix import plugins
 from featmix.errors import FeatmixError, did_you_mean
 
 # Each command's module, and its line in the help.
@@ -32,10 +38,34 @@ def main(arguments: list[str] | None = None) -> int:
                 f"{command} is not a command.{did_you_mean(command, COMMANDS)} "
                 f"The commands are: {', '.join(COMMANDS)}."
             )
-        return import_module(f"featmix.cli.{COMMANDS[command][0]}").main(rest)
+        with _restoring(plugins.VARIABLE):
+            rest = _take_plugins(rest)
+            if command != "report":
+                plugins.load_plugins()
+            return import_module(f"featmix.cli.{COMMANDS[command][0]}").main(rest)
     except FeatmixError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+
+
+@contextmanager
+def _restoring(variable: str) -> Iterator[None]:
+    earlier = os.environ.get(variable, "")
+    try:
+        yield
+    finally:
+        os.environ[variable] = earlier
+
+
+def _take_plugins(arguments: list[str]) -> list[str]:
+    """Moves each `--plugin PATH` into the environment, and returns the other arguments."""
+    parser = argparse.ArgumentParser("featmix", add_help=False, allow_abbrev=False)
+    parser.add_argument("--plugin", action="append", default=[], metavar="PATH")
+    options, rest = parser.parse_known_args(arguments)
+    paths = [*os.environ.get(plugins.VARIABLE, "").split(os.pathsep), *options.plugin]
+    absolute = (str(Path(path).expanduser().absolute()) for path in paths if path)
+    os.environ[plugins.VARIABLE] = os.pathsep.join(absolute)
+    return rest

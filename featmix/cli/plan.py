@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from featmix.reproduce.plan import plan_cells
+from featmix.console import progress, say
 from featmix.launch.ranks import share_compiled_code
 from featmix.reproduce.cells import CellConfig
-from featmix.console import progress, say
-from featmix.tables.layout import Block, Grid, Sheet
+from featmix.reproduce.plan import plan_cells
 from featmix.reproduce.spec import Spec
+from featmix.tables.layout import Block, Grid, Sheet
 from featmix.tables.terminal import print_sheet
 
 

@@ -14,8 +14,8 @@ from featmix.errors import FeatmixError
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="featmix preview",
-        description="Draw augmented training samples with their mixed labels. Attribute Mix "
-        "first runs the stages that it needs, and draws its masks and pool beside the picture.",
+        description="Draw augmented training samples with their mixed labels. A method with "
+        "stages runs them first, and their plots are written beside this one.",
         epilog="example: featmix preview dataset=cifar100 'aug=[cutmix,moex]'",
     )
     parser.add_argument(
@@ -30,11 +30,11 @@ def main(arguments: list[str]) -> int:
     from featmix.pipeline.prepare import prepare_run  # imports torch
 
     run = prepare_run(config)
-    run.prepare_pictures(uuid.uuid4().hex)
+    run.prepare_plots(uuid.uuid4().hex)
     with TemporaryDirectory(dir=out.parent) as scratch:
-        run.draw_inputs(Path(scratch))
+        run.plot_inputs(Path(scratch))
         for picture in sorted(Path(scratch).iterdir()):
             say(f"Wrote {picture.replace(out.with_stem(f'{out.stem}-{picture.stem}'))}")
-    run.draw_samples(out)
+    run.plot_samples(out)
     say(f"Wrote {out}")
     return 0

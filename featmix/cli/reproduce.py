@@ -8,20 +8,21 @@ from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 
 from featmix.cli.arguments import parse_with_overrides
-from featmix.launch.sweep import Sweep
-from featmix.reproduce.cells import CellConfig, compose_cells, split_seeds, stored_recipe
 from featmix.config.compose import composing
 from featmix.config.locations import CONF_DIR, RESULTS_DIR
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
+from featmix.launch.sweep import Sweep
+from featmix.plugins import config_dirs
+from featmix.reproduce.catalog import find_spec, table_files
+from featmix.reproduce.cells import CellConfig, compose_cells, split_seeds, stored_recipe
+from featmix.reproduce.fill import fill_from_stored, fill_table
+from featmix.reproduce.spec import Spec, read_spec
 from featmix.runs.provenance import other_code
 from featmix.runs.sweep import SUCCESSES
-from featmix.reproduce.catalog import find_spec, table_files
-from featmix.reproduce.fill import fill_from_stored, fill_table
 from featmix.tables.layout import Block, Grid
 from featmix.tables.publish import publish
 from featmix.tables.results import LeftOut, read_runs
-from featmix.reproduce.spec import Spec, read_spec
 from featmix.tables.terminal import print_grid
 
 
@@ -42,7 +43,11 @@ def main(arguments: list[str]) -> int:
     # A table is always a sweep, but habit types -m beside a launcher.
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
     options = parse_with_overrides(parser, arguments)
-    folders = [CONF_DIR, *(Path(folder).expanduser() for folder in options.config_dir)]
+    folders = [
+        CONF_DIR,
+        *config_dirs(),
+        *(Path(folder).expanduser() for folder in options.config_dir),
+    ]
     if options.table is None:
         _list_tables(folders)
         return 0

@@ -8,20 +8,19 @@ from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_search_path import SearchPathQuery
-from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
+from featmix.config.assembly import default_config, register_options
 from featmix.config.locations import CONF_DIR
 from featmix.config.messages import plain_config_errors
 from featmix.config.overrides import parse, refuse_unused
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
-from featmix.data.settings import DATASETS
 from featmix.errors import FeatmixError
+from featmix.registry import DATASETS
 
-ConfigStore.instance().store(name="featmix_schema", node=Config)
 OmegaConf.register_new_resolver(
     "featmix.scaled_rate",
     lambda rate, batch, base_batch: round(rate * batch / base_batch, 12),
@@ -67,8 +66,9 @@ def to_config(*layers: DictConfig | dict[str, Any]) -> Config:
     with plain_config_errors():
         # Through plain containers, so that a key forced in with `+` is refused as well.
         plain = [OmegaConf.to_container(OmegaConf.create(layer)) for layer in layers]
-        config = OmegaConf.to_object(OmegaConf.merge(Config, *plain))
+        config = OmegaConf.to_object(OmegaConf.merge(default_config(), *plain))
     assert isinstance(config, Config)
+    config.task.name = config.task.name or config.dataset.task
     config.pretraining = _resolved(config)
     config.check()
     config.make_paths_absolute()
@@ -126,6 +126,7 @@ def stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         stored.runtime = {"precision": stored.runtime.precision}
         if not Path(stored.dataset.root).exists() and "FEATMIX_DATA" in os.environ:
             stored.dataset.root = os.environ["FEATMIX_DATA"]
+        _drop_unregistered(stored)
         for override in parse(overrides):
             OmegaConf.update(stored, override.key_or_group, override.value())
     config = to_config(stored)
@@ -133,9 +134,22 @@ def stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     return config
 
 
+def _drop_unregistered(stored: DictConfig) -> None:
+    """The sections of methods and tasks that are not here. Those in use are then missed by name."""
+    known = default_config()
+    branches = [(stored, known), (stored.aug, known.aug), (stored.get("task", {}), known.task)]
+    for branch, section in branches:
+        for name in set(branch) - section.__dataclass_fields__.keys():
+            if isinstance(branch[name], DictConfig):
+                del branch[name]
+    if stored.get("pretraining", {}).get("resolved"):
+        _drop_unregistered(stored.pretraining.resolved)
+
+
 @contextmanager
 def composing(config_dirs: Sequence[str | Path] = ()) -> Iterator[None]:
     """Within this, `compose_job` reads featmix's config files and those in `config_dirs`."""
+    register_options()
     with initialize_config_dir(str(CONF_DIR), version_base="1.3"):
         loader = GlobalHydra.instance().config_loader()
         search_path = loader.get_search_path()

@@ -1,53 +1,44 @@
-"""Which backbones and methods suit which kind of data."""
+"""Whether a config's dataset, task, backbone and methods suit each other."""
 
-from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
-from featmix.augment.settings import METHODS
-from featmix.backbones.settings import POINT_NETWORKS, BackboneSettings
-from featmix.data.settings import DatasetSettings
+from featmix.augment.settings import MethodSettings
 from featmix.errors import FeatmixError
+from featmix.registry import BACKBONES, DATASETS, METHODS, TASKS, Registry
+from featmix.training.task_settings import TaskSettings
 
-# Any method suits images. For the other kinds, a method that is not listed is refused.
-SUITABLE = {
-    "shapes": ("moex", "label_smoothing"),
-    "boxes": ("dropblock", "stochastic_depth", "crossnorm"),
-}
-WHY_NOT = {
-    "shapes": "it is defined for images and their networks, and a point cloud has no grid",
-    "boxes": "it changes an image's one class label, and a detector learns from boxes",
-}
-PART_OF_NETWORK = tuple(name for name, method in METHODS.items() if method.acts_in_eval)
-WHY_NOT_BOXES = {
-    "cutout": "its square can hide an object whose box is still a target",
-    **dict.fromkeys(("cutmix", "snapmix"), "its patch covers objects and brings no boxes along"),
-    **dict.fromkeys(
-        PART_OF_NETWORK,
-        "it changes the network at test time too, so the starting weights no longer fit",
-    ),
-}
+if TYPE_CHECKING:
+    from featmix.config.schema import Config
 
 
-def check_fit(dataset: DatasetSettings, backbone: BackboneSettings, methods: Iterable[str]) -> None:
-    kind = dataset.kind
-    if (kind == "shapes") != (backbone.name in POINT_NETWORKS):
-        remedy = "backbone=pointnet2" if kind == "shapes" else "dataset=modelnet10 or modelnet40"
-        holds, reads = ("point clouds", "images")[:: 1 if kind == "shapes" else -1]
+def check_fit(config: "Config") -> None:
+    task, dataset, backbone = config.task_settings, config.dataset.name, config.backbone.name
+    if (held := TASKS[config.dataset.task].target.samples) != task.samples:
         raise FeatmixError(
-            f"dataset={dataset.name} gives {holds}, and {backbone.name} reads {reads}. "
-            f"Use {remedy}."
+            f"task={config.task.name} needs {task.samples}, and dataset={dataset} holds {held}."
         )
-    for name in methods:
-        if kind in SUITABLE and name not in SUITABLE[kind]:
-            reason, instead = WHY_NOT[kind], ""
-            if kind == "boxes":
-                reason = WHY_NOT_BOXES.get(name, reason)
-            if kind == "boxes" and name not in PART_OF_NETWORK:
-                instead = " To start from a backbone that was trained with it, use " + (
-                    "backbone.weights=RUN."
-                    if name == "attribute_mix"
-                    else f"pretraining.aug={name}."
-                )
+    # timm's networks and featmix's own read images, unless they are registered for a task.
+    entry = BACKBONES.get(backbone)
+    reads = TASKS.require(entry.task).target.inputs if entry and entry.task else "images"
+    if reads != task.inputs and (not entry or entry.task or entry.is_builtin):
+        remedy = _with_inputs(BACKBONES, task.inputs) or _with_inputs(DATASETS, reads)
+        raise FeatmixError(
+            f"dataset={dataset} gives {task.inputs}, and {backbone} reads {reads}. Use {remedy}."
+        )
+    for name, method in config.aug.methods.items():
+        if not _suits(method, task):
+            suitable = ", ".join(n for n, each in METHODS.items() if _suits(each.target, task))
             raise FeatmixError(
-                f"aug={name} does not suit dataset={dataset.name}: {reason}. "
-                f"These do: {', '.join(SUITABLE[kind])}.{instead}"
+                f"aug={name} does not suit dataset={dataset}: {task.why_unsuitable(method)} "
+                f"These do: {suitable or 'none'}."
             )
+
+
+def _suits(method: MethodSettings, task: TaskSettings) -> bool:
+    return {*method.needs, *["eval_hooks"] * method.acts_in_eval} <= task.provides
+
+
+def _with_inputs(registry: Registry, inputs: str) -> str:
+    tasks = [name for name, entry in TASKS.items() if entry.target.inputs == inputs]
+    names = " or ".join(name for name, entry in registry.items() if entry.task in tasks)
+    return names and f"{registry.group}={names}"

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import yaml
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf.errors import (
     ConfigAttributeError,
@@ -13,12 +15,12 @@ from omegaconf.errors import (
     ValidationError,
 )
 
+from featmix.config.assembly import default_config
 from featmix.config.locations import CONF_DIR
-from featmix.config.schema import Config
+from featmix.config.schema import rules_of
 from featmix.errors import FeatmixError, did_you_mean
-from featmix.settings import Settings
 
-GROUPS = ("dataset", "backbone", "aug", "optim", "experiment")
+GROUPS = ("dataset", "backbone", "aug", "task", "optim", "experiment")
 NO_PACKAGE_LINE = "An experiment's file must begin with the line `# @package _global_`."
 
 
@@ -59,7 +61,7 @@ def _explain(error: BaseException) -> str:
     # An error in a config file reaches us as text alone.
     if typed := re.search(r"ConfigKeyError raised while.*full_key: (\S+)", text, re.DOTALL):
         return _unknown_key(typed[1])
-    if typed := re.search(r"str is not a subclass of (\w+)Settings. value: (\S+)", text):
+    if typed := re.search(r"str is not a subclass of (\w+)(?:Settings|Choice). value: (\S+)", text):
         return (
             f"In a config file, choose {typed[1].lower()} under `defaults:`, with the line "
             f"`- override /{typed[1].lower()}: {typed[2]}`."
@@ -81,8 +83,13 @@ def _unknown_option(missing: str) -> str:
     group, _, option = missing.partition("/")
     files = sorted((CONF_DIR / group).rglob("*.yaml"))
     options = [path.relative_to(CONF_DIR / group).with_suffix("").as_posix() for path in files]
+    options = sorted(
+        {*options, *(Path(name).stem for name in ConfigStore.instance().repo.get(group, ()))}
+    )
     message = f"{group}={option} does not exist.{did_you_mean(option, options)}"
-    message += f" featmix's own are: {', '.join(options)}."
+    message += f" The options are: {', '.join(options)}."
+    if group not in ("optim", "experiment"):
+        message += " A plugin's needs --plugin FILE."
     if group == "backbone":
         message += f" For any timm model, use backbone=timm backbone.name={option}."
     return message
@@ -95,17 +102,9 @@ def _unknown_key(key: str) -> str:
         return f"Choose an experiment as experiment={key.partition('/')[2]}/NAME."
     if key.startswith(("backbone.options.", "hydra.")):
         return f"{key} is not set yet. Add it with a plus: +{key}=VALUE."
-    known = [*GROUPS, *_keys(Config())]
+    known = [*GROUPS, *dict(rules_of(default_config()))]
     namesakes = [name for name in known if name.endswith(f".{key}")]
     hint = did_you_mean(key, known)
     if namesakes:
         hint = f" Did you mean {' or '.join(namesakes[:3])}?"
     return f"{key} is not a setting.{hint} `featmix train --help` lists them."
-
-
-def _keys(section: Settings) -> Iterator[str]:
-    for name, value, _ in section.entries():
-        if isinstance(value, Settings):
-            yield from _keys(value)
-        else:
-            yield section.path(name)

@@ -1,8 +1,7 @@
 """The `pretraining` section: the classification run whose backbone a run starts from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -16,9 +15,8 @@ INHERITED = ("seed", "backbone", "runtime", "run", "wandb", "hydra", "pretrainin
 OWN_BACKBONE_KEYS = ("pretrained", "weights", "freeze")
 
 
-@dataclass(kw_only=True)
 class PretrainingSettings(Settings):
-    key: ClassVar[str] = "pretraining"
+    key = "pretraining"
 
     experiment: str | None = setting(None, "The pre-training's `experiment=`.")
     dataset: str | None = setting(None, "Its `dataset=`. Default: the experiment's, or `imagenet`.")

@@ -1,99 +1,38 @@
 """The whole config, typed. Imports no torch, so errors and recipes come at once."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, make_dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import asdict, field, replace
+from functools import reduce
+from typing import Any, TypeVar
 
-from featmix.methods.attribute_mix.settings import MiningSettings, PoolSettings
-from featmix.augment.settings import METHODS, check_stack
 from featmix.backbones.settings import BackboneSettings
-from featmix.config.fit import PART_OF_NETWORK, check_fit
+from featmix.config.choices import AugChoice, TaskChoice
+from featmix.config.fit import check_fit
 from featmix.config.pretraining import OWN_BACKBONE_KEYS, PretrainingSettings
 from featmix.data.settings import DatasetSettings
-from featmix.tasks.detection.settings import DetectorSettings
-from featmix.errors import FeatmixError, did_you_mean
+from featmix.errors import FeatmixError
+from featmix.registry import BACKBONES, DATASETS, METHODS, TASKS, Component
 from featmix.runs.settings import RunSettings, WandbSettings
-from featmix.settings import Settings, setting
+from featmix.settings import Rule, Settings, setting
 from featmix.training.settings import (
     TRAINING_REVISION,
     OptimSettings,
     RuntimeSettings,
     TrainSettings,
 )
+from featmix.training.task_settings import TaskSettings
 
-CHOICES: dict[str, type[Settings]] = {"attribute_mix_plus": PoolSettings, **METHODS}
-
-
-@dataclass(kw_only=True)
-class AugChoice(Settings):
-    """`aug=` only chooses methods. Every method's settings are always there, so that an
-    experiment's `aug.moex.p` does no harm beside `aug=none`."""
-
-    key: ClassVar[str] = "aug"
-
-    active: dict[str, bool] = setting({}, "Set by `aug=`.", in_recipe=False)
-
-    @property
-    def chosen(self) -> dict[str, Any]:
-        """The settings of all that is active, in the order of application."""
-        return {name: getattr(self, name) for name in CHOICES if self.active.get(name)}
-
-    @property
-    def methods(self) -> dict[str, Any]:
-        """Those that act on a batch; Attribute Mix+ only adds images."""
-        return {name: settings for name, settings in self.chosen.items() if name in METHODS}
-
-    @property
-    def k(self) -> int:
-        return self.chosen["attribute_mix"].k
-
-    @property
-    def pool(self) -> PoolSettings:
-        return self.chosen["attribute_mix_plus"]
-
-    @property
-    def label(self) -> str:
-        label = "+".join(self.chosen).replace(
-            "attribute_mix_plus+attribute_mix", "attribute_mix_plus"
-        )
-        return label or "none"
-
-    def inactive(self) -> dict[str, str]:
-        return {
-            name: f"aug= does not include {name}" for name in CHOICES if name not in self.chosen
-        }
-
-    def check(self) -> None:
-        for name in self.active.keys() - CHOICES.keys():
-            raise FeatmixError(f"aug.active.{name} is not a method.{did_you_mean(name, CHOICES)}")
-        if "attribute_mix_plus" in self.chosen and "attribute_mix" not in self.chosen:
-            raise FeatmixError(
-                "Attribute Mix+ builds on Attribute Mix. Use aug=attribute_mix_plus."
-            )
-        check_stack(list(self.methods))
-        super().check()
+Section = TypeVar("Section", bound=Settings)
 
 
-if TYPE_CHECKING:
-    AugSettings = AugChoice
-else:
-    AugSettings = make_dataclass(
-        "AugSettings",
-        [(name, section, field(default_factory=section)) for name, section in CHOICES.items()],
-        bases=(AugChoice,),
-        kw_only=True,
-    )
-    AugSettings.__module__ = __name__  # so that launchers can pickle it
-
-
-@dataclass(kw_only=True)
 class Config(Settings):
+    """The framework's own sections. `assembly` adds those of the methods and tasks."""
+
     seed: int = setting(0, "Decides the initial weights, order, crops and mixing.", minimum=0)
     dataset: DatasetSettings = field(default_factory=DatasetSettings)
     backbone: BackboneSettings = field(default_factory=BackboneSettings)
-    aug: AugSettings = field(default_factory=AugSettings)
-    mining: MiningSettings = field(default_factory=MiningSettings)
-    detector: DetectorSettings = field(default_factory=DetectorSettings)
+    aug: AugChoice = field(default_factory=AugChoice)
+    task: TaskChoice = field(default_factory=TaskChoice)
     pretraining: PretrainingSettings = field(default_factory=PretrainingSettings)
     train: TrainSettings = field(default_factory=TrainSettings)
     optim: OptimSettings = field(default_factory=OptimSettings)
@@ -101,32 +40,55 @@ class Config(Settings):
     run: RunSettings = field(default_factory=RunSettings)
     wandb: WandbSettings = field(default_factory=WandbSettings)
 
+    def section(self, kind: type[Section]) -> Section:
+        """The settings under `kind.key`."""
+        return reduce(getattr, kind.key.split("."), self)  # type: ignore[return-value]
+
+    @property
+    def task_settings(self) -> TaskSettings:
+        return getattr(self.task, str(self.task.name))
+
+    @property
+    def components(self) -> list[Component]:
+        """The task and the methods in use."""
+        return [self.task_settings, *self.aug.chosen.values()]
+
     def inactive(self) -> dict[str, str]:
-        inactive = {}
-        if "attribute_mix" not in self.aug.chosen:
-            inactive["mining"] = "aug= does not include attribute_mix"
-        if self.dataset.kind != "boxes":
-            inactive["detector"] = f"dataset={self.dataset.name} has no boxes"
-        return inactive
+        used = {
+            *Config.__dataclass_fields__,
+            *(s for each in self.components for s in each.sections),
+        }
+        return {
+            section: f"it belongs to {entry.group}={entry.name}"
+            for entry in (*METHODS.values(), *TASKS.values())
+            for section in entry.target.sections
+            if section not in used
+        }
 
     def check(self) -> None:
         self.dataset.check()
-        check_fit(self.dataset, self.backbone, self.aug.methods)
+        TASKS.require(str(self.task.name))
+        self.aug.check()
+        check_fit(self)
         super().check()
+        for each in self.components:
+            each.check_config(self)
         if not (earlier := self.pretraining_config()):
             return
         if self.backbone.weights is not None:
             raise FeatmixError("backbone.weights and pretraining both give the start. Drop one.")
-        if "attribute_mix" in self.aug.chosen | earlier.aug.chosen:
-            raise FeatmixError(
-                "Attribute Mix has stages of its own, and does not work with pretraining. Train "
-                "the first run, and give its folder to the second as backbone.weights."
-            )
-        for name in earlier.aug.chosen.keys() & PART_OF_NETWORK:
-            raise FeatmixError(
-                f"pretraining.aug={name} acts at test time too, and a run takes only the plain "
-                "backbone of its pre-training. Choose another method."
-            )
+        for name, method in (self.aug.methods | earlier.aug.methods).items():
+            if method.stage_revisions:
+                raise FeatmixError(
+                    f"aug={name} has stages of its own, and does not work with pretraining. Train "
+                    "the first run, and give its folder to the second as backbone.weights."
+                )
+        for name, method in earlier.aug.methods.items():
+            if method.acts_in_eval:
+                raise FeatmixError(
+                    f"pretraining.aug={name} acts at test time too, and a run takes only the "
+                    "plain backbone of its pre-training. Choose another method."
+                )
         earlier.check()
 
     def pretraining_config(self) -> "Config | None":
@@ -137,10 +99,6 @@ class Config(Settings):
         shared = {key: getattr(self, key) for key in ("seed", "runtime", "run", "wandb")}
         return replace(own, backbone=replace(self.backbone, **start), **shared)
 
-    @property
-    def has_fixed_shapes(self) -> bool:
-        return self.dataset.kind == "images"
-
     def inactive_keys(self) -> dict[str, str]:
         """Each key or section that has no effect on this job, with the reason."""
         inactive = dict(_inactive_below(self))
@@ -148,10 +106,9 @@ class Config(Settings):
         if earlier:
             inactive["backbone.pretrained"] = "the pre-training gives the starting weights"
         elif not self.backbone.pretrained and self.backbone.weights is None:
-            inactive.setdefault("detector.freeze", "there are no starting weights to keep")
-            for section in ("optim", "mining"):
-                inactive[f"{section}.new_lr"] = f"without starting weights, all layers use {section}.lr"
-        if not (self.has_fixed_shapes or (earlier and earlier.has_fixed_shapes)):
+            needing = (key for key, rule in rules_of(self) if rule.needs_weights)
+            inactive |= dict.fromkeys(needing, "there are no starting weights")
+        if not any(each.task_settings.static_shapes for each in (self, earlier) if each):
             for key in ("compile", "cuda_graph"):
                 if getattr(self.runtime, key) is True:
                     inactive[f"runtime.{key}"] = "this task's tensors change size from step to step"
@@ -161,21 +118,56 @@ class Config(Settings):
         """The config without paths, logging, speed switches and inactive settings."""
         plumbing = ["pretraining", "runtime", "run", "wandb"]
         recipe = _without(super().recipe(), [*plumbing, *self.inactive_keys()])
+        task = recipe.pop("task")
+        if self.task.name != self.dataset.task or any(task.values()):
+            recipe["task"] = {"name": self.task.name, **task}
         if earlier := self.pretraining_config():
             recipe["pretraining"] = {"methods": earlier.aug.label} | earlier.recipe()
             del recipe["pretraining"]["seed"]
         return recipe
 
-    def revisions(self) -> dict[str, int]:
-        """Of all the code that a run and its stages go through."""
-        revisions = {name: method.revision for name, method in self.aug.chosen.items()}
-        if "attribute_mix" in revisions:
-            revisions["mining"] = self.mining.revision
-        if "attribute_mix_plus" in revisions:
-            revisions["pool"] = self.aug.pool.revision
+    def shared_revisions(self) -> dict[str, int | str]:
+        """Of the code that a run and all of its stages go through."""
+        entries = (
+            DATASETS[self.dataset.name],
+            BACKBONES.get(self.backbone.name),
+            TASKS[str(self.task.name)],
+        )
+        outside = {
+            key: value for each in entries if each for key, value in each.revisions().items()
+        }
+        # A built-in task's first revision is left out, as the hashes of earlier runs lack it.
+        task = self.task_settings
+        own = {task.key: task.revision} if task.revision != 1 else {}
+        return {"training": TRAINING_REVISION, **own, **outside}
+
+    def method_revisions(self) -> dict[str, int | str]:
+        revisions: dict[str, int | str] = {}
+        for name, method in self.aug.chosen.items():
+            revisions |= METHODS[name].revisions() or {name: method.revision}
+        return revisions
+
+    def revisions(self) -> dict[str, int | str]:
+        """Of all the code that a run or any of its stages goes through."""
+        revisions = self.shared_revisions() | self.method_revisions()
+        for method in self.aug.chosen.values():
+            revisions |= method.stage_revisions
         if earlier := self.pretraining_config():
             revisions |= earlier.revisions()
-        return {"training": TRAINING_REVISION, **revisions}
+        return revisions
+
+    def stored(self) -> dict[str, Any]:
+        """For config.yaml: without unused plugins' settings, so that it opens without them."""
+        outside = [each for each in (*METHODS.values(), *TASKS.values()) if not each.is_builtin]
+        keys = {f"{each.group}.{each.name}" for each in outside}
+        keys |= {section for each in outside for section in each.target.sections}
+        keys |= {
+            f"dataset.{key}" for each in outside for key in getattr(each.target, "dataset_keys", ())
+        }
+        stored = _without(asdict(self), list(keys & self.inactive_keys().keys()))
+        if self.pretraining.resolved is not None:
+            stored["pretraining"]["resolved"] = self.pretraining.resolved.stored()
+        return stored
 
     def in_effect(self) -> dict[str, Any]:
         """The config without inactive settings, with the active methods as one name."""
@@ -184,6 +176,15 @@ class Config(Settings):
         if earlier := self.pretraining_config():
             shown["pretraining"] = _without(earlier.in_effect(), ["runtime", "run", "wandb"])
         return shown
+
+
+def rules_of(section: Settings) -> Iterator[tuple[str, Rule]]:
+    """Each key below the section, as it is typed, with its rule."""
+    for name, value, rule in section.entries():
+        if isinstance(value, Settings):
+            yield from rules_of(value)
+        elif rule is not None:
+            yield section.path(name), rule
 
 
 def _inactive_below(section: Settings) -> Iterator[tuple[str, str]]:

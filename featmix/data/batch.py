@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,27 +17,17 @@ from featmix.upload import send
 Crops = tuple[Tensor, Tensor | None]
 
 
-class Objects(NamedTuple):
-    """What a detector should find in one image."""
-
-    boxes: Tensor  # (K, 4) left, top, right, bottom, in the input's pixels
-    classes: Tensor  # (K,) int64
-    difficult: Tensor  # (K,) bool
-    size: tuple[int, int]  # the image's height and width, without the batch's padding
-
-
 class Batch(NamedTuple):
     """All on the device."""
 
-    images: Tensor  # (B, 3, H, W) float32, normalised, channels-last; or points (B, N, 3)
+    images: Tensor  # (B, 3, H, W) float32, normalised, channels-last; or any other input (B, ...)
     labels: Tensor  # (B,) int64
     indices: Tensor  # (B,) int64
     masks: Tensor | None = None  # (B, S, S) uint8
-    objects: list[Objects] | None = None
 
 
 class BatchSource(Protocol):
-    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Batch]:
+    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Any]:
         """The caller may abandon the iterator. A new call ends the one before."""
 
     def close(self) -> None:

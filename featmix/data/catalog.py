@@ -6,30 +6,26 @@ from featmix import console
 from featmix.data import subsets
 from featmix.data.dataset import Dataset
 from featmix.data.download import download_dataset
-from featmix.tasks.classification.readers import cifar
 from featmix.data.locate import DatasetAbsent
 from featmix.data.reading import read_dataset
 from featmix.data.samples import SampleSet
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 
-# Small enough to fetch without being asked.
-FETCHED_WHEN_ABSENT = ("cifar10", "cifar100")
-
 
 def open_dataset(settings: DatasetSettings) -> Dataset:
     try:
         dataset = read_dataset(settings)
-    except DatasetAbsent:
-        if settings.name not in FETCHED_WHEN_ABSENT:
+    except DatasetAbsent as absent:
+        if not (absent.source and absent.source.is_automatic):
             raise
         download_dataset(settings)
         dataset = read_dataset(settings)
     for fault in dataset.faults:
         raise fault
 
-    train, test = _ready(dataset.train), _ready(dataset.test)
-    val = None if dataset.val is None else _ready(dataset.val)
+    train, test = dataset.train.prepared(), dataset.test.prepared()
+    val = None if dataset.val is None else dataset.val.prepared()
     train = _balanced(train, settings.train_size, "train_size")
     test = _balanced(test, settings.test_size, "test_size")
     if settings.val_fraction:
@@ -47,11 +43,6 @@ def open_dataset(settings: DatasetSettings) -> Dataset:
     for note in dataset.notes:
         console.warn(note)
     return replace(dataset, train=train, test=test, val=val)
-
-
-def _ready(samples: SampleSet) -> SampleSet:
-    samples.require_files()
-    return samples.in_memory() if isinstance(samples, cifar.CifarFiles) else samples
 
 
 def _balanced(samples: SampleSet, size: int | None, key: str) -> SampleSet:

@@ -19,7 +19,7 @@ from featmix.errors import FeatmixError
 class CheckReport:
     dataset: Dataset | None  # None when not even its layout could be read
     problems: list[str] = field(default_factory=list)
-    pool_images: int | None = None
+    further_images: dict[str, int] = field(default_factory=dict)  # by their folder's title
 
     @property
     def ok(self) -> bool:
@@ -40,8 +40,7 @@ class CheckReport:
             lines.append(f"{noun}: {dataset.counts()[place]:,}{official}")
         if dataset.val is not None:
             lines.append(f"Validation images: {len(dataset.val):,}")
-        if self.pool_images is not None:
-            lines.append(f"Pool images: {self.pool_images:,}")
+        lines += [f"{title} images: {count:,}" for title, count in self.further_images.items()]
         if dataset.shortfalls:
             lines.append("Results on this copy are not comparable with published ones.")
         lines += dataset.notes
@@ -50,7 +49,7 @@ class CheckReport:
         return [*lines, *self.problems, f"Missing or unreadable files: {len(self.problems):,}"]
 
 
-def check_dataset(settings: DatasetSettings, pool: str | None = None) -> CheckReport:
+def check_dataset(settings: DatasetSettings, folders: dict[str, str] | None = None) -> CheckReport:
     """Checks the whole copy, whatever subset the settings ask for. Never downloads."""
     settings.check()
     try:
@@ -61,10 +60,10 @@ def check_dataset(settings: DatasetSettings, pool: str | None = None) -> CheckRe
     report = CheckReport(dataset)
     # Images in memory were checked as they were read.
     on_disk = [images for images in dataset.splits().values() if images.on_disk]
-    if pool is not None:
+    for title, folder in (folders or {}).items():
         with index.rebuilding():
-            on_disk.append(list_images(pool, unchecked=True))
-        report.pool_images = len(on_disk[-1])
+            on_disk.append(list_images(folder, unchecked=True))
+        report.further_images[title] = len(on_disk[-1])
     report.problems = [fault.summary for fault in dataset.faults] + unreadable_files(on_disk)
     return report
 

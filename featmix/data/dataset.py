@@ -37,7 +37,7 @@ class Dataset(Generic[Samples]):
     train: Samples
     test: Samples
     val: Samples | None = None
-    layout: str
+    layout: str = ""
     folder: Path | None = None
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD

@@ -6,16 +6,11 @@ import shutil
 import tarfile
 import urllib.request
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from featmix import console
-from featmix.tasks.classification.readers import cars
-from featmix.tasks.classification.readers import imagenet
-from featmix.tasks.shapes import modelnet
-from featmix.tasks.detection import voc
-from featmix.data.locate import DatasetAbsent, root_of
+from featmix.data.locate import DatasetAbsent, Source, root_of
 from featmix.data.reading import read_dataset
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
@@ -24,62 +19,13 @@ TIMEOUT_SECONDS = 30
 CHUNK_BYTES = 1 << 20
 
 
-class Source(NamedTuple):
-    url: str
-    md5: tuple[str, ...]  # any of these
-    folder: str  # the archive's top folder
-
-    @property
-    def archive(self) -> str:
-        return self.url.rpartition("/")[2]
-
-
-SOURCES = {
-    "cifar10": Source(
-        "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz",
-        ("c58f30108f718f92721af3b95e74349a",),
-        "cifar-10-batches-py",
-    ),
-    "cifar100": Source(
-        "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
-        ("eb9058c3a382ffc7106e4002c42a8d85",),
-        "cifar-100-python",
-    ),
-    "cub": Source(
-        "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
-        ("97eceeb196236b17998738112f37df78",),
-        "CUB_200_2011",
-    ),
-    "aircraft": Source(
-        "https://www.robots.ox.ac.uk/~vgg/data/fgvc-aircraft/archives/fgvc-aircraft-2013b.tar.gz",
-        ("d4acdd33327262359767eeaa97a4f732", "32eca553f897e747706144f3bb444df0"),
-        "fgvc-aircraft-2013b",
-    ),
-}
-BY_HAND = {
-    "imagenet": imagenet.HOW_TO_GET,
-    "cars": cars.HOW_TO_GET,
-    "modelnet10": modelnet.HOW_TO_GET,
-    "modelnet40": modelnet.HOW_TO_GET,
-    "voc": voc.HOW_TO_GET,
-    "folder": "It reads your own train/CLASS/ and test/CLASS/ folders.",
-}
-
-
 def download_dataset(settings: DatasetSettings) -> None:
-    """Does nothing where a copy exists. A faulty copy is an error, and is left as it is."""
-    if settings.name == "digits":
-        console.say("The digits come with scikit-learn; there is nothing to download.")
+    """Does nothing where a copy exists. A damaged copy is an error, and is left as it is."""
+    if (absent := _why_absent(settings)) is None:
         return
+    if (source := absent.source) is None:
+        raise FeatmixError(f"dataset={settings.name} cannot be downloaded. {absent}")
     root = root_of(settings)
-    if settings.name in BY_HAND:
-        raise FeatmixError(
-            f"dataset={settings.name} cannot be downloaded. {BY_HAND[settings.name]} "
-            f"dataset.root is now {root}."
-        )
-    if _is_present(settings):
-        return
-    source = SOURCES[settings.name]
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(root / f".{source.archive}.lock")
@@ -89,7 +35,7 @@ def download_dataset(settings: DatasetSettings) -> None:
             console.say(f"Waiting for another job that is fetching {settings.name}.")
             lock.acquire()
         try:
-            if not _is_present(settings):
+            if _why_absent(settings):
                 _install(source, root)
         finally:
             lock.release()
@@ -100,15 +46,16 @@ def download_dataset(settings: DatasetSettings) -> None:
         ) from error
 
 
-def _is_present(settings: DatasetSettings) -> bool:
+def _why_absent(settings: DatasetSettings) -> DatasetAbsent | None:
     try:
         dataset = read_dataset(settings)
-    except DatasetAbsent:
-        return False
+    except DatasetAbsent as absent:
+        return absent
     for images in dataset.splits().values():
         images.require_files()
-    console.say(" ".join([f"{settings.name} is already in {dataset.folder}.", *dataset.shortfalls]))
-    return True
+    found = f"is already in {dataset.folder}" if dataset.folder else "needs no download"
+    console.say(" ".join([f"{settings.name} {found}.", *dataset.shortfalls]))
+    return None
 
 
 def _install(source: Source, root: Path) -> None:

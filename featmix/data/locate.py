@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from featmix.data.listing import COMPANION_SUFFIXES, is_junk
 from featmix.data.settings import DatasetSettings
@@ -12,8 +13,21 @@ from featmix.errors import FeatmixError
 MAX_DEPTH = 5
 
 
+class Source(NamedTuple):
+    url: str
+    md5: tuple[str, ...]  # any of these
+    folder: str  # the archive's top folder
+    is_automatic: bool = False  # small enough to fetch without being asked
+
+    @property
+    def archive(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
 class DatasetAbsent(FeatmixError):
-    """No trace of the dataset, as opposed to a faulty copy."""
+    """No trace of the dataset, as opposed to a damaged copy."""
+
+    source: Source | None = None
 
 
 def root_of(settings: DatasetSettings) -> Path:
@@ -48,7 +62,7 @@ def candidates(root: Path, names: Sequence[str], depth: int = MAX_DEPTH) -> Iter
 
 
 def find_folder(
-    settings: DatasetSettings, names: Sequence[str], signs: Sequence[str], remedy: str
+    settings: DatasetSettings, names: Sequence[str], signs: Sequence[str], remedy: str | Source
 ) -> Path:
     """The first candidate that holds any of the entries `signs`."""
     root = root_of(settings)
@@ -58,13 +72,19 @@ def find_folder(
     raise absent(settings, signs[0], remedy)
 
 
-def absent(settings: DatasetSettings, sought: str, remedy: str) -> DatasetAbsent:
-    root = root_of(settings)
+def absent(settings: DatasetSettings, sought: str, remedy: str | Source) -> DatasetAbsent:
+    """`remedy` says how to get the dataset, or is its archive."""
+    root, source = root_of(settings), remedy if isinstance(remedy, Source) else None
     finding = f"no {sought} in {root}" if root.exists() else f"{root} does not exist"
-    return DatasetAbsent(
+    if source:
+        download = f"featmix data download dataset={settings.name}"
+        remedy = f"Or: {download}. For class folders, use dataset=folder."
+    error = DatasetAbsent(
         f"Cannot find {settings.name}: {finding}. Set dataset.root (or $FEATMIX_DATA) to the "
         f"dataset's folder or its parent. {remedy}"
     )
+    error.source = source
+    return error
 
 
 def image_folder(folder: Path, *names: str) -> Path | None:

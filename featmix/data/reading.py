@@ -1,49 +1,34 @@
 """A dataset's copy on disk, read by its reader and compared with the official set."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from featmix.data.dataset import Dataset
-from featmix.tasks.classification.readers import aircraft
-from featmix.tasks.classification.readers import cars
-from featmix.tasks.classification.readers import cifar
-from featmix.tasks.classification.readers import cub
-from featmix.tasks.classification.readers import digits
-from featmix.tasks.classification.readers import folder
-from featmix.tasks.classification.readers import imagenet
-from featmix.tasks.shapes import modelnet
-from featmix.tasks.detection import voc
+from featmix.data.samples import SampleSet
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
-
-READERS: dict[str, Callable[[DatasetSettings], Dataset]] = {
-    "digits": digits.read,
-    "cifar10": cifar.read,
-    "cifar100": cifar.read,
-    "imagenet": imagenet.read,
-    "cub": cub.read,
-    "aircraft": aircraft.read,
-    "cars": cars.read,
-    "folder": folder.read,
-    "modelnet10": modelnet.read,
-    "modelnet40": modelnet.read,
-    "voc": voc.read,
-}
+from featmix.registry import DATASETS
 
 
 def read_dataset(settings: DatasetSettings) -> Dataset:
     """The whole copy as its lists and folders describe it. Its image files may yet be faulty."""
     settings.check()
     try:
-        dataset = READERS[settings.name](settings)
+        options = {} if "options" in settings.inactive() else settings.options
+        dataset = DATASETS[settings.name].load()(settings, **options)
+        if not DATASETS[settings.name].is_builtin:
+            dataset = _checked(dataset, settings.name)
     except OSError as error:
         where = error.filename or settings.root
         raise FeatmixError(f"Cannot read {where}: {error.strerror}.") from error
     plural = f"{dataset.train.noun}s"
     for split, samples in dataset.splits().items():
         if not len(samples):
-            empty = FeatmixError(f"{dataset.folder} has no {split} {plural}. Restore that split.")
+            empty = FeatmixError(
+                f"{dataset.folder or dataset.name} has no {split} {plural}. Restore that split."
+            )
             raise next(iter(dataset.faults), empty)
     if dataset.official:
         nouns = (f"training {plural}", f"test {plural}", "classes")
@@ -55,9 +40,27 @@ def read_dataset(settings: DatasetSettings) -> Dataset:
     unlearnable = dataset.test.labels[
         ~np.isin(dataset.test.labels, dataset.train.present_classes())
     ]
-    if len(unlearnable):
+    if len(unlearnable) and dataset.classes:
         dataset.notes.append(
             f"{len(unlearnable):,} of the {len(dataset.test):,} test {plural} belong to classes "
             f"without training {plural}, such as {dataset.classes[unlearnable[0]]}."
         )
     return dataset
+
+
+def _checked(dataset: Any, name: str) -> Dataset:
+    """A plugin's dataset, with torch's kind of split turned into featmix's."""
+    if not isinstance(dataset, Dataset):
+        raise FeatmixError(f"dataset={name} must return a featmix.Dataset, not {dataset!r:.80}.")
+    splits = dataset.splits()
+    for split, samples in splits.items():
+        if not isinstance(samples, SampleSet):
+            from featmix.data.torch_images import TorchImages  # imports torch
+
+            splits[split] = samples = TorchImages.of(samples, f"dataset={name}'s {split} split")
+        if (count := len(dataset.classes)) and not np.isin(samples.labels, range(count)).all():
+            raise FeatmixError(
+                f"dataset={name} has {count} classes, so labels 0 to {count - 1}, but its {split} "
+                f"labels run from {samples.labels.min()} to {samples.labels.max()}."
+            )
+    return replace(dataset, classes=list(map(str, dataset.classes)), **splits)

@@ -1,4 +1,4 @@
-"""What readers hand to loaders: one split's samples, whether images or shapes."""
+"""What readers hand to loaders: one split's samples, of any kind."""
 
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
@@ -54,3 +54,8 @@ class SampleSet(ABC):
 
     def require_files(self) -> None:  # noqa: B027 - optional
         """Refuse missing and empty files now, and not in the middle of an epoch."""
+
+    def prepared(self) -> "SampleSet":
+        """In the form that a run trains on."""
+        self.require_files()
+        return self

@@ -1,35 +1,29 @@
 """The `dataset` section of the config. Imports no torch."""
 
-import re
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from featmix.errors import FeatmixError
+from featmix.registry import DATASETS, TASKS
 from featmix.settings import Settings, setting
 
-# A dataset's kind decides the task: to classify images or shapes, or to find boxes.
-KINDS = {
-    **dict.fromkeys(("digits", "cifar10", "cifar100", "imagenet"), "images"),
-    **dict.fromkeys(("cub", "aircraft", "cars", "folder"), "images"),
-    **dict.fromkeys(("modelnet10", "modelnet40"), "shapes"),
-    "voc": "boxes",
-}
-DATASETS = tuple(KINDS)
-# The keys that only some kinds read.
-_PIXEL_KEYS = ("image_size", "flip", "mean", "std")
-_CROP_KEYS = ("crop", "padding", "crop_fraction", "squash", "color_jitter", "lighting")
-KEYS_OF_KIND = {
-    "images": (*_PIXEL_KEYS, *_CROP_KEYS),
-    "shapes": ("points",),
-    "boxes": (*_PIXEL_KEYS, "smallest_scale", "train_split", "test_split"),
-}
+Reader = TypeVar("Reader")
+# For a task's `dataset_keys`.
+PIXEL_KEYS = ("image_size", "flip", "mean", "std")
+CROP_KEYS = ("crop", "padding", "crop_fraction", "squash", "color_jitter", "lighting")
 
 
-@dataclass(kw_only=True)
+def register_dataset(name: str, task: str = "classification") -> Callable[[Reader], Reader]:
+    """Decorator for `(settings, **options) -> Dataset`: makes it the option `dataset=NAME`."""
+    if not isinstance(name, str):
+        raise FeatmixError('Give the dataset a name, as in @register_dataset("my_data").')
+    return lambda reader: DATASETS.add(name, reader, task)
+
+
 class DatasetSettings(Settings):
-    key: ClassVar[str] = "dataset"
+    key = "dataset"
 
-    name: str = setting("digits", "Set by `dataset=`.", choices=DATASETS)
+    name: str = setting("digits", "Set by `dataset=`.")
     root: str = setting(
         "data",
         "The dataset's folder or its parent; may be read-only. `$FEATMIX_DATA` sets the default.",
@@ -82,48 +76,38 @@ class DatasetSettings(Settings):
         maximum=1,
     )
     std: list[float] | None = setting(None, "Channel deviations, likewise.", above=0, maximum=1)
-    points: int = setting(1024, "Points taken from a shape's surface.", minimum=16, maximum=16384)
-    smallest_scale: float = setting(
-        0.6,
-        "For detection, a training image's short side is drawn from this share of `image_size` "
-        "to all of it.",
-        above=0,
-        maximum=1,
+    options: dict[str, Any] = setting(
+        {}, "Arguments of a plugin's dataset, as in `+dataset.options.fold=1`.", neutral={}
     )
-    train_split: str | None = setting(
-        None, "VOC's lists to train on. Default: `2007/trainval+2012/trainval`."
-    )
-    test_split: str | None = setting(None, "VOC's lists to test on. Default: `2007/test`.")
 
     @property
-    def kind(self) -> str:
-        return KINDS.get(self.name, "images")  # an unknown name is refused by `check`
+    def task(self) -> str:
+        """The one that it is registered for."""
+        return str(DATASETS.require(self.name).task)
 
     def inactive(self) -> dict[str, str]:
-        inactive = {}
+        inactive, own = {}, TASKS.require(self.task).target
         if self.name == "digits":
             inactive["root"] = "the digits come with scikit-learn; choose another dataset="
         if self.name != "aircraft":
             inactive["cut_banner"] = "only dataset=aircraft has a banner"
+        if not DATASETS[self.name].options():
+            inactive["options"] = f"dataset={self.name} takes no options"
         if self.crop == "pad":
             for name in ("crop_fraction", "squash"):
                 inactive[name] = "dataset.crop=pad uses the whole image"
         else:
             inactive["padding"] = "it needs dataset.crop=pad"
-        for kind, keys in KEYS_OF_KIND.items():
-            for key in set(keys) - set(KEYS_OF_KIND[self.kind]):
-                inactive[key] = f"it is for {kind}, and dataset={self.name} holds {self.kind}"
+        for other in (entry.target for entry in TASKS.values()):
+            for key in set(other.dataset_keys) - set(own.dataset_keys):
+                holds = f"dataset={self.name} holds {own.samples}"
+                inactive.setdefault(key, f"it is for {other.samples}, and {holds}")
         return inactive
 
     def check(self) -> None:
         super().check()
+        if "options" not in self.inactive():
+            DATASETS[self.name].check_options(self.options)
         for name, values in (("mean", self.mean), ("std", self.std)):
             if values is not None and len(values) != 3:
                 raise FeatmixError(f"dataset.{name} needs three values, as in [0.5,0.5,0.5].")
-        for name, split in (("train_split", self.train_split), ("test_split", self.test_split)):
-            parts = [] if split is None else split.split("+")
-            if not all(re.fullmatch(r"(2007|2012)/[\w-]+", part) for part in parts):
-                raise FeatmixError(
-                    f"dataset.{name}={split} must name lists of 2007 or 2012, as in 2012/val or "
-                    "2007/trainval+2012/trainval."
-                )

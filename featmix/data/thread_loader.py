@@ -5,13 +5,12 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from featmix.data.batch import Batch, Objects
 from featmix.data.samples import SampleSet
 from featmix.upload import send
 
@@ -23,7 +22,7 @@ Sample = TypeVar("Sample")
 class ThreadLoader(ABC, Generic[Sample]):
     def __init__(self, samples: SampleSet, device: torch.device, workers: int) -> None:
         self.device = device
-        self._labels, self._threads = samples.labels, max(1, workers)
+        self.labels, self._threads = samples.labels, max(1, workers)
         self._pool: ThreadPoolExecutor | None = None
 
     @abstractmethod
@@ -31,19 +30,18 @@ class ThreadLoader(ABC, Generic[Sample]):
         """Depends on its arguments and the seed alone, so that a resumed run gets the same."""
 
     @abstractmethod
-    def collate(self, samples: list[Sample]) -> tuple[Tensor, list[Objects] | None]:
-        """The network's input and the samples' objects, on the device."""
+    def collate(self, samples: list[Sample], indices: np.ndarray) -> Any:
+        """The batch, on the device."""
 
-    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Batch]:
+    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Any]:
         self.close()
         pool = self._pool = ThreadPoolExecutor(self._threads)
         ordered = ([pool.submit(self.make, int(i), epoch) for i in each] for each in index_batches)
         ahead: deque[list[Future[Sample]]] = deque(islice(ordered, BATCHES_AHEAD))
         for indices in index_batches:
-            inputs, objects = self.collate([sample.result() for sample in ahead.popleft()])
+            samples = [sample.result() for sample in ahead.popleft()]
             ahead.extend(islice(ordered, 1))
-            labels = self.upload(self._labels[indices])
-            yield Batch(inputs, labels, self.upload(indices.astype(np.int64)), objects=objects)
+            yield self.collate(samples, indices.astype(np.int64))
 
     def close(self) -> None:
         if self._pool is not None:

@@ -12,14 +12,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from featmix.launch.launched import is_other_rank, requeue_if_asked, under_torchrun
-from featmix.launch.local_jobs import take_own_gpus
-from featmix.launch.ranks import on_ranks
-from featmix.launch.work import Notes
 from featmix.config.compose import to_config
 from featmix.config.schema import Config
 from featmix.console import complain, say
 from featmix.errors import DeviceLost, FeatmixError
+from featmix.launch.launched import is_other_rank, requeue_if_asked, under_torchrun
+from featmix.launch.local_jobs import take_own_gpus
+from featmix.launch.ranks import on_ranks
+from featmix.launch.work import Notes
+from featmix.plugins import load_plugins
 from featmix.ranks import Ranks
 from featmix.runs.sweep import Outcome
 
@@ -46,6 +47,7 @@ def run_job(cfg: DictConfig) -> float:
         return math.inf
     write_outcome()
     try:
+        load_plugins()  # a launcher's worker starts here
         config = to_config(cfg)
         config.wandb.group = config.wandb.group or f"sweep-{sweep.name}"
         if hydra.runtime.choices["hydra/launcher"] == "local":

@@ -3,10 +3,10 @@
 import os
 from contextlib import suppress
 
-from featmix.launch.launched import given_place
-from featmix.launch.work import Notes, Work
 from featmix.config.schema import Config
 from featmix.files import cache_folder
+from featmix.launch.launched import given_place
+from featmix.launch.work import Notes, Work
 from featmix.ranks import ALONE
 
 

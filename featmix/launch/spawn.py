@@ -15,11 +15,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from featmix.launch.work import Notes, Work
+from featmix import plugins
 from featmix.config.compose import to_config
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError
 from featmix.files import write_text
+from featmix.launch.work import Notes, Work
 from featmix.runs.stop import SIGNALS, Stopped
 from featmix.training.process_group import Place, join
 from featmix.training.runtime import usable_cores
@@ -47,7 +48,12 @@ def _start(folder: Path, rank: int, count: int) -> subprocess.Popen[bytes]:
         defaults["GLOO_SOCKET_IFNAME"] = "lo"
     return subprocess.Popen(
         [sys.executable, "-P", "-m", __name__, str(folder), str(rank)],
-        env={**defaults, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+        env={
+            **defaults,
+            **os.environ,
+            **plugins.snapshot(folder),
+            "PYTHONPATH": os.pathsep.join(sys.path),
+        },
         stdin=subprocess.PIPE,  # closes if this process dies
         start_new_session=True,  # so that Ctrl-C reaches a rank once, from here
     )
@@ -105,6 +111,7 @@ def _raise_first_cause(
 
 def _be_rank(folder: Path, rank: int) -> int:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    plugins.load_plugins()
     request = json.loads((folder / "request.json").read_bytes())
     config, report = to_config(request["config"]), {"notes": request["notes"]}
     count, code = config.runtime.device_count, 1

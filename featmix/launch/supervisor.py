@@ -1,5 +1,6 @@
 """Checks a whole command before its first job, and sums up a sweep after its last."""
 
+import os
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -7,13 +8,14 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
-from featmix.launch.launched import is_other_rank
-from featmix.launch.local_jobs import refuse_inactive_setting
+from featmix import plugins
 from featmix.config.compose import compose_job, job_config, refuse_chdir
 from featmix.config.messages import plain_config_errors
 from featmix.config.overrides import expand_sweep, refuse_unused
 from featmix.console import say
 from featmix.errors import FeatmixError
+from featmix.launch.launched import is_other_rank
+from featmix.launch.local_jobs import refuse_inactive_setting
 from featmix.runs.sweep import SUCCESSES, read_outcomes, summary
 
 BASIC = "hydra._internal.core_plugins.basic_"
@@ -60,6 +62,8 @@ class Supervisor(Callback):
     def open_sweep(cls, folder: Path, jobs: list[list[str]]) -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            # Jobs may start days later, and must run the plugins as they are now.
+            os.environ.update(plugins.snapshot(folder))
         except OSError as error:
             raise FeatmixError(
                 f"Cannot write to {folder} ({error.strerror}). Choose another run.root."

@@ -8,12 +8,12 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 
+from featmix.config.messages import plain_config_errors
+from featmix.errors import FeatmixError
 from featmix.launch.job import run_job
 from featmix.launch.launched import under_torchrun
 from featmix.launch.local_jobs import refuse_inactive_setting
 from featmix.launch.supervisor import Supervisor
-from featmix.config.messages import plain_config_errors
-from featmix.errors import FeatmixError
 from featmix.runs.sweep import Outcome, read_outcomes
 
 LOCAL_LAUNCHERS = ("BasicLauncher", "JoblibLauncher")

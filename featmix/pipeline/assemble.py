@@ -1,52 +1,67 @@
-"""Puts a model on the device, with its augmentations, frozen part and optimiser."""
+"""From a task to its network on the device, its optimiser, and all that the loop needs."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import replace
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
-from featmix import rng
 from featmix.augment.layers import describe_layers, layer_names
-from featmix.augment.method import Augmentation, from_settings
+from featmix.augment.method import Augmentation
 from featmix.augment.stack import Augmented
 from featmix.backbones.freeze import freeze_through
-from featmix.pipeline.jobs import RunContext
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError, did_you_mean
+from featmix.registry import METHODS
+from featmix.training.evaluation import held_out_splits
+from featmix.training.loop import Training
 from featmix.training.optimizer import make_optimizer
-from featmix.training.settings import OptimSettings
-from featmix.training.trainer import Trainer
+from featmix.training.schedule import Schedule
 from featmix.training.task import Task
+from featmix.training.trainer import Trainer
 
 
 def augmentations(config: Config) -> list[Augmentation]:
-    return [from_settings(name, settings) for name, settings in config.aug.methods.items()]
+    return [METHODS[name].create(settings) for name, settings in config.aug.methods.items()]
 
 
-def make_net(context: RunContext, model: nn.Module, methods: Iterable[Augmentation]) -> Augmented:
-    seed = context.config.seed
-    torch.default_generator.manual_seed(rng.seed_for(seed, "augmentation weights"))
-    net = Augmented(model, methods, num_classes=len(context.dataset.classes), seed=seed)
+def make_net(task: Task, methods: Iterable[Augmentation]) -> Augmented:
+    context = task.context
+    context.seed_weights("task weights")
+    model, classes = task.build_model(), max(1, len(context.dataset.classes))
+    context.seed_weights("augmentation weights")
+    net = Augmented(
+        model, methods, num_classes=classes, seed=context.config.seed, passes=task.passes
+    )
     net.to(context.runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    net.check(context.blank_inputs())
+    net.check(task.example_batch())
     return net
 
 
-def make_learner(
-    context: RunContext, net: Augmented, task: Task, optim: OptimSettings, new: Collection[str]
-) -> Trainer:
-    """`new` names the model's parameters that the starting weights lack."""
-    frozen = [*_freeze(context, net.model), *context.freeze(net.model)]
-    new_parameters = [parameter for name, parameter in net.model.named_parameters() if name in new]
-    if context.start.fingerprint is None:
-        optim = replace(optim, new_lr=None)
-    optimizer = make_optimizer(net, optim, [*new_parameters, *net.weights.parameters()])
+def make_trainer(task: Task, methods: Iterable[Augmentation]) -> Trainer:
+    context, net = task.context, make_net(task, methods)
+    frozen = [*_freeze(task, net.model), *task.freeze(net.model)]
+    of_methods = {"params": net.weights.parameters(), "lr": context.new_lr}
+    optimizer = make_optimizer(
+        net, context.config.optim, [*task.param_groups(net.model), of_methods]
+    )
     return Trainer(net, task, optimizer, context.runtime, context.config.seed, frozen)
 
 
-def _freeze(context: RunContext, model: nn.Module) -> list[nn.Module]:
-    layer = context.config.backbone.freeze
+def make_training(trainer: Trainer, cycles: int = 1, **keys: Any) -> Training:
+    """`keys` are the settings that the loop's messages should name."""
+    task, config = trainer.task, trainer.task.context.config
+    samples = task.train_samples()
+    batches, weights = partial(task.batch_indices, samples), task.sample_weights(samples)
+    schedule = Schedule(config.train, config.optim, batches, weights, cycles)
+    return Training(
+        trainer, schedule, task.build_loader(samples, "train"), held_out_splits(task), **keys
+    )
+
+
+def _freeze(task: Task, model: nn.Module) -> list[nn.Module]:
+    layer = task.context.config.backbone.freeze
     if layer is None:
         return []
     paths = layer_names(model)
@@ -55,4 +70,4 @@ def _freeze(context: RunContext, model: nn.Module) -> list[nn.Module]:
             f"backbone.freeze={layer} is not a layer of this model.{did_you_mean(layer, paths)}\n"
             f"{describe_layers(model)}"
         )
-    return freeze_through(model, model.get_submodule(paths[layer]), context.blank_inputs())
+    return freeze_through(model, model.get_submodule(paths[layer]), task.example_batch())

@@ -1,33 +1,37 @@
 """Config in, run out."""
 
 from dataclasses import replace
-from pkgutil import resolve_name
 
-from featmix.pipeline.pretrained import PretrainedRun
-from featmix.pipeline.run import Run
 from featmix.config.schema import Config
+from featmix.data.catalog import open_dataset
+from featmix.pipeline.pretrained import PretrainedRun
+from featmix.pipeline.run import Run, seeded_start
 from featmix.ranks import ALONE, Ranks
-
-# By the dataset's kind. Named, since each imports seconds' worth that the others do without.
-MATERIALS = {
-    "images": "featmix.pipeline.jobs:RunContext",
-    "shapes": "featmix.tasks.shapes.task:ShapeMaterials",
-    "boxes": "featmix.build.detection:DetectionMaterials",
-}
+from featmix.training.context import RunContext
+from featmix.training.runtime import resolve_runtime
 
 
 def prepare_run(config: Config, ranks: Ranks = ALONE) -> Run:
     """Opens the data and builds the network, so that their errors come before any training."""
     if pretraining := config.pretraining_config():
         config = replace(config, backbone=replace(config.backbone, pretrained=False))
-    context = resolve_name(MATERIALS[config.dataset.kind]).gather(config, ranks)
-    run = Run(context)
+    run = Run(_open(config, ranks))
     if pretraining:
-        run = PretrainedRun.after(prepare_run(pretraining, ranks), context)
-    elif "attribute_mix" in config.aug.chosen:
-        from featmix.methods.attribute_mix.runs import AttributeRun, StudentRun  # imports matplotlib
-
-        with_pool = "attribute_mix_plus" in config.aug.chosen
-        run = StudentRun(context) if with_pool else AttributeRun(context)
+        run = PretrainedRun.after(prepare_run(pretraining, ranks), run.context)
+    # A method that extends another comes last.
+    for method in sorted(config.aug.chosen.values(), key=lambda each: bool(each.extends)):
+        run = method.wrap_run(run)
     run.blank_trainer()
     return run
+
+
+def _open(config: Config, ranks: Ranks) -> RunContext:
+    runtime = resolve_runtime(config.runtime, ranks)
+    if not config.task_settings.static_shapes:
+        cuda_graph = runtime.cuda_graph and "auto"  # of single modules, at most
+        runtime = replace(runtime, compile=False, cuda_graph=cuda_graph, fixed_shapes=False)
+    dataset = open_dataset(config.dataset)
+    start = seeded_start(config, dataset)
+    mean = config.dataset.mean or start.mean or dataset.mean
+    std = config.dataset.std or start.std or dataset.std
+    return RunContext(config, runtime, dataset, start, mean, std)

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from featmix.backbones.weights import load_backbone
-from featmix.pipeline.jobs import RunContext, seeded_start
-from featmix.pipeline.run import Run
 from featmix.console import warn
 from featmix.errors import FeatmixError
+from featmix.pipeline.run import Run, seeded_start
 from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
+from featmix.training.context import RunContext
 from featmix.training.trainer import Trainer
 
 STAGE = "pretraining"
@@ -27,7 +27,7 @@ class PretrainedRun(Run):
 
     @classmethod
     def after(cls, pretraining: Run, context: RunContext) -> "PretrainedRun":
-        """`context` have no starting weights yet. The stage's hash stands for them."""
+        """`context` has no starting weights yet. The stage's hash stands for them."""
         earlier, dataset = pretraining.context, context.config.dataset
         # A ViT for another input size would otherwise be refused only after its training.
         load_backbone(context.backbone(), earlier.start.model.state_dict(), "the pre-training")
@@ -65,11 +65,11 @@ class PretrainedRun(Run):
         start = seeded_start(replace(context.config, backbone=backbone), context.dataset)
         return Run(replace(context, start=start)).trainer()
 
-    def prepare_pictures(self, command: str) -> None:
-        """A picture is not worth days of pre-training."""
+    def prepare_plots(self, command: str) -> None:
+        """A plot is not worth days of pre-training."""
 
-    def draw_samples(self, path: Path) -> None:
-        Run(self.context).draw_samples(path)
+    def plot_samples(self, path: Path) -> None:
+        Run(self.context).plot_samples(path)
 
     def work(self, folder: RunFolder, tracker: Tracker) -> Result:
         own, earlier = (run.context.dataset.shortfalls for run in (self, self.pretraining))

@@ -4,23 +4,40 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
 from featmix import rng
-from featmix.pipeline.assemble import augmentations, make_learner, make_net
-from featmix.pipeline.jobs import RunContext
+from featmix.backbones.start import Started, start_backbone
+from featmix.config.schema import Config
 from featmix.console import warn
-from featmix.data.samples import SampleSet
+from featmix.data.dataset import Dataset
+from featmix.pipeline.assemble import augmentations, make_trainer, make_training
+from featmix.pipeline.jobs import batch_split, identity_of, make_job
+from featmix.registry import TASKS
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
+from featmix.training.context import RunContext
 from featmix.training.loop import Training, train
-from featmix.training.schedule import Schedule
+from featmix.training.settings import TrainSettings
+from featmix.training.task import Task
 from featmix.training.trainer import Trainer
 
-PICTURED_SAMPLES = 8
+PLOTTED_SAMPLES = 8
+
+
+def seeded_start(config: Config, dataset: Dataset) -> Started:
+    torch.default_generator.manual_seed(rng.seed_for(config.seed, "weights"))
+    return start_backbone(config.backbone, len(dataset.classes), config.dataset.image_size)
+
+
+class Workload(NamedTuple):
+    """What a job does, for an estimate of its time."""
+
+    train: TrainSettings | None  # None if it only evaluates
+    samples: int  # in an epoch; or in all, if it only evaluates
 
 
 @dataclass
@@ -36,76 +53,74 @@ class Run:
         """The run whose data and network a stage works with."""
         return self
 
+    def workload(self, stage: str) -> Workload:
+        """Of a stage, or else of the run itself."""
+        context = self.run_of(stage).context
+        return Workload(context.config.train, len(context.dataset.train))
+
     def with_seed(self, seed: int) -> "Run":
         """For its hash and folder, not to train: it keeps this seed's initial weights."""
-        config = replace(self.context.config, seed=seed)
-        return replace(self, context=replace(self.context, config=config))
+        return replace(self, context=self.context.with_config(seed=seed))
+
+    def blank_task(self) -> Task:
+        """As far as it can be set up without the stages."""
+        config = self.context.config
+        task: Task = TASKS[str(config.task.name)].create(config.task_settings)
+        task.setup(self.context)
+        return task
 
     def blank_trainer(self) -> Trainer:
-        """As far as it can be built without the stages. Raises what can be known beforehand."""
-        context, config = self.context, self.context.config
-        model, new_parameters = context.model()
-        net = make_net(context, model, augmentations(config))
-        return make_learner(context, net, context.task(), config.optim, new_parameters)
+        """Likewise. Raises what can be known beforehand."""
+        return make_trainer(self.blank_task(), augmentations(self.context.config))
 
     def trainer(self) -> Trainer:
         return self.blank_trainer()
 
-    def samples(self) -> tuple[SampleSet, np.ndarray | None]:
-        """The training images, and their masks."""
-        return self.context.dataset.train, None
-
     def training(self) -> Training:
-        context, config = self.context, self.context.config
-        images, masks = self.samples()
+        config = self.context.config
         if config.optim.warmup_epochs >= config.train.epochs:
             warn(f"optim.warmup_epochs={config.optim.warmup_epochs:g} takes up the whole run.")
-        return Training(
-            self.trainer(),
-            Schedule(config.train, config.optim, len(images), config.seed),
-            context.loader(images, "train", masks),
-            context.held_out(),
-            context.model_card(),
-        )
+        return make_training(self.trainer())
 
     def work(self, folder: RunFolder, tracker: Tracker) -> Result:
         training = self.training()
         result = train(training, folder, tracker, self.context.config.run)
         if self.context.runtime.ranks.is_main:
-            self.context.draw_results(folder.path, training.trainer)
+            training.trainer.task.plot_results(folder.path, training.trainer.net)
         # Results are copied off clusters without their stages, and tables must tell them apart.
         stages = {stage.hash: stage.identity for stage in self.stages.values()}
         return result | ({"stages": stages} if stages else {})
 
     def identity(self) -> dict[str, Any]:
         config = self.context.config
-        revisions = {name: method.revision for name, method in config.aug.chosen.items()}
-        return self.context.identity(config.recipe(), revisions) | {
-            "batch_split": self.context.batch_split("train", config.train),
+        return identity_of(self.blank_task(), config.recipe(), config.method_revisions()) | {
+            "batch_split": batch_split(self.context, "train", config.train),
             "stages": {name: stage.hash for name, stage in self.stages.items()},
         }
 
     def job(self) -> Job:
         config = self.context.config
         earlier = config.pretraining_config()
-        label = config.aug.label + (f"-after_{earlier.aug.label}" if earlier else "")
-        return self.context.job("train", label, self.identity(), self.work)
+        task = f"{config.task.name}-" if config.task.name != config.dataset.task else ""
+        label = task + config.aug.label + (f"-after_{earlier.aug.label}" if earlier else "")
+        return make_job(self.context, "train", label, self.identity(), self.work)
 
     def check_stage_inputs(self) -> None:
         """Slow checks of what a late stage reads, made before the first stage starts."""
 
-    def prepare_pictures(self, command: str) -> None:
-        """Finish the stages that `draw_inputs` and `draw_samples` need."""
+    def prepare_plots(self, command: str) -> None:
+        """Finish the stages that `plot_inputs` and `plot_samples` need."""
         self.check_stage_inputs()
         for stage in self.stages.values():
             stage.finish(command, wait=True)
 
-    def draw_inputs(self, folder: Path) -> None:
-        """Pictures of what the stages hand to this run."""
+    def plot_inputs(self, folder: Path) -> None:
+        """What the stages hand to this run."""
 
-    def draw_samples(self, path: Path) -> None:
-        context, (images, masks), trainer = self.context, self.samples(), self.trainer()
-        order = rng.generator(context.config.seed, "picture").permutation(len(images))
-        with closing(context.loader(images, "train", masks)) as loader:
-            (batch,) = loader.batches([order[:PICTURED_SAMPLES]], 0)
-        context.draw_batch(path, trainer, batch)
+    def plot_samples(self, path: Path) -> None:
+        trainer = self.trainer()
+        samples = trainer.task.train_samples()
+        order = rng.generator(self.context.config.seed, "picture").permutation(len(samples))
+        with closing(trainer.task.build_loader(samples, "train")) as loader:
+            (batch,) = loader.batches([order[:PLOTTED_SAMPLES]], 0)
+        trainer.task.plot_batch(path, trainer.net, batch)

@@ -6,24 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from featmix.backbones.weights import Weights, load_backbone
-from featmix.pipeline.run import Run
-from featmix.pipeline.prepare import prepare_run
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
 from featmix.console import complain, warn
 from featmix.errors import FeatmixError
+from featmix.pipeline.prepare import prepare_run
+from featmix.pipeline.run import Run
 from featmix.ranks import Ranks
 from featmix.runs.folder import RunFolder
 from featmix.training.checkpoint import read_checkpoint, restore_net
 from featmix.training.cuda_errors import explaining_out_of_memory
-from featmix.training.evaluation import evaluate
+from featmix.training.evaluation import evaluate, held_out_splits
 from featmix.training.trainer import Trainer
 
 
 def score_run(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, Any]:
     checkpoint = read_checkpoint(folder.checkpoint)
-    run = _prepare(config, checkpoint["mean"], checkpoint["std"], ranks)
-    _refuse_other_classes(checkpoint["classes"], run, folder.path)
+    run = _prepare(config, checkpoint.get("mean"), checkpoint.get("std"), ranks)
+    _refuse_other_classes(checkpoint.get("classes", []), run, folder.path)
     if not folder.finished:
         step = checkpoint["record"]["step"]
         warn(f"This run has not finished: these are its weights after step {step}.")
@@ -34,8 +34,6 @@ def score_run(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, Any]
 
 def score_weights(config: Config, weights: Weights, source: Path, ranks: Ranks) -> dict[str, Any]:
     """Of the config's methods, those stay that act at test time, such as ShakeDrop."""
-    if config.dataset.kind == "boxes":
-        raise FeatmixError(f"A detector is scored from its run folder, not from {source} alone.")
     active = {name: method.acts_in_eval for name, method in config.aug.methods.items()}
     aug = replace(config.aug, active=active)
     # Published scores are float32's, and bfloat16 would move them by a few images.
@@ -46,6 +44,11 @@ def score_weights(config: Config, weights: Weights, source: Path, ranks: Ranks) 
     for name in trainer.net.weights:
         raise FeatmixError(f"{source} has no weights for {name}. Leave it out of aug=.")
     model = trainer.net.model
+    if type(model) is not type(run.context.start.model):
+        raise FeatmixError(
+            f"The model of task={config.task.name} is scored from its run folder, not from "
+            f"{source} alone."
+        )
     loaded = load_backbone(model, weights.state_dict, str(source), keep_fitting_classifier=True)
     if not {name for name, _ in model.named_parameters()} <= set(loaded):
         raise FeatmixError(
@@ -80,11 +83,11 @@ def _prepare(
 def _score(run: Run, trainer: Trainer) -> dict[str, Any]:
     """Shaped like `last` in result.json."""
     scores = {}
-    splits = run.context.held_out()
+    splits = held_out_splits(trainer.task)
     complain(f"Scoring on {trainer.runtime}.")  # standard output is for the JSON
     size = splits["test"].batch_size
     remedy = "Set runtime.device=cpu."
-    if 1 < size == run.context.part_size():
+    if 1 < size == run.context.micro_batch_size:
         remedy = f"Set train.batch_size={size // 2}."
     with (
         trainer.runtime.configured(),

@@ -3,20 +3,13 @@
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 from matplotlib.figure import Figure
 
 from featmix.files import replacing
+from featmix.plotting.tiles import CAPTION_WIDTH, Tile
 
 TILE_INCHES, LINE_INCHES, TITLE_INCHES = 1.9, 0.15, 0.45
-CAPTION_WIDTH = 28
-
-
-class Tile(NamedTuple):
-    pixels: np.ndarray  # (H, W, 3) in [0, 1] or uint8; or a map (H, W), shown over its own range
-    caption: str = ""
 
 
 def save_sheet(path: Path, title: str, rows: Sequence[Sequence[Tile]]) -> None:

@@ -9,22 +9,22 @@ from featmix.config.compose import compose_job, stored_config
 from featmix.config.overrides import parse, refuse_unused
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError
-from featmix.runs.folder import RunFolder
 from featmix.reproduce.fill import (
     ACCUMULATION,
     EARLIER,
-    POOL,
     PRECISION,
     ROOT,
     WEIGHTS,
     Request,
+    method_inputs,
     setup_of,
 )
-from featmix.tables.results import Flat, as_typed, differing, settings_of
 from featmix.reproduce.spec import MOST_SEEDS, Spec
+from featmix.runs.folder import RunFolder
+from featmix.tables.results import Flat, as_typed, differing, settings_of
 
 # To type one of these does not make a table's runs reduced.
-PLUMBING = ("run.", "runtime.", "wandb.", "hydra.", "hydra/", ROOT, POOL, ACCUMULATION)
+PLUMBING = ("run.", "runtime.", "wandb.", "hydra.", "hydra/", ROOT, ACCUMULATION)
 # What the name of a group's option stands for. In Hydra a key beats its group in any order.
 NAMED_BY = {
     "backbone": ("backbone.name", "backbone.depth", "backbone.width"),
@@ -66,7 +66,9 @@ def split_seeds(typed: Sequence[str], default: list[int]) -> tuple[list[int], li
 
 def compose_cells(spec: Spec, typed: Sequence[str] = ()) -> list[CellConfig]:
     """Later overrides win: the table's, the row's, the column's, the command line's."""
-    plumbing = [line for line in typed if line.lstrip("+~").startswith(PLUMBING)]
+    plumbing = [
+        line for line in typed if line.lstrip("+~").startswith((*PLUMBING, *method_inputs()))
+    ]
     own, cells = [], []
     for row, column in spec.places():
         layers = [spec.base, spec.rows[row].overrides, spec.columns[column]]

@@ -1,7 +1,7 @@
 """Finds the runs of each cell of a table file."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 
 from featmix.errors import FeatmixError
-from featmix.tables.results import Flat, RunResult, as_typed, differing, flatten, frozen, read_runs
+from featmix.registry import METHODS
 from featmix.reproduce.spec import Spec
+from featmix.tables.results import Flat, RunResult, as_typed, differing, flatten, frozen, read_runs
 from featmix.tables.table import (
     GUESS,
     REDUCED,
@@ -23,7 +24,7 @@ from featmix.tables.table import (
 )
 
 # These move a result, and yet a recipe lacks them: the hash holds what they lead to.
-ROOT, WEIGHTS, POOL = "dataset.root", "backbone.weights", "aug.attribute_mix_plus.pool"
+ROOT, WEIGHTS = "dataset.root", "backbone.weights"
 ACCUMULATION, PRECISION = "train.accumulation", "runtime.precision"
 EARLIER = "pretraining.resolved."
 
@@ -55,11 +56,21 @@ class Request:
         return self.hashes is not None and run.hash in self.hashes
 
 
+def method_inputs() -> dict[str, str]:
+    """The keys that name a method's own files, with that method. The hash holds their content."""
+    return {
+        f"aug.{name}.{each.name}": name
+        for name, entry in METHODS.items()
+        for each in fields(entry.target)
+        if (rule := each.metadata.get("rule")) and rule.is_path and not rule.in_recipe
+    }
+
+
 def setup_of(config: dict[str, Any]) -> Flat:
     """From a whole config, as composed or as stored in config.yaml."""
     flat = flatten(config)
     keys = [ROOT] * (flat.get("dataset.name") != "digits") + [WEIGHTS, ACCUMULATION, PRECISION]
-    keys += [POOL] * bool(flat.get("aug.active.attribute_mix_plus"))
+    keys += [key for key, method in method_inputs().items() if flat.get(f"aug.active.{method}")]
     keys += [EARLIER + WEIGHTS, EARLIER + ACCUMULATION]
     keys += [EARLIER + ROOT] * (flat.get(f"{EARLIER}dataset.name") == "folder")
     return {key: flat[key] for key in keys if flat.get(key, "auto") != "auto"}

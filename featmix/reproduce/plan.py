@@ -5,18 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from featmix.pipeline.run import Run
-from featmix.pipeline.prepare import prepare_run
-from featmix.reproduce.timing import Cost, measure
-from featmix.reproduce.cells import CellConfig
-from featmix.data.file_images import list_images
 from featmix.errors import DeviceLost, FeatmixError
+from featmix.pipeline.prepare import prepare_run
+from featmix.pipeline.run import Run
+from featmix.reproduce.cells import CellConfig
+from featmix.reproduce.timing import Cost, measure
 from featmix.runs.job import Job
 from featmix.tables.results import check_metric, frozen, settings_of
 from featmix.training.cuda_errors import explaining_sticky_errors
 
 # With the methods' names, these decide what a step costs. A run's length decides on compiling.
-WORKLOAD = ("dataset.", "backbone.", "detector.", "train.batch_size", "train.epochs")
+WORKLOAD = ("dataset.", "backbone.", "task.", "train.batch_size", "train.epochs")
 
 
 @dataclass
@@ -41,7 +40,7 @@ def plan_cells(
         try:
             with explaining_sticky_errors():
                 run = prepare_run(cell.config)
-                check_metric(metric, run.context.task().metric.name, cell.config.dataset.name)
+                check_metric(metric, run.blank_task().metric.name, cell.config.dataset.name)
                 _fill_in(plan, run, seeds, costs, planned)
         except DeviceLost:
             raise
@@ -78,24 +77,22 @@ def _fill_in(
                 f"A step does not fit into this device's {cost.available / 2**30:.0f} GiB. "
                 f"Set runtime.recompute=true, or split the batch, as with {key}={parts}."
             )
-        plan.seconds += _seconds(worker, name, job, cost)
+        plan.seconds += _seconds(run, name, job, cost)
 
 
 def _workload(run: Run) -> tuple[Any, ...]:
     config = run.context.config
     settings = settings_of(config.recipe())
-    shape = {key: value for key, value in settings.items() if key.startswith(WORKLOAD)}
+    keys = (*WORKLOAD, *(f"{section}." for section in config.task_settings.sections))
+    shape = {key: value for key, value in settings.items() if key.startswith(keys)}
     return frozen(shape), tuple(config.aug.methods), config.train.accumulation, repr(config.runtime)
 
 
 def _seconds(run: Run, name: str, job: Job, cost: Cost) -> float:
-    """Mining is taken to cost as much an image as training, and the whole pool to be kept."""
-    config, dataset = run.context.config, run.context.dataset
-    pool = len(list_images(str(config.aug.pool.pool))) if "pool" in run.stages else 0
-    if name == "pool":
-        return 2 * pool * cost.test_seconds
-    train = config.mining.train(config.aug.k) if name == "mining" else config.train
-    images = len(dataset.train) + (pool if name == "final" else 0)
+    config, dataset = run.run_of(name).context.config, run.run_of(name).context.dataset
+    train, images = run.workload(name)
+    if train is None:
+        return images * cost.test_seconds
     held_out = sum(map(len, dataset.splits().values())) - len(dataset.train)
     seconds = train.epochs * images * cost.train_seconds
     seconds += math.ceil(train.epochs / train.eval_every) * held_out * cost.test_seconds

@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from featmix.methods.attribute_mix.masks import empty_masks
 from featmix.pipeline.run import Run
-from featmix.data.batch import Batch
 from featmix.training.fast_paths import fast_paths, will_compile
 from featmix.training.trainer import Trainer
 
@@ -36,14 +34,16 @@ class Cost(NamedTuple):
 
 def measure(run: Run) -> Cost:
     context, trainer = run.context, run.blank_trainer()
-    config, device, images = context.config, context.runtime.device, context.dataset.train
-    masks = empty_masks(len(images), config.dataset.image_size) if "mining" in run.stages else None
+    config, device, images = context.config, context.runtime.device, trainer.task.train_samples()
     devices = context.runtime.devices
     part = min(-(-config.train.batch_size // (config.train.accumulation * devices)), len(images))
 
-    with trainer.runtime.configured(), closing(context.loader(images, "train", masks)) as loader:
+    with (
+        trainer.runtime.configured(),
+        closing(trainer.task.build_loader(images, "train")) as loader,
+    ):
 
-        def batches(size: int, count: int) -> Iterator[Batch]:
+        def batches(size: int, count: int) -> Iterator[Any]:
             return loader.batches(np.split(np.arange(size * count) % len(images), count), 0)
 
         # Whether the loss would diverge at the full rate is not the question here.
@@ -78,18 +78,18 @@ def measure(run: Run) -> Cost:
 
 
 def _seconds_an_image(
-    trainer: Trainer, batches: Callable[[], Iterator[Batch]], size: int
+    trainer: Trainer, batches: Callable[[], Iterator[Any]], size: int
 ) -> list[float]:
     """In training and in testing, each after a first batch that warms up."""
 
-    def train(step: int, batch: Batch) -> None:
-        trainer.step([batch], size, step, 0.0)
+    def train(step: int, batch: Any) -> None:
+        trainer.step([batch], [1.0], step, 0.0)
 
-    def test(_: int, batch: Batch) -> None:
+    def test(_: int, batch: Any) -> None:
         with torch.no_grad(), trainer.runtime.autocast():
-            trainer.task.summarise([trainer.task.judge(trainer.net.eval(), batch)])
+            trainer.task.compute_metrics([trainer.task.eval_step(trainer.net.eval(), batch)])
 
-    def pace(act: Callable[[int, Batch], None], batches: Iterator[Batch]) -> float:
+    def pace(act: Callable[[int, Any], None], batches: Iterator[Any]) -> float:
         act(0, next(batches))
         trainer.runtime.synchronize()
         began = time.perf_counter()
@@ -104,8 +104,8 @@ def _seconds_an_image(
     return [pace(act, batches()) / size for act in (train, test)]
 
 
-def _bytes_kept(trainer: Trainer, batch: Batch) -> tuple[int, int]:
-    """For the weights, their gradients and momenta; and for each image's backward pass."""
+def _bytes_kept(trainer: Trainer, batch: Any) -> tuple[int, int]:
+    """For the weights, gradients and momenta; and for each of the two samples' backward pass."""
     weights = {p.untyped_storage().data_ptr(): p.nbytes for p in trainer.net.parameters()}
     saved = {}
 
@@ -119,6 +119,6 @@ def _bytes_kept(trainer: Trainer, batch: Batch) -> tuple[int, int]:
         fast_paths(eager, lambda: [batch], False),
         torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
     ):
-        eager.step([batch], len(batch.labels), 0, 0.0)
+        eager.step([batch], [1.0], 0, 0.0)
     activations = sum(size for address, size in saved.items() if address not in weights)
-    return 3 * sum(weights.values()), activations // len(batch.labels)
+    return 3 * sum(weights.values()), activations // 2

@@ -1,14 +1,10 @@
 """The `run` and `wandb` sections of the config. Neither moves a result."""
 
-from dataclasses import dataclass
-from typing import ClassVar
-
 from featmix.settings import Settings, setting
 
 
-@dataclass(kw_only=True)
 class RunSettings(Settings):
-    key: ClassVar[str] = "run"
+    key = "run"
 
     root: str = setting("runs", "Where run folders go.", is_path=True)
     fresh: bool = setting(
@@ -24,9 +20,8 @@ class RunSettings(Settings):
     )
 
 
-@dataclass(kw_only=True)
 class WandbSettings(Settings):
-    key: ClassVar[str] = "wandb"
+    key = "wandb"
 
     mode: str = setting(
         "auto",

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from featmix.registry import METHODS
 from featmix.tables.results import Flat, RunResult, as_typed, differing, frozen
 from featmix.tables.table import Ablation, Cell, Remark, Table, method_remarks
 
@@ -87,7 +88,7 @@ def _unexplained_conditions(cells: Sequence[Cell], keys: Sequence[str]) -> list[
     unexplained = []
     for key in differing(cell.runs[0].conditions for cell in cells):
         causes = [each for each in keys if each.startswith(CAUSES.get(key.partition(".")[0], ()))]
-        # A method's revision, or a pool, exists only where the method is used.
+        # A method's revision, or its extra data, exists only where the method is used.
         having = [cell for cell in cells if key in cell.runs[0].conditions or key == "weights"]
         if not _follows({cell: cell.runs[0].conditions.get(key) for cell in having}, causes):
             unexplained.append(key)
@@ -154,7 +155,8 @@ def _levels(cell: Cell, keys: Sequence[str]) -> tuple[Any, ...]:
 
 
 def _is_method_setting(key: str) -> bool:
-    return key.partition(".")[0] in ("aug", "mining") or key.startswith("pretraining.aug.")
+    sections = {"aug", *(name for entry in METHODS.values() for name in entry.target.sections)}
+    return key.partition(".")[0] in sections or key.startswith("pretraining.aug.")
 
 
 def _rank(value: Any) -> tuple[int, float, str]:

@@ -5,13 +5,13 @@ from itertools import count, groupby, product
 from string import ascii_lowercase
 from typing import NamedTuple
 
+from featmix.registry import TASKS
 from featmix.tables.published import RULE, STANDINGS, Figure
 from featmix.tables.statistics import Summary
 from featmix.tables.table import REDUCED, Cell, Remark, Table
 
 DASH = "–"
 TEXT_COLUMNS = ("", "Published", "Verdict", "Notes")
-DETECTION_METRICS = {"map07": "11-point mAP at IoU 0.5 (%)"}
 
 
 class Block(NamedTuple):
@@ -64,8 +64,9 @@ def lay_out(table: Table) -> Sheet:
 
 
 def metric_in_words(name: str) -> str:
-    if name in DETECTION_METRICS:
-        return DETECTION_METRICS[name]
+    for task in TASKS.values():
+        if name in task.target.metric_titles:
+            return task.target.metric_titles[name]
     words = name.replace("top1_", "top-1 ").replace("top5_", "top-5 ").replace("_", " ")
     return f"{words} (%)" if name.endswith(("_error", "_accuracy")) else words
 
@@ -89,7 +90,7 @@ def _details(table: Table, marks: dict[Cell, list[tuple[str, str]]], sources: li
     shown = {
         "": True,
         "n": True,
-        "Epochs": any(run.mining_epochs for run in table.runs),
+        "Epochs": any(run.stage_epochs for run in table.runs),
         "Last epoch": True,
         "Best epoch": True,
         "Δ last [95 % interval]": len(table.cells) > 1,
@@ -118,7 +119,7 @@ def _ours(cell: Cell, seeds: list[int] | None) -> list[str]:
     counted = str(n) if seeds is None or n == len(seeds) else f"{n} of {len(seeds)}"
     if not cell.runs:
         return [cell.row, counted, "", _spread(None), "", ""]
-    epochs = str(cell.runs[0].epochs + cell.runs[0].mining_epochs)
+    epochs = str(cell.runs[0].total_epochs)
     spreads = [_spread(cell.summary(epoch)) for epoch in ("last", "best")]
     return [cell.row, counted, epochs, *spreads, _difference(cell)]
 
@@ -170,6 +171,6 @@ def _method_notes(table: Table) -> list[str]:
         f"{precisions}. The best epoch is chosen on the {judges} split. Δ is the difference from "
         "the baseline, paired by seed, with Student's interval."
     )
-    if any(run.mining_epochs for run in runs):
-        method += " Epochs include mining."
+    if stages := sorted({stage for run in runs for stage in run.stage_epochs}):
+        method += f" Epochs include {' and '.join(stages)}."
     return [method, RULE] if any(cell.figures for cell in table.cells) else [method]

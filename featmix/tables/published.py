@@ -8,7 +8,7 @@ from featmix.tables.statistics import FEWEST_FOR_VERDICT, mean_best_of, predicti
 
 STANDINGS = {
     "authors": "from the authors",
-    "replication": "someone else's run of the authors' code",
+    "replication": "someone else's run of the authors' code or recipe",
     "second-hand": "from a summary of the paper, and not checked against the paper",
 }
 # In points. The margin grows with the seeds' spread, so one bad run would agree with any figure.

@@ -49,7 +49,7 @@ def _own_fields(table: Table, cell: Cell) -> dict[str, Any]:
             fields[f"{epoch}_mean"], fields[f"{epoch}_deviation"], _ = summary
     for run in cell.runs[:1]:
         fields["metric"], fields["direction"] = run.metric
-        fields["epochs"] = run.epochs + run.mining_epochs
+        fields["epochs"] = run.total_epochs
     if difference := cell.difference():
         fields["difference"], interval, fields["pairs"] = difference
         fields["difference_low"], fields["difference_high"] = interval or (None, None)

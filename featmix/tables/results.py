@@ -41,13 +41,17 @@ class RunResult:
     best_on_test: bool
     curve: dict[int, float]  # by epoch
     epochs: int
-    mining_epochs: int
+    stage_epochs: dict[str, int]  # by stage, those that trained its network before
     shortfalls: list[str]
     provenance: dict[str, Any]
 
     @property
     def dataset(self) -> str:
         return str(self.settings.get("dataset.name", "runs"))
+
+    @property
+    def total_epochs(self) -> int:
+        return self.epochs + sum(self.stage_epochs.values())
 
     def measured_as(self, name: str) -> "RunResult":
         check_metric(name, self.metric.name, self.folder.path)
@@ -77,7 +81,7 @@ Mapper = Callable[[Callable[[RunFolder], Reading], list[RunFolder]], Iterable[Re
 
 
 def read_runs(root: Path, mapper: Mapper = map) -> tuple[list[RunResult], list[LeftOut]]:
-    """Stages, such as mining, count only through the runs that build on them."""
+    """Stages count only through the runs that build on them."""
     runs: dict[str, RunResult] = {}
     stages: dict[str, dict[str, Any]] = {}
     left_out = []
@@ -93,9 +97,8 @@ def read_runs(root: Path, mapper: Mapper = map) -> tuple[list[RunResult], list[L
             if stage not in stages:
                 run.conditions[f"missing_{name}_stage"] = stage
             identity = stages.get(stage, {})
-            run.conditions.update(
-                flatten({key: identity.get(key) for key in ("pool", "revisions")})
-            )
+            further = identity.keys() - run.provenance["identity"].keys() | {"revisions"}
+            run.conditions.update(flatten({key: identity.get(key) for key in further}))
     return list(runs.values()), left_out
 
 
@@ -140,7 +143,11 @@ def _run(folder: RunFolder, result: dict[str, Any]) -> RunResult:
         best_on_test="val" not in result["best"],
         curve={int(row["epoch"]): float(row[curve_key]) for row in history if curve_key in row},
         epochs=int(result["last"]["epoch"]),
-        mining_epochs=int(result.get("mining_epochs", 0)),
+        stage_epochs={
+            key.removesuffix("_epochs"): int(result[key])
+            for key in result
+            if key.endswith("_epochs")
+        },
         shortfalls=list(map(str, result.get("data_shortfalls", []))),
         provenance=result["provenance"],
     )

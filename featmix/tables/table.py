@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from featmix.registry import METHODS
 from featmix.tables.published import Figure, Verdict
 from featmix.tables.results import Metric, RunResult, differing
 from featmix.tables.statistics import Difference, Summary, paired_difference, summarise
@@ -67,7 +68,7 @@ class Cell:
                 remarks.append(Remark("split batch", text))
         if self.baseline is not None and self.baseline.runs:
             ours, theirs = run.conditions, self.baseline.runs[0].conditions
-            # A method's revision, or a pool, exists only where the method is used.
+            # A method's revision, or its extra data, exists only where the method is used.
             keys = [key for key in differing([ours, theirs]) if key in ours and key in theirs]
             if keys := keys + ["weights"] * (("weights" in ours) != ("weights" in theirs)):
                 text = f"These runs and their baseline's differ in {conditions_in_words(keys)}."
@@ -105,8 +106,8 @@ class Table:
 
 
 def method_remarks(methods: str) -> list[Remark]:
-    text = "It also learns from a pool of unlabelled images. Its teacher's epochs are not counted."
-    return [Remark("extra data", text)] if "attribute_mix_plus" in methods.split("+") else []
+    known = (METHODS[name].target for name in methods.split("+") if name in METHODS)
+    return [Remark(*method.table_remark) for method in known if method.table_remark]
 
 
 def conditions_in_words(keys: Iterable[str]) -> str:

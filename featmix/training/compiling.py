@@ -12,18 +12,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import FlopCounterMode
 
 from featmix.augment.hooks import leaving_no_trace
 from featmix.augment.plan import Plan
 from featmix.console import Advance, progress
-from featmix.data.batch import Batch
 from featmix.runs.stop import pending_signal
 from featmix.training.agreement import Reference, Rejected, Results
+from featmix.training.batches import inputs_of, map_tensors, signature, tensors_of
 from featmix.training.blocks import free_blocks, learning_through
 from featmix.training.buffers import sparing_buffers
-from featmix.training.trainer import Trainer, Pass
+from featmix.training.trainer import Pass, Trainer
 
 # The forward operations of a run that repay trying one distinct block: minutes of training
 # against a quarter of a minute of compiling. The GPU's is an estimate.
@@ -38,12 +37,12 @@ DYNAMO_SETTINGS = {
 }
 
 
-def repays_compiling(trainer: Trainer, sample: Batch, images: int) -> bool:
+def repays_compiling(trainer: Trainer, sample: Any, images: int) -> bool:
     """For a run in which this rank trains on that many images."""
     trainer.enter_training_mode()
     distinct = {repr(block) for block in free_blocks(trainer.net) if block.training}
     with leaving_no_trace(trainer.net), FlopCounterMode(display=False) as counter:
-        trainer.net.model(sample.images[:1])
+        trainer.net.model(inputs_of(sample)[:1])
     needed = len(distinct) * OPERATIONS_TO_REPAY[trainer.runtime.device.type]
     return 0 < needed <= counter.get_total_flops() * images
 
@@ -67,19 +66,19 @@ class Compiler:
                 stack.enter_context(learning_through(block, self._forward_of(block)))
             yield
 
-    def compile(self, plain: Pass, samples: list[Batch]) -> Pass:
+    def compile(self, plain: Pass, samples: list[Any]) -> Pass:
         """`plain` with compiled blocks, for batches of the samples' sizes. Raises `Rejected` if a
         block's compiled form is wrong."""
-        by_size = {len(sample.labels): sample for sample in samples}
-        sizes = set(by_size)
+        signatures = list(map(signature, samples))
+        distinct = [each for n, each in enumerate(samples) if signatures[n] not in signatures[:n]]
 
-        def backpropagate(part: Batch, plan: Plan, share: float, is_last: bool) -> Tensor:
-            with self._switched(len(part.labels) in sizes):
-                return plain(part, plan, share, is_last)
+        def backpropagate(batch: Any, plan: Plan, weight: float, is_last: bool) -> Tensor:
+            with self._switched(signature(batch) in signatures):
+                return plain(batch, plan, weight, is_last)
 
         try:
-            with progress("compiling", len(self._blocks) * len(sizes)) as self._advance:
-                for sample in by_size.values():
+            with progress("compiling", len(self._blocks) * len(distinct)) as self._advance:
+                for sample in distinct:
                     self._trainer.dry_run(sample, backpropagate)
         finally:
             examples, self._examples, self._advance = self._examples, {}, None
@@ -121,19 +120,19 @@ class Compiler:
         return forward
 
     def _keep_example(self, block: nn.Module, arguments: Any) -> None:
-        kind = f"{block}{tree_map_only(Tensor, Tensor.size, arguments)}"
+        kind = f"{block}{map_tensors(Tensor.size, arguments)}"
         if kind not in self._examples:
-            self._examples[kind] = block, tree_map_only(Tensor, _leaf_copy, arguments)
+            self._examples[kind] = block, map_tensors(_leaf_copy, arguments)
 
     def _block_results(
         self, block: nn.Module, arguments: Any, is_on: bool, change: Callable[[Tensor], Tensor]
     ) -> Results:
         """Its outputs, and the gradients of a fixed random sum of them."""
-        inputs, options = tree_map_only(Tensor, change, arguments)
-        sources = [x for x in _tensors([arguments, list(block.parameters())]) if x.requires_grad]
+        inputs, options = map_tensors(change, arguments)
+        sources = [x for x in tensors_of([arguments, list(block.parameters())]) if x.requires_grad]
         with self._switched(is_on), sparing_buffers(block):
             with self._trainer.runtime.autocast():
-                outputs = _tensors(block(*inputs, **options))
+                outputs = tensors_of(block(*inputs, **options))
             draws = torch.Generator().manual_seed(1)
             sums = [(y * torch.randn(y.shape, generator=draws).to(y.device)).sum() for y in outputs]
             total = torch.stack(sums).sum() * GRADIENT_SCALE
@@ -148,7 +147,3 @@ class Compiler:
 
 def _leaf_copy(x: Tensor) -> Tensor:
     return x.detach().clone().requires_grad_(x.requires_grad)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from featmix.augment.plan import Plan
-from featmix.data.batch import Batch
+from featmix.training.batches import inputs_of, map_tensors, signature, tensors_of
 from featmix.training.blocks import replacing_forward
 from featmix.training.buffers import restoring_buffers
-from featmix.training.trainer import Trainer, Pass
+from featmix.training.trainer import Pass, Trainer
 from featmix.upload import send
 
 WARM_UP_PASSES = 3
@@ -22,11 +22,9 @@ WARM_UP_PASSES = 3
 class Inputs:
     """The tensors that a graph reads. Each step's batch and plan are copied into them."""
 
-    def __init__(self, batch: Batch, plan: Plan) -> None:
-        device = batch.images.device
-        self.batch = Batch._make(
-            each.clone() if isinstance(each, Tensor) else each for each in batch
-        )
+    def __init__(self, batch: Any, plan: Plan) -> None:
+        device = inputs_of(batch).device
+        self.batch = map_tensors(Tensor.clone, batch)
         self.plan = Plan(
             plan.perm.to(device, copy=True),
             {
@@ -36,13 +34,13 @@ class Inputs:
             skips=False,
         )
 
-    def load(self, batch: Batch, plan: Plan) -> None:
+    def load(self, batch: Any, plan: Plan) -> None:
         fixed, fresh = _tensors(self.batch, self.plan), _tensors(batch, plan)
         for target, source in zip(fixed, fresh, strict=True):
             target.copy_(send(source, target.device))
 
 
-def replay_step(trainer: Trainer, plain: Pass, sample: Batch) -> Pass:
+def replay_step(trainer: Trainer, plain: Pass, sample: Any) -> Pass:
     """The forward and backward pass as one graph, for whole batches of the sample's size."""
     inputs = Inputs(sample, trainer.task.draw(trainer.net, sample, (), 0.0))
     trainer.enter_training_mode()
@@ -58,10 +56,12 @@ def replay_step(trainer: Trainer, plain: Pass, sample: Batch) -> Pass:
     finally:
         trainer.optimizer.zero_grad()
 
-    def backpropagate(part: Batch, plan: Plan, share: float, is_last: bool) -> Tensor:
-        if share != 1 or part.images.shape != inputs.batch.images.shape:
-            return plain(part, plan, share, is_last)
-        inputs.load(part, plan)
+    captured = signature(sample)
+
+    def backpropagate(batch: Any, plan: Plan, weight: float, is_last: bool) -> Tensor:
+        if weight != 1 or signature(batch) != captured:
+            return plain(batch, plan, weight, is_last)
+        inputs.load(batch, plan)
         graph.replay()
         for parameter, gradient in gradients:
             parameter.grad = gradient
@@ -76,16 +76,16 @@ def replayable_modules(net: nn.Module) -> list[nn.Module]:
     return [module for module in net.modules() if getattr(module, "replayable", False)]
 
 
-def replay_modules(trainer: Trainer, plain: Pass, sample: Batch) -> Pass:
+def replay_modules(trainer: Trainer, plain: Pass, sample: Any) -> Pass:
     """A graph for each replayable module, captured in the first pass of the sample's size."""
     forwards = {module: _replayed(module.forward) for module in replayable_modules(trainer.net)}
-    shape = sample.images.shape
+    shape = inputs_of(sample).shape
 
-    def backpropagate(part: Batch, plan: Plan, share: float, is_last: bool) -> Tensor:
+    def backpropagate(batch: Any, plan: Plan, weight: float, is_last: bool) -> Tensor:
         with ExitStack() as stack:
-            for module, forward in forwards.items() if part.images.shape == shape else ():
+            for module, forward in forwards.items() if inputs_of(batch).shape == shape else ():
                 stack.enter_context(replacing_forward(module, forward))
-            return plain(part, plan, share, is_last)
+            return plain(batch, plan, weight, is_last)
 
     return backpropagate
 
@@ -159,6 +159,6 @@ def _abandon_capture(pool: Any, stream: torch.cuda.Stream) -> None:
         torch.zeros(1, device="cuda")
 
 
-def _tensors(batch: Batch, plan: Plan) -> list[Tensor]:
+def _tensors(batch: Any, plan: Plan) -> list[Tensor]:
     drawn = (draw[key] for draw in plan.draws.values() for key in sorted(draw))
-    return [*(each for each in batch if isinstance(each, Tensor)), plan.perm, *drawn]
+    return [*tensors_of(batch), plan.perm, *drawn]

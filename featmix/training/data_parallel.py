@@ -8,7 +8,6 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from featmix.data.batch import Batch
 from featmix.training.process_group import ProcessGroup
 from featmix.training.trainer import Trainer
 
@@ -25,11 +24,11 @@ class _Calling(nn.Module):
 
 
 @contextmanager
-def data_parallel(trainer: Trainer, sample: Batch) -> Iterator[None]:
+def data_parallel(trainer: Trainer, sample: Any) -> Iterator[None]:
     """Within this, the trainer's steps are shared. `sample` is a batch to dry_run with."""
     net, ranks = trainer.net, trainer.runtime.ranks
     assert isinstance(ranks, ProcessGroup)
-    # Such as the norm in a classifier that the attribute head has replaced.
+    # Such as the norm in a classifier that another head has replaced.
     has_unused = not trainer.dry_run(sample)
     (has_unused_anywhere,) = ranks.highest(has_unused)
     wrapped = DistributedDataParallel(

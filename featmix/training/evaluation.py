@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
 from featmix.augment.stack import Augmented
 from featmix.console import progress
-from featmix.data.batch import Batch, BatchSource
+from featmix.data.batch import BatchSource
+from featmix.data.samples import SampleSet
+from featmix.errors import FeatmixError
 from featmix.ranks import ALONE, Ranks, T
 from featmix.runs.stop import stop_if_requested
 from featmix.training.runtime import Runtime
@@ -24,13 +27,13 @@ class Split:
     batch_size: int
     ranks: Ranks = ALONE
 
-    def batches(self, start: int = 0) -> Iterator[Batch]:
+    def batches(self, start: int = 0) -> Iterator[Any]:
         """This rank's, from image `start` on."""
         own = self._rows(start)[self.ranks.rank :: self.ranks.size]
         return self.loader.batches([np.arange(rows.start, rows.stop) for rows in own], 0)
 
     def map(
-        self, work: Callable[[slice, Batch], T], description: str | None = None, start: int = 0
+        self, work: Callable[[slice, Any], T], description: str | None = None, start: int = 0
     ) -> Iterator[tuple[slice, T]]:
         """On every rank, each batch's rows and result, in order. A description gets a bar."""
         ranks, all_rows, batches = self.ranks, self._rows(start), self.batches(start)
@@ -54,5 +57,18 @@ def evaluate(
 ) -> dict[str, float]:
     net.eval()
     with torch.no_grad(), runtime.autocast():
-        judged = split.map(lambda _, batch: task.judge(net, batch), description)
-        return task.summarise([verdict for _, verdict in judged])
+        batches = split.map(lambda _, batch: task.eval_step(net, batch), description)
+        metrics = task.compute_metrics([outputs for _, outputs in batches])
+    if task.metric.name not in metrics:
+        raise FeatmixError(f"{type(task).__name__}.compute_metrics gives no {task.metric.name}.")
+    return {name: float(value) for name, value in metrics.items()}
+
+
+def eval_split(task: Task, samples: SampleSet, split: str = "test") -> Split:
+    loader = task.build_loader(samples, split)
+    return Split(loader, len(samples), task.eval_batch_size(), task.context.runtime.ranks)
+
+
+def held_out_splits(task: Task) -> dict[str, Split]:
+    splits = task.context.dataset.splits().items()
+    return {name: eval_split(task, samples) for name, samples in splits if name != "train"}

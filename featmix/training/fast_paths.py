@@ -3,24 +3,22 @@
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from featmix.console import say, warn
-from featmix.data.batch import Batch
 from featmix.errors import FeatmixError
 from featmix.runs.stop import stop_if_requested
 from featmix.training.agreement import Rejected
-from featmix.training.blocks import free_blocks
+from featmix.training.blocks import free_blocks, learning_through
 from featmix.training.compiling import Compiler, repays_compiling
 from featmix.training.cuda_graph import replay_modules, replay_step, replayable_modules
 from featmix.training.data_parallel import data_parallel
-from featmix.backbones.pyramidnet_folding import folding
 from featmix.training.recompute import recomputing
-from featmix.training.trainer import Trainer, Pass
+from featmix.training.trainer import Pass, Trainer
 from featmix.training.trial import Trial
 
-# This rank's parts of a step. Loading them may be slow, so only what needs them calls it.
-Samples = Callable[[], list[Batch]]
+# This rank's micro-batches of a step. Loading them may be slow, so only what needs them calls it.
+Samples = Callable[[], list[Any]]
 # Compiled steps round differently, so they must be clearly faster.
 LEAST_COMPILED_SPEEDUP = 1.1
 
@@ -77,8 +75,22 @@ def fast_paths(trainer: Trainer, samples: Samples, compile: bool | str) -> Itera
         yield InUse(bool(replayed), bool(compiled), folded and not compiled, recomputed)
 
 
+@contextmanager
+def folding(trainer: Trainer) -> Iterator[bool]:
+    """A block may have a `folded_forward` for the CPU. Yields whether any has."""
+    # A variance from a covariance needs full precision.
+    suits = trainer.runtime.device.type == "cpu" and trainer.runtime.precision == "float32"
+    blocks: list[Any] = [
+        b for b in free_blocks(trainer.net) if suits and hasattr(b, "folded_forward")
+    ]
+    with ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(learning_through(block, block.folded_forward))
+        yield bool(blocks)
+
+
 def _try_compiling(
-    trainer: Trainer, compiler: Compiler, samples: list[Batch], setting: bool | str
+    trainer: Trainer, compiler: Compiler, samples: list[Any], setting: bool | str
 ) -> Pass | None:
     """All ranks come to the same answer."""
     ranks, eager, trial = trainer.runtime.ranks, trainer.backpropagate, Trial(trainer, samples[0])
@@ -104,7 +116,7 @@ def _try_compiling(
     return compiled if is_kept else None
 
 
-def _best_speedup(trial: Trial, plain: Pass, samples: list[Batch]) -> float:
+def _best_speedup(trial: Trial, plain: Pass, samples: list[Any]) -> float:
     """Of `plain` or its graph, over the eager pass."""
     eager = trial.trainer.backpropagate
     speedup = 1.0 if plain is eager else trial.speedup(eager, plain)

@@ -7,13 +7,13 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from featmix.console import Advance, progress, say
-from featmix.data.batch import Batch, BatchSource
+from featmix.data.batch import BatchSource
 from featmix.errors import FeatmixError
 from featmix.runs.folder import RunFolder
 from featmix.runs.metrics_file import Row, append_rows, rewind
@@ -37,7 +37,6 @@ class Training:
     schedule: Schedule
     loader: BatchSource
     splits: dict[str, Split]  # "test", and "val" if some images are held out
-    model_card: dict[str, Any]  # what a reader of the weights needs: classes, mean, std
     # The settings that messages advise changing.
     lr_keys: str = "optim.lr, or set optim.warmup_epochs"
     accumulation_key: str = "train.accumulation"
@@ -59,6 +58,15 @@ def train(
     }
 
 
+class _Unread(NamedTuple):
+    """A step whose values are still on the device."""
+
+    row: Row
+    batch_weight: float
+    values: Tensor
+    log_names: tuple[str, ...]
+
+
 class _Loop:
     def __init__(
         self, training: Training, folder: RunFolder, tracker: Tracker, settings: RunSettings
@@ -68,14 +76,15 @@ class _Loop:
         self.trainer, self.schedule = training.trainer, training.schedule
         self.ranks = training.trainer.runtime.ranks
         self.record = Record()
-        # Steps whose figures are still on the device: row, batch size, [loss, mixed].
-        self.unread: list[tuple[Row, int, Tensor]] = []
+        self.unread: list[_Unread] = []
         self.saved_step = 0
         self.saved_at = self.timed_from = time.monotonic()
 
     def run(self) -> Record:
         say(f"Training on {self.trainer.runtime}.")
         self.resume()
+        # A trial then checks the steps that come next.
+        self.trainer.task.set_epoch(self.trainer.net.model, len(self.record.history))
         try:
             with (
                 self.made_fast(),
@@ -106,8 +115,9 @@ class _Loop:
         record, schedule = self.record, self.schedule
 
         @cache
-        def samples() -> list[Batch]:
-            return list(self.training.loader.batches(schedule.shares(0, self.ranks)[0].parts, 0))
+        def samples() -> list[Any]:
+            first = schedule.shards(0, self.ranks)[0]
+            return list(self.training.loader.batches(first.micro_batches, 0))
 
         images = schedule.examples * schedule.train.epochs // self.ranks.size
         began = record.compiled if record.step else None
@@ -120,22 +130,23 @@ class _Loop:
 
     def train_epoch(self, epoch: int, advance: Advance) -> None:
         record, schedule = self.record, self.schedule
-        steps = schedule.shares(epoch, self.ranks)[record.step - epoch * schedule.steps_per_epoch :]
+        steps = schedule.shards(epoch, self.ranks)[record.step - epoch * schedule.steps_per_epoch :]
+        self.trainer.task.set_epoch(self.trainer.net.model, epoch)
         if not steps:
             return
         stop_if_requested(self.ranks)
         self.trainer.enter_training_mode()
         self.timed_from = time.monotonic()
-        parts = self.training.loader.batches([part for step in steps for part in step.parts], epoch)
-        for indices, size, counts in steps:
-            rate = self.trainer.set_lr(schedule.lr_factor(record.step))
-            figures = self.trainer.step(
-                islice(parts, len(indices)), size, record.step, record.step / schedule.steps, counts
-            )
+        indices = [each for shard in steps for each in shard.micro_batches]
+        batches = self.training.loader.batches(indices, epoch)
+        for _, loss_weights, batch_weight in steps:
+            lr = self.trainer.set_lr(schedule.lr_factor(record.step))
+            micro_batches = islice(batches, len(loss_weights))
+            done = record.step / schedule.steps
+            values = self.trainer.step(micro_batches, loss_weights, record.step, done)
             record.step += 1
-            self.unread.append(
-                ({"step": record.step, "epoch": epoch + 1, "lr": rate}, size, figures)
-            )
+            row = {"step": record.step, "epoch": epoch + 1, "lr": lr}
+            self.unread.append(_Unread(row, batch_weight, values, self.trainer.log_names))
             advance(1)
             save_due, stopping = self.ranks.highest(
                 time.monotonic() - self.saved_at >= 60 * self.settings.checkpoint_minutes,
@@ -154,15 +165,15 @@ class _Loop:
             return
         record = self.record
         rows: list[Row] = []
-        own = torch.stack([figures for _, _, figures in self.unread])
-        figures = torch.stack(self.ranks.gather(own)).sum(0).tolist()
-        for (row, size, _), (loss, mixed) in zip(self.unread, figures, strict=True):
+        own = torch.stack([step.values for step in self.unread])
+        summed = torch.stack(self.ranks.gather(own)).sum(0).tolist()
+        for (row, weight, _, names), (loss, mixed, *logs) in zip(self.unread, summed, strict=True):
             if not math.isfinite(loss):
                 self.write(rows)
                 self.diverged(f"The loss is {loss} at step {row['step']}")
-            record.loss += loss * size
+            record.loss += loss * weight
             record.mixed += mixed
-            rows.append(row | {"loss": loss})
+            rows.append(row | {"loss": loss} | dict(zip(names, logs, strict=True)))
         self.unread.clear()
         if record.step % self.schedule.steps_per_epoch == 0:
             record.held_row = rows.pop()
@@ -181,7 +192,7 @@ class _Loop:
                 if not all(map(math.isfinite, scores[name].values())):
                     self.diverged(f"The {name} figures are not finite after step {record.step}")
         task.end_epoch(net.eval(), epoch)
-        row = record.close_epoch(self.schedule.examples, scores)
+        row = record.close_epoch(*self.schedule.epoch_totals(epoch), scores)
         assert record.held_row is not None
         self.write([record.held_row | row])
         record.held_row = None
@@ -209,7 +220,7 @@ class _Loop:
             self.diverged(f"The weights are not finite after step {self.record.step}")
         checkpoint.write_checkpoint(
             self.folder.checkpoint,
-            {**state, **self.training.model_card, "record": asdict(self.record)},
+            {**state, **self.trainer.task.model_card(), "record": asdict(self.record)},
         )
 
     def resume(self) -> None:

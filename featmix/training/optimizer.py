@@ -1,6 +1,6 @@
-"""Fused optimisers, with a rate of their own for new layers."""
+"""Fused optimisers, with a task's parameter groups."""
 
-from collections.abc import Collection
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,16 +10,21 @@ from featmix.training.settings import OptimSettings
 
 
 def make_optimizer(
-    net: nn.Module, settings: OptimSettings, new_parameters: Collection[nn.Parameter] = ()
+    net: nn.Module, settings: OptimSettings, param_groups: Iterable[dict[str, Any]] = ()
 ) -> torch.optim.Optimizer:
-    """Each group keeps its peak rate under "peak_lr"."""
-    new = {id(parameter) for parameter in new_parameters}
-    by_rate: dict[float, list[nn.Parameter]] = {settings.lr: []}
+    """Each group keeps its peak learning rate under "peak_lr". Groups with equal options merge,
+    and a parameter that is listed twice takes the later options."""
+    default = (("peak_lr", settings.lr),)
+    options: dict[int, tuple[Any, ...]] = {}
+    for group in map(dict, param_groups):
+        parameters = group.pop("params")
+        group["peak_lr"] = group.pop("lr", settings.lr) * group.pop("lr_scale", 1)
+        options |= dict.fromkeys(map(id, parameters), tuple(sorted(group.items())))
+    merged: dict[tuple[Any, ...], list[nn.Parameter]] = {default: []}
     for parameter in net.parameters():
         if parameter.requires_grad:
-            rate = (settings.new_lr if id(parameter) in new else None) or settings.lr
-            by_rate.setdefault(rate, []).append(parameter)
-    groups = [{"params": group, "peak_lr": rate} for rate, group in by_rate.items() if group]
+            merged.setdefault(options.get(id(parameter), default), []).append(parameter)
+    groups = [{"params": members, **dict(own)} for own, members in merged.items() if members]
     shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     if settings.name != "sgd":
         kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam

@@ -24,10 +24,10 @@ class Record:
     compiled: bool = False
     cuda_graph: bool = False  # since the last start
 
-    def close_epoch(self, examples: int, scores: dict[str, dict[str, float]]) -> Row:
+    def close_epoch(self, examples: int, weight: float, scores: dict[str, dict[str, float]]) -> Row:
         row = {
             "epoch": len(self.history) + 1,
-            "train/loss": self.loss / examples,
+            "train/loss": self.loss / weight,
             "train/mixed_share": self.mixed / examples,
             "train/images_per_second": examples / self.seconds,
         }
@@ -40,9 +40,9 @@ class Record:
     def result(self, metric: Metric) -> dict[str, Any]:
         """The best epoch is the first with the best held-out figure, or else test figure."""
         scored = [row for row in self.history if f"test/{metric.name}" in row]
-        judge = "val" if f"val/{metric.name}" in scored[-1] else "test"
+        split = "val" if f"val/{metric.name}" in scored[-1] else "test"
         choose = min if metric.direction == "min" else max
-        best = choose(scored, key=lambda row: row[f"{judge}/{metric.name}"])
+        best = choose(scored, key=lambda row: row[f"{split}/{metric.name}"])
         return {
             "metric": asdict(metric),
             "last": _epoch_result(scored[-1]),

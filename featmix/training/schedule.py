@@ -1,56 +1,83 @@
-"""When each image is seen, and at what rate: both computed from the step alone."""
+"""When each sample is seen, and at what learning rate: both computed from the step alone."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from featmix import rng
+from featmix.errors import FeatmixError
 from featmix.ranks import ALONE, Ranks
 from featmix.training.settings import OptimSettings, TrainSettings
 
 
-class Share(NamedTuple):
-    """One rank's part in a step."""
+def shuffled_batches(samples: int, batch_size: int, seed: int, epoch: int) -> list[np.ndarray]:
+    """The short last batch is kept."""
+    order = rng.generator(seed, "order", epoch).permutation(samples)
+    return np.split(order, range(batch_size, samples, batch_size))
 
-    parts: list[np.ndarray]  # sample indices
-    batch_size: int  # over all ranks
-    # A short batch may leave a rank nothing. It must still take the step, so it gets a stand-in.
-    counts: bool
+
+class Shard(NamedTuple):
+    """What one rank does in a step."""
+
+    micro_batches: list[np.ndarray]  # sample indices
+    loss_weights: list[float]  # each one's fraction of the global batch's weight
+    batch_weight: float
 
 
 @dataclass(frozen=True)
 class Schedule:
     train: TrainSettings
     optim: OptimSettings
-    examples: int
-    seed: int
-    cycles: int = 1  # the rate's course repeats this often over the run
+    batch_indices: Callable[[int], list[np.ndarray]]  # by epoch
+    sample_weights: np.ndarray
+    cycles: int = 1  # the learning rate's course repeats this often over the run
 
     @property
+    def examples(self) -> int:
+        return len(self.sample_weights)
+
+    @cached_property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.examples / self.train.batch_size)
+        return len(self.batch_indices(0))
 
     @property
     def steps(self) -> int:
         return self.train.epochs * self.steps_per_epoch
 
-    def shares(self, epoch: int, ranks: Ranks = ALONE) -> list[Share]:
-        """For each step of the epoch. The short batch is kept."""
-        order = rng.generator(self.seed, "order", epoch).permutation(self.examples)
-        size = self.train.batch_size
-        largest_part = math.ceil(size / ranks.size / self.train.accumulation)
-        shares = []
-        for start in range(0, self.examples, size):
-            batch = order[start : start + size]
-            own = np.array_split(batch, ranks.size)[ranks.rank]
-            parts = np.array_split(own, math.ceil(len(own) / largest_part)) if len(own) else []
-            shares.append(Share(parts or [batch[:1]], len(batch), counts=bool(parts)))
-        return shares
+    def shards(self, epoch: int, ranks: Ranks = ALONE) -> list[Shard]:
+        """One for each step of the epoch."""
+        batches, size = self.batch_indices(epoch), self.train.batch_size
+        if len(batches) != self.steps_per_epoch:
+            raise FeatmixError(
+                f"The task's batch_indices gives {len(batches)} batches for epoch {epoch} and "
+                f"{self.steps_per_epoch} for epoch 0. It must give as many for every epoch."
+            )
+        # Among equal batches, the short last one needs fewer micro-batches.
+        is_regular = all(len(each) == size for each in batches[:-1]) and len(batches[-1]) <= size
+        return [self._shard(each, size if is_regular else len(each), ranks) for each in batches]
+
+    def epoch_totals(self, epoch: int) -> tuple[int, float]:
+        """The number of samples that it shows, and their weight."""
+        shown = self.sample_weights[np.concatenate(self.batch_indices(epoch))]
+        return len(shown), float(shown.sum())
+
+    def _shard(self, batch: np.ndarray, full_size: int, ranks: Ranks) -> Shard:
+        total = float(self.sample_weights[batch].sum())
+        if not len(own := np.array_split(batch, ranks.size)[ranks.rank]):
+            # A rank with no samples runs a zero-weight micro-batch, so that DDP's all-reduce
+            # still happens.
+            return Shard([batch[:1]], [0.0], total)
+        largest = math.ceil(full_size / ranks.size / self.train.accumulation)
+        micro_batches = np.array_split(own, math.ceil(len(own) / largest))
+        weights = [float(self.sample_weights[each].sum()) / total for each in micro_batches]
+        return Shard(micro_batches, weights, total)
 
     def lr_factor(self, steps_done: int) -> float:
-        """The share of the peak rate for the next step."""
+        """The fraction of the peak learning rate for the next step."""
         epochs, steps = self.train.epochs // self.cycles, self.steps // self.cycles
         step = steps_done % steps
         warmup = round(self.optim.warmup_epochs * self.steps_per_epoch)
@@ -61,7 +88,7 @@ class Schedule:
         if self.optim.schedule == "step":
             epoch = step // self.steps_per_epoch
             # Rounded, because 0.55 · 100 is a little above 55 in floating point.
-            drops = sum(epoch >= round(share * epochs, 6) for share in self.optim.milestones)
+            drops = sum(epoch >= round(each * epochs, 6) for each in self.optim.milestones)
             return self.optim.gamma**drops
         return 1.0
 

@@ -1,8 +1,6 @@
 """The `train`, `optim` and `runtime` sections of the config. Imports no torch."""
 
 import re
-from dataclasses import dataclass
-from typing import ClassVar
 
 from featmix.errors import FeatmixError
 from featmix.settings import Settings, setting
@@ -11,9 +9,8 @@ from featmix.settings import Settings, setting
 TRAINING_REVISION = 1
 
 
-@dataclass(kw_only=True)
 class TrainSettings(Settings):
-    key: ClassVar[str] = "train"
+    key = "train"
 
     epochs: int = setting(10, "Passes over the training images.", minimum=1)
     batch_size: int = setting(64, "Images to an optimiser step.", minimum=1)
@@ -47,14 +44,16 @@ def check_accumulation(section: str, batch_size: int, accumulation: int) -> None
         )
 
 
-@dataclass(kw_only=True)
 class OptimSettings(Settings):
-    key: ClassVar[str] = "optim"
+    key = "optim"
 
     name: str = setting("sgd", "The optimiser.", choices=("sgd", "adam", "adamw"))
     lr: float = setting(0.1, "Peak learning rate.", above=0)
     new_lr: float | None = setting(
-        None, "Rate of the layers that the starting weights lack. Default: `lr`.", above=0
+        None,
+        "Rate of the layers that the starting weights lack. Default: `lr`.",
+        above=0,
+        needs_weights=True,
     )
     momentum: float = setting(0.9, "SGD's momentum.", minimum=0, below=1)
     nesterov: bool = setting(True, "Nesterov momentum.")
@@ -82,9 +81,8 @@ class OptimSettings(Settings):
         return inactive
 
 
-@dataclass(kw_only=True)
 class RuntimeSettings(Settings):
-    key: ClassVar[str] = "runtime"
+    key = "runtime"
 
     device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`; a GPU if there is one.")
     devices: int | str = setting(

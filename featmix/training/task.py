@@ -1,14 +1,23 @@
-"""What differs between tasks, handed to the one loop."""
+"""What differs between tasks, handed to the one training loop."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor
+import numpy as np
+from torch import Tensor, nn
 
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
-from featmix.data.batch import Batch
+from featmix.data.batch import BatchSource
+from featmix.errors import FeatmixError
+from featmix.training.batches import inputs_of
+from featmix.training.context import RunContext
+from featmix.training.schedule import shuffled_batches
+from featmix.training.task_settings import TaskSettings
+
+REQUIRED = ("build_loader", "example_batch", "train_step", "eval_step", "compute_metrics")
 
 
 @dataclass(frozen=True)
@@ -17,39 +26,119 @@ class Metric:
     direction: str  # "min" or "max"
 
 
-class Loss(NamedTuple):
-    mean: Tensor  # over the batch
-    mixed: Tensor  # how many of its samples were mixed with another
+class StepOutput(NamedTuple):
+    loss: Tensor  # the micro-batch's mean, weighted by `sample_weights`
+    num_mixed: Tensor | int = 0  # its samples that were mixed with another
+    logs: Mapping[str, Tensor] = {}  # further means for metrics.jsonl; the same keys in each step
 
 
-class Task(ABC):
-    metric: Metric
+class Task(TaskSettings):
+    """Its fields are settings, under `task.NAME`. Those in `REQUIRED` have no default."""
 
-    def draw(
-        self, net: Augmented, batch: Batch, position: tuple[int, ...], progress: float
-    ) -> Plan:
-        """All that is random, on the host. `position` names the batch; `progress` is the share of
-        the run that is done."""
-        return net.draw(position, batch.images.shape, progress)
+    metric: ClassVar[Metric]
 
-    @abstractmethod
-    def loss(self, net: Augmented, batch: Batch, plan: Plan) -> Loss:
+    def setup(self, context: RunContext) -> None:
+        """Called first. A run may set up several instances, so this should be quick."""
+        self.context = context
+
+    # The model
+
+    def build_model(self) -> nn.Module:
+        """On the CPU. `model(inputs)` must work, and call the layers at which methods act."""
+        return self.context.backbone()
+
+    def example_batch(self) -> Tensor:
+        """The model's input for two samples, on the device, for dry runs."""
+        raise NotImplementedError
+
+    def freeze(self, model: nn.Module) -> list[nn.Module]:
+        """Turn off the gradients that the task never needs. Return what stays in `eval()` mode."""
+        return []
+
+    def param_groups(self, model: nn.Module) -> list[dict[str, Any]]:
+        """As for a torch optimiser, with "lr" or "lr_scale". Other parameters get `optim.lr`."""
+        return [{"params": self.context.new_parameters(model), "lr": self.context.new_lr}]
+
+    # The data
+
+    @property
+    def data_seed(self) -> int:
+        return self.context.config.seed
+
+    def train_samples(self) -> Any:
+        return self.context.dataset.train
+
+    def build_loader(self, samples: Any, split: str) -> BatchSource:
+        """`split` is "train" or "test". A batch is any pytree on the device, with the model's
+        input as its first tensor. It depends on `data_seed`, the epoch and its indices alone."""
+        raise NotImplementedError
+
+    def batch_indices(self, samples: Any, epoch: int) -> list[np.ndarray]:
+        """The global batches of an epoch; as many in every epoch."""
+        batch_size = self.context.config.train.batch_size
+        return shuffled_batches(len(samples), batch_size, self.data_seed, epoch)
+
+    def sample_weights(self, samples: Any) -> np.ndarray:
+        """What each sample counts in a batch's loss, such as its number of tokens."""
+        return np.ones(len(samples))
+
+    def eval_batch_size(self) -> int:
+        return self.context.micro_batch_size
+
+    def fingerprint(self) -> dict[str, Any]:
+        """For the hash: plain data that moves a result, beside the config and the samples."""
+        return {"classes": len(self.context.dataset.classes)}
+
+    def model_card(self) -> dict[str, Any]:
+        """For the checkpoint: what a reader of the weights needs."""
+        return {"classes": self.context.dataset.classes}
+
+    # Training
+
+    def set_epoch(self, model: nn.Module, epoch: int) -> None:
+        """Called before an epoch's steps, also after a resume. `epoch` counts from 0."""
+
+    def draw(self, net: Augmented, batch: Any, position: tuple[int, ...], progress: float) -> Plan:
+        """All that is random, on the host. `position` names the micro-batch; `progress` is the
+        fraction of the run that is done."""
+        return net.draw(position, inputs_of(batch).shape, progress)
+
+    def train_step(self, net: Augmented, batch: Any, plan: Plan) -> StepOutput:
         """Depends on the tensors of `batch` and `plan` alone, so that it can be replayed."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def judge(self, net: Augmented, batch: Batch) -> Any:
-        """The verdict on a test batch, as tensors and plain data."""
-
-    @abstractmethod
-    def summarise(self, verdicts: list[Any]) -> dict[str, float]:
-        """The metrics over a split, `metric` among them. One that is not finite ends the run."""
-
-    def end_epoch(self, net: Augmented, epoch: int) -> None:  # noqa: B027 - optional
+    def end_epoch(self, net: Augmented, epoch: int) -> None:
         """Called in evaluation mode; called again for the same epoch if the run stops in it."""
 
     def state_dict(self) -> dict[str, Any]:
         """Tensors and plain data to keep in the checkpoint."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027 - optional
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         pass
+
+    # Evaluation
+
+    def eval_step(self, net: Augmented, batch: Any) -> Any:
+        """Return one evaluation batch's outputs, as tensors and plain data."""
+        raise NotImplementedError
+
+    def compute_metrics(self, outputs: list[Any]) -> dict[str, float]:
+        """From all ranks' outputs on a split; `metric` among them. All must be finite."""
+        raise NotImplementedError
+
+    def plot_batch(self, path: Path, net: Augmented, batch: Any) -> None:
+        """What `featmix preview` shows."""
+        raise FeatmixError(f"task={self.registered_name()} has no plot_batch, so no preview.")
+
+    def plot_results(self, folder: Path, net: Augmented) -> None:
+        """Plots of what a finished run has learned."""
+
+    @classmethod
+    def check_contract(cls) -> None:
+        """Called when an outside class is registered."""
+        missing = [name for name in REQUIRED if getattr(cls, name) is getattr(Task, name)]
+        if getattr(getattr(cls, "metric", None), "direction", None) not in ("min", "max"):
+            missing.append('metric = Metric(NAME, "min" or "max")')
+        if missing:
+            raise FeatmixError(f"The task {cls.__name__} lacks {', '.join(missing)}.")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,14 +12,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from featmix import rng
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
-from featmix.data.batch import Batch
+from featmix.errors import FeatmixError
 from featmix.training.buffers import sparing_buffers
 from featmix.training.runtime import Runtime
-from featmix.training.task import Loss, Task
+from featmix.training.task import StepOutput, Task
 
-# A part of a batch, its plan, its share of the batch, and whether it is the step's last part;
-# to [its share of the loss, samples mixed]. Leaves the gradients in the parameters.
-Pass = Callable[[Batch, Plan, float, bool], Tensor]
+# From a micro-batch, its plan, its loss weight, and whether it is the step's last; to [weighted
+# loss, samples mixed, *weighted logs]. Leaves the gradients in the parameters.
+Pass = Callable[[Any, Plan, float, bool], Tensor]
+ROW_KEYS = frozenset({"step", "epoch", "lr", "loss"})
 
 
 @dataclass
@@ -32,8 +33,9 @@ class Trainer:
     frozen: Sequence[nn.Module] = ()  # these stay in evaluation mode
     scaler: torch.amp.GradScaler = field(init=False)
     # Several ranks replace the first of these, and fast paths wrap the second.
-    forward: Callable[[Callable[[], Loss], bool], Loss] = field(init=False)
+    forward: Callable[[Callable[[], StepOutput], bool], StepOutput] = field(init=False)
     backpropagate: Pass = field(init=False)
+    log_names: tuple[str, ...] = field(init=False, default=())
 
     def __post_init__(self) -> None:
         scaled = self.runtime.precision == "float16"
@@ -47,30 +49,31 @@ class Trainer:
             module.eval()
 
     def set_lr(self, factor: float) -> float:
-        """Returns the rate of the first parameter group."""
+        """Returns the learning rate of the first parameter group."""
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
         return self.optimizer.param_groups[0]["lr"]
 
     def step(
-        self, parts: Iterable[Batch], size: int, step: int, progress: float, counts: bool = True
+        self,
+        micro_batches: Iterable[Any],
+        loss_weights: Sequence[float],
+        step: int,
+        progress: float,
     ) -> Tensor:
-        """Learn from this rank's parts of a batch of `size`. Returns [loss, samples mixed], whose
-        sums over the ranks are the batch's. Parts that do not count only keep the rank in step."""
+        """Returns [loss, samples mixed, *logs], whose sums over the ranks are the batch's."""
         rank = () if self.runtime.ranks.is_main else (self.runtime.ranks.rank,)
         self.runtime.seed_global_generators(rng.seed_for(self.seed, "dropout", step, *rank))
-        figures = []
-        for number, (part, following) in enumerate(pairwise(chain(parts, [None]))):
-            assert part is not None
-            plan = self.task.draw(self.net, part, (step, number, *rank), progress)
-            share = counts * len(part.labels) / size
-            figures.append(self.backpropagate(part, plan, share, following is None))
+        values = []
+        for number, (weight, batch) in enumerate(zip(loss_weights, micro_batches, strict=True)):
+            plan = self.task.draw(self.net, batch, (step, number, *rank), progress)
+            values.append(self.backpropagate(batch, plan, weight, number == len(loss_weights) - 1))
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return torch.stack(figures).sum(0)
+        return torch.stack(values).sum(0)
 
-    def dry_run(self, batch: Batch, backpropagate: Pass | None = None) -> bool:
+    def dry_run(self, batch: Any, backpropagate: Pass | None = None) -> bool:
         """A pass that changes nothing. Returns whether it reached every learning parameter."""
         self.enter_training_mode()
         try:
@@ -81,17 +84,31 @@ class Trainer:
         finally:
             self.optimizer.zero_grad()
 
-    def _backpropagate(self, part: Batch, plan: Plan, share: float, is_last: bool) -> Tensor:
-        with _tolerating_one_image(self.net, len(part.labels)):
+    def _backpropagate(self, batch: Any, plan: Plan, weight: float, is_last: bool) -> Tensor:
+        with _tolerating_one_image(self.net, len(plan.perm)):
             with self.runtime.autocast():
-                loss, mixed = self.forward(
-                    lambda: self.task.loss(self.net, part, plan), is_last
-                )
-            loss = loss * share
-            # The ranks' gradients are averaged, and their shares must add up.
+                loss, mixed, logs = self.forward(lambda: self._train_step(batch, plan), is_last)
+            loss = loss * weight
+            # The ranks' gradients are averaged, and their weights must add up.
             ranks = self.runtime.ranks.size
             self.scaler.scale(loss if ranks == 1 else loss * ranks).backward()
-        return torch.stack([loss.detach(), mixed.to(loss.dtype) * (share > 0)])
+        self.log_names = tuple(logs)
+        count = mixed.to(loss.dtype) if isinstance(mixed, Tensor) else torch.full_like(loss, mixed)
+        logged = (value.detach().to(loss.dtype) * weight for value in logs.values())
+        return torch.stack([loss.detach(), count * (weight > 0), *logged])
+
+    def _train_step(self, batch: Any, plan: Plan) -> StepOutput:
+        out = self.task.train_step(self.net, batch, plan)
+        if (
+            not isinstance(out, StepOutput)
+            or any(getattr(each, "ndim", None) != 0 for each in (out.loss, *out.logs.values()))
+            or ROW_KEYS & out.logs.keys()
+        ):
+            raise FeatmixError(
+                f"{type(self.task).__name__}.train_step must return a StepOutput whose loss and "
+                f"logs are scalar tensors, with no log named {', '.join(sorted(ROW_KEYS))}."
+            )
+        return out._replace(logs=dict(out.logs))
 
 
 @contextmanager

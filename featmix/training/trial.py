@@ -8,15 +8,16 @@ from contextlib import contextmanager
 from functools import partial
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from featmix.augment.plan import Plan
-from featmix.data.batch import Batch
 from featmix.training.agreement import Reference, Rejected, Results
+from featmix.training.batches import inputs_of, map_tensors
 from featmix.training.buffers import restoring_buffers
-from featmix.training.trainer import Trainer, Pass
+from featmix.training.trainer import Pass, Trainer
 
 TIMED_TURNS = 5
 # float16's scale starts too high on purpose, and gradients that overflow cannot be compared.
@@ -40,14 +41,15 @@ def _rejecting_failures() -> Iterator[None]:
 
 
 class Trial:
-    def __init__(self, trainer: Trainer, sample: Batch) -> None:
+    def __init__(self, trainer: Trainer, sample: Any) -> None:
         self.trainer, self.sample = trainer, sample
 
     def verified(self, plain: Pass, make: Callable[[], Pass], same_kernels: bool) -> Pass:
         """Returns `make()` if its loss, gradients and buffers are those of `plain`, with every
         method on and with every method off. Otherwise raises `Rejected`."""
         # The two cases differ in data and seed too, so that nothing stale can serve both.
-        reversed_images = self.sample._replace(images=self.sample.images.flip(0))
+        inputs = inputs_of(self.sample)
+        reversed_images = map_tensors(lambda x: x.flip(0) if x is inputs else x, self.sample)
         cases = [
             partial(self._results, reversed_images, self._plan(0).forced(True)),
             partial(self._results, self.sample, self._plan(1).forced(False)),
@@ -83,11 +85,11 @@ class Trial:
         return self.trainer.task.draw(self.trainer.net, self.sample, (number,), 0.0)
 
     def _results(
-        self, batch: Batch, plan: Plan, backpropagate: Pass, change: Callable[[Tensor], Tensor]
+        self, batch: Any, plan: Plan, backpropagate: Pass, change: Callable[[Tensor], Tensor]
     ) -> Results:
-        net, batch = self.trainer.net, batch._replace(images=change(batch.images))
+        net, batch = self.trainer.net, map_tensors(change, batch)
         with self._leaving_no_trace() as before:
-            loss, mixed = backpropagate(batch, plan, 1.0, True)
+            loss, mixed, *_ = backpropagate(batch, plan, 1.0, True)
             changes = {
                 name: (buffer.float() - before[name].float()).nan_to_num()
                 for name, buffer in net.named_buffers()

@@ -12,8 +12,7 @@ from torch import nn
 from featmix import Augmented, CutMix, FeatmixError, Mixup, MoEx, exchange_moments
 from featmix.augment.layers import find_layer
 from featmix.augment.method import Augmentation
-from featmix.augment.settings import METHODS
-from tests.augment.nets import CLASSES, batch, run_forced, small_net
+from tests.augment.nets import CLASSES, METHODS, batch, run_forced, small_net
 
 
 def moex_net(model=None, **options):

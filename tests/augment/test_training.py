@@ -6,8 +6,8 @@ import signal
 
 import pytest
 
-from featmix.augment.settings import METHODS
 from featmix.cli.main import main
+from tests.augment.nets import METHODS
 from tests.running import at_call, command, folders, result, rows, same_weights, train, untimed
 
 # Three steps an epoch, the last of one image.

@@ -10,6 +10,7 @@ from PIL import Image
 from featmix.cli.main import main
 from tests.data import copies
 from tests.running import at_call, command, folders, result, rows, same_weights, train, weights
+from tests.tiles import drawn_tiles, is_blank
 
 SMALL = (
     "backbone=resnet20",
@@ -131,10 +132,12 @@ def test_check_and_download_say_what_they_found(tmp_path, birds, capsys):
 
 def test_preview_writes_one_picture_and_no_run(tmp_path, birds, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    assert main(["preview", *birds]) == 0
+    with drawn_tiles() as tiles:
+        assert main(["preview", *birds]) == 0
+    assert len(tiles) >= 4 and not any(map(is_blank, tiles))
     assert [path.name for path in tmp_path.iterdir()] == ["preview.png"]
     with Image.open("preview.png") as picture:
-        assert picture.format == "PNG" and len(picture.convert("L").getcolors()) > 100
+        assert picture.format == "PNG"
     assert main(["preview", *birds, "-o", "nowhere/p.png"]) == 1
     assert "folder that exists" in capsys.readouterr().err
     assert not folders(tmp_path)

@@ -8,11 +8,11 @@ from unittest.mock import patch
 import pytest
 import wandb
 
-from featmix.pipeline.prepare import prepare_run
-from featmix.reproduce.timing import Cost, measure
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
+from featmix.pipeline.prepare import prepare_run
+from featmix.reproduce.timing import Cost, measure
 from tests.data.copies import cifar
 from tests.running import TINY, at_call, folders, result
 from tests.tables.made_up import make_runs, read_csv, reproduce

@@ -8,8 +8,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from featmix.launch import job
 from featmix.cli.main import main
+from featmix.launch import job
 from featmix.runs.folder import RunFolder
 from tests.running import at_call, command, folders, result, same_weights, train
 

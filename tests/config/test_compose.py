@@ -3,8 +3,10 @@ import sys
 
 import pytest
 
+from featmix.backbones.settings import FAMILIES
 from featmix.cli.main import main
 from featmix.config.compose import CONF_DIR, compose_job, composing, config_from
+from featmix.registry import REGISTRIES
 from featmix.runs.identity import digest
 from featmix.tables.results import frozen, settings_of
 
@@ -26,7 +28,9 @@ def test_every_option_composes_to_a_recipe_of_its_own(group):
         path.relative_to(CONF_DIR / group).with_suffix("")
         for path in (CONF_DIR / group).rglob("*.yaml")
     ]
-    choices = [f"{group}={name.as_posix()}" for name in names]
+    registered = (name for each in REGISTRIES if each.group == group for name in each)
+    options = {*(name.as_posix() for name in names), *registered} - FAMILIES.keys()
+    choices = [f"{group}={name}" for name in options]
     with composing():
         configs = [compose_job([choice, NEEDS.get(choice, "seed=0")]) for choice in choices]
     assert len({frozen(settings_of(config.recipe())) for config in configs}) == len(choices) > 1

@@ -2,14 +2,15 @@
 
 import os
 import pickle
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from featmix.config.assembly import default_config
 from featmix.data.catalog import open_dataset
 from featmix.tasks.classification.readers.cifar_archives import CLASSES
-from featmix.data.settings import DatasetSettings
 
 SHADE_STEP = 20
 BIRDS = ("001.Albatross", "002.Auklet", "003.Blackbird")
@@ -29,7 +30,7 @@ RESAVED = {
 
 
 def opened(name, root, **settings):
-    return open_dataset(DatasetSettings(name=name, root=str(root), **settings))
+    return open_dataset(replace(default_config().dataset, name=name, root=str(root), **settings))
 
 
 def picture(path, label=0, size=(8, 6)):

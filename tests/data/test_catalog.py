@@ -6,16 +6,16 @@ import pytest
 
 from featmix.data.check import check_dataset
 from featmix.data.dataset import Counts, annotations
-from featmix.tasks.classification.readers import aircraft
-from featmix.data.reading import READERS
-from featmix.data.settings import DATASETS, DatasetSettings
+from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
+from featmix.registry import DATASETS
+from featmix.tasks.classification.readers import aircraft
 from tests.data import copies
 from tests.data.copies import names, opened
 
 
 def test_every_dataset_has_a_reader():
-    assert set(READERS) == set(DATASETS)
+    assert len(DATASETS) >= 11 and all(callable(entry.load()) for entry in DATASETS.values())
 
 
 def test_reading_imports_no_heavy_library():

@@ -12,6 +12,7 @@ import pytest
 from featmix.data import download
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
+from featmix.tasks.classification.readers.sources import SOURCES
 from tests.data import copies
 from tests.data.copies import opened
 
@@ -43,7 +44,7 @@ def serve(tmp_path, monkeypatch):
     threading.Thread(target=server.serve_forever, args=(0.005,), daemon=True).start()
 
     def offer(name, extra_members=()):
-        source, buffer = download.SOURCES[name], io.BytesIO()
+        source, buffer = SOURCES[name], io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w:gz", compresslevel=1) as tar:
             for member in extra_members:
                 tar.addfile(member, io.BytesIO())
@@ -52,7 +53,7 @@ def serve(tmp_path, monkeypatch):
         server.status, server.requests = 200, 0
         url = f"http://127.0.0.1:{server.server_port}/{source.archive}"
         md5 = ("0" * 32, hashlib.md5(server.body).hexdigest())
-        monkeypatch.setitem(download.SOURCES, name, source._replace(url=url, md5=md5))
+        monkeypatch.setitem(SOURCES, name, source._replace(url=url, md5=md5))
         return server
 
     yield offer
@@ -80,7 +81,7 @@ def test_downloads_once(serve, root, tmp_path, name):
     fetch(name, root)
     assert server.requests == 1
     assert opened(name, root).fingerprint() == opened(name, tmp_path / "original").fingerprint()
-    assert contents(root) == {download.SOURCES[name].archive, download.SOURCES[name].folder}
+    assert contents(root) == {SOURCES[name].archive, SOURCES[name].folder}
 
 
 def test_parallel_jobs_share_one_download_of_cifar(serve, root):
@@ -117,7 +118,7 @@ def test_a_failed_download_leaves_nothing_and_can_be_repeated(serve, root, fault
 
 
 def test_an_interrupted_unpacking_is_repeated_from_the_archive(serve, root, monkeypatch):
-    server, source, unpack = serve("cub"), download.SOURCES["cub"], download._unpack
+    server, source, unpack = serve("cub"), SOURCES["cub"], download._unpack
 
     def interrupted(archive, folder, into):
         unpack(archive, folder, into)
@@ -134,7 +135,7 @@ def test_an_interrupted_unpacking_is_repeated_from_the_archive(serve, root, monk
 
 def test_what_a_killed_job_left_is_not_taken_for_the_dataset(serve, root):
     serve("cifar10")
-    source = download.SOURCES["cifar10"]
+    source = SOURCES["cifar10"]
     left = copies.cifar(root / f".{source.archive}.partial" / source.folder)
     (left / "stray").touch()
     assert not (opened("cifar10", root).folder / "stray").exists()

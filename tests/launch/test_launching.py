@@ -13,9 +13,9 @@ import torch
 from filelock import FileLock
 from hydra import compose
 
-from featmix.launch import local_jobs
 from featmix.cli.main import main
 from featmix.config.compose import composing, config_from
+from featmix.launch import local_jobs
 from featmix.training import runtime
 from tests.running import command, folders, free_port, result, rows, same_weights
 

@@ -1,4 +1,4 @@
-"""What holds for every method and for stacks. A method joins through METHODS."""
+"""What holds for every method and for stacks. A method joins by registering."""
 
 import copy
 from dataclasses import replace
@@ -11,8 +11,17 @@ import torch.nn.functional as F
 from featmix import Augmented
 from featmix.augment.batch import Batch
 from featmix.augment.method import Context
-from featmix.augment.settings import METHODS
-from tests.augment.nets import CLASSES, WIDTH, batch, defaults, masks_for, residual_net, run_forced
+from featmix.testing import check_method
+from tests.augment.nets import (
+    CLASSES,
+    METHODS,
+    WIDTH,
+    batch,
+    defaults,
+    masks_for,
+    residual_net,
+    run_forced,
+)
 
 RIVALS = [(name, other) for name in METHODS for other in METHODS[name].excludes]
 PAIRS = [pair for pair in combinations(METHODS, 2) if set(pair) not in map(set, RIVALS)]
@@ -29,6 +38,11 @@ def stack(names, **options):
 def plain_targets(names, labels):
     one_hot = F.one_hot(labels, CLASSES).float()
     return one_hot[..., None].expand(-1, -1, 3) if "attribute_mix" in names else one_hot
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_what_is_asked_of_an_outside_method_holds(name):
+    assert check_method(METHODS[name]) is None
 
 
 @pytest.mark.parametrize("names", [*STACKS, *PAIRS], ids="+".join)
@@ -82,7 +96,7 @@ def test_evaluation_is_plain_but_for_the_methods_that_are_part_of_the_network(na
     logits, targets = net(images, labels)
     plain = residual_net().eval()
     plain.load_state_dict(net.model.state_dict())
-    is_plain = {"moments", "selfnorm", "shakedrop"}.isdisjoint(names)
+    is_plain = not any(METHODS[name].acts_in_eval for name in names)
     assert torch.equal(logits, plain(images)) == is_plain
     assert torch.equal(net(images), logits)
     torch.testing.assert_close(net(images[2:3]), logits[2:3])

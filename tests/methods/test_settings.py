@@ -3,21 +3,20 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
-from omegaconf import OmegaConf
 
-from featmix import CutMix, Cutout, FeatmixError, LabelSmoothing, Mixup, MoEx
-from featmix.augment.method import from_settings
-from featmix.augment.settings import METHODS, MoExSettings, check_stack
+from featmix import CutMix, Cutout, FeatmixError, LabelSmoothing, Mixup, MoEx, registry
+from featmix.augment.settings import in_order
+from featmix.config.compose import config_from
+from featmix.methods.moex import MoExSettings
+from tests.augment.nets import METHODS, defaults
 
 ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_a_method_has_a_schema_a_yaml_file_and_a_card(name):
-    settings = OmegaConf.to_object(OmegaConf.structured(METHODS[name]))
-    assert from_settings(name, settings).key == f"aug.{name}"
-    assert yaml.safe_load((ROOT / f"conf/aug/{name}.yaml").read_text()) == {"active": {name: True}}
+def test_a_method_has_a_schema_an_option_and_a_card(name):
+    ((chosen, settings),) = config_from([f"aug={name}"]).aug.chosen.items()
+    assert chosen == name and registry.METHODS[name].create(settings) == METHODS[name]()
     card = (ROOT / f"docs/methods/{name}.md").read_text(encoding="utf-8")
     headings = [line[3:] for line in card.splitlines() if line.startswith("## ")]
     assert headings == ["Formula", "Settings", "Our choices", "When it hurts"]
@@ -27,7 +26,7 @@ def test_a_method_has_a_schema_a_yaml_file_and_a_card(name):
 
 
 def test_settings_import_no_torch():
-    code = "import sys, featmix.augment.settings; sys.exit('torch' in sys.modules)"
+    code = "import sys, featmix.registry as r; dict(r.METHODS); sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -55,17 +54,23 @@ def test_bad_options_are_refused_on_construction(method, options, message):
 
 def test_a_sweep_may_set_an_option_that_one_job_does_not_use():
     settings = MoExSettings(norm="instance", groups=4)
-    assert from_settings("moex", settings) == MoEx(norm="instance")
+    assert registry.METHODS["moex"].create(settings) == MoEx(norm="instance")
     assert settings.recipe() == MoExSettings(norm="instance").recipe()
 
 
 def test_a_stack_is_ordered_and_checked(monkeypatch):
-    assert check_stack(["moex", "cutmix", "cutout"]) == ["cutout", "cutmix", "moex"]
+    assert list(in_order(defaults(["moex", "cutmix", "cutout"]))) == ["cutout", "cutmix", "moex"]
     with pytest.raises(FeatmixError, match="Did you mean cutmix"):
-        check_stack(["cutmx"])
+        registry.METHODS.require("cutmx")
     with pytest.raises(FeatmixError, match="twice"):
-        check_stack(["moex", "moex"])
+        in_order(defaults(["moex", "moex"]))
     monkeypatch.setattr(MoExSettings, "excludes", ("mixup",))
     for pair in (["mixup", "moex"], ["moex", "mixup"]):
         with pytest.raises(FeatmixError, match="do not stack"):
-            check_stack(pair)
+            in_order(defaults(pair))
+
+
+def test_the_built_in_methods_keep_their_released_order():
+    released = "attribute_mix snapmix cutout mixup cutmix manifold_mixup moments dropblock"
+    released += " stochastic_depth shakedrop crossnorm selfnorm moex label_smoothing"
+    assert [name for name in METHODS if name in released.split()] == released.split()

@@ -5,14 +5,14 @@ from unittest.mock import patch
 
 import pytest
 
-from featmix.pipeline.prepare import prepare_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
+from featmix.pipeline.prepare import prepare_run
 from tests import running
-from tests.tasks.tiny_tasks import DETECTION, NETWORK
 from tests.running import command, folders, result, same_weights
 from tests.tables.made_up import read_csv, reproduce
+from tests.tasks.tiny_tasks import DETECTION, NETWORK
 
 STEP = "featmix.training.trainer.Trainer.step"
 DIGITS = (

@@ -8,13 +8,12 @@ from unittest.mock import patch
 import pytest
 
 from featmix.backbones.start import start_backbone
-from featmix.pipeline.prepare import prepare_run
-from featmix.reproduce.cells import compose_cells
 from featmix.config.compose import composing
 from featmix.config.locations import CONF_DIR
 from featmix.config.pretraining import PretrainingSettings
-from featmix.data.settings import DatasetSettings
+from featmix.pipeline.prepare import prepare_run
 from featmix.reproduce.catalog import find_spec, table_files
+from featmix.reproduce.cells import compose_cells
 from featmix.training.schedule import Schedule
 
 NAMES = list(table_files([CONF_DIR]))
@@ -40,9 +39,9 @@ def start_once(settings, classes, image_size):
 
 def on_tiny_data(config, root):
     dataset = replace(config.dataset, root=str(root))
-    if dataset.kind == "images":
-        dataset = DatasetSettings(name="digits", image_size=64 if dataset.crop != "pad" else 8)
-    elif dataset.kind == "shapes":
+    if dataset.task == "classification":
+        dataset = type(dataset)(name="digits", image_size=64 if dataset.crop != "pad" else 8)
+    elif dataset.task == "shapes":
         dataset.name = "modelnet10"
     if earlier := config.pretraining_config():
         config = replace(
@@ -63,7 +62,7 @@ def test_every_cell_composes_and_builds_its_objects(name, task_data):
         objects = repr([config.backbone, methods, config.optim.name])
         if objects not in BUILT:
             # `prepare_run` builds the network, attaches its methods, and passes a batch through.
-            with patch("featmix.pipeline.jobs.start_backbone", start_once):
+            with patch("featmix.pipeline.run.start_backbone", start_once):
                 job = prepare_run(config).job()
             assert job.identity["revisions"].keys() == {"training", *config.aug.chosen}
             BUILT.add(objects)
@@ -101,7 +100,7 @@ def test_a_cell_has_its_sources_schedule(name, row, column, rate, batch, drops):
     assert config.dataset.name == (
         "imagenet" if "epochs" in column else column.lower().replace("-", "")
     )
-    factor = Schedule(config.train, config.optim, batch, 0).lr_factor
+    factor = Schedule(config.train, config.optim, lambda _: [[0]], [1]).lr_factor
     assert [e for e in range(1, config.train.epochs) if factor(e) < factor(e - 1)] == drops
 
 

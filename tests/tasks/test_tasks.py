@@ -5,16 +5,16 @@ import signal
 
 import pytest
 import torch
-from PIL import Image
 
-from featmix.pipeline.prepare import prepare_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
+from featmix.pipeline.prepare import prepare_run
 from tests import running
-from tests.tasks.tiny_tasks import DETECTION, SHAPES
 from tests.running import command, folders, result, rows, same_weights, untimed, weights
 from tests.tables.made_up import read_csv
+from tests.tasks.tiny_tasks import DETECTION, SHAPES
+from tests.tiles import drawn_tiles, is_blank
 
 STEP = "featmix.training.trainer.Trainer.step"
 TASKS = {"shapes": (*SHAPES, "aug=moex"), "detection": (*DETECTION, "aug=stochastic_depth")}
@@ -67,8 +67,10 @@ def test_a_report_gives_the_tasks_metric_and_its_direction(task, unbroken, tmp_p
 
 
 def test_preview_draws_the_samples(task, tmp_path):
-    assert main(["preview", *task, "--out", str(tmp_path / "samples.png")]) == 0
-    assert len(Image.open(tmp_path / "samples.png").convert("RGB").getcolors(1 << 24)) > 50
+    with drawn_tiles() as tiles:
+        assert main(["preview", *task, "--out", str(tmp_path / "samples.png")]) == 0
+    assert len(tiles) >= 4 and not any(map(is_blank, tiles))
+    assert (tmp_path / "samples.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize(
@@ -85,7 +87,7 @@ def test_preview_draws_the_samples(task, tmp_path):
         ("dataset=modelnet10 backbone=resnet20", "Use backbone=pointnet2"),
         ("dataset=modelnet10 dataset.image_size=64", "holds shapes"),
         ("dataset=modelnet10 runtime.compile=true", "change size from step to step"),
-        ("detector.channels=8", "has no boxes"),
+        ("detector.channels=8", "it belongs to task=detection"),
     ],
 )
 def test_what_does_not_suit_a_task_is_refused_with_the_reason(overrides, message):
@@ -105,12 +107,12 @@ def test_a_method_that_suits_boxes_changes_the_detectors_loss(task_data, method)
     for aug in ("none", method):
         run = prepare_run(config_from([*DETECTION, f"dataset.root='{task_data}'", f"aug={aug}"]))
         trainer, context = run.trainer(), run.context
-        (batch,) = context.loader(context.dataset.train, "train").batches(
+        (batch,) = trainer.task.build_loader(context.dataset.train, "train").batches(
             [torch.arange(4).numpy()], 0
         )
         trainer.enter_training_mode()
         trainer.set_lr(0.0)
-        losses.append([trainer.step([batch], 4, step, 1.0)[0].item() for step in range(4)])
+        losses.append([trainer.step([batch], [1.0], step, 1.0)[0].item() for step in range(4)])
     assert losses[0] != losses[1] and torch.tensor(losses).isfinite().all()
 
 

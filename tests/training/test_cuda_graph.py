@@ -7,15 +7,15 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from featmix.pipeline.prepare import prepare_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.training import cuda_graph
+from featmix.pipeline.prepare import prepare_run
 from featmix.tasks.classification.task import Classification
+from featmix.training import cuda_graph
 from featmix.training.fast_paths import fast_paths
 from featmix.upload import send
-from tests.tasks.tiny_tasks import SHAPES
 from tests.running import TINY, at_call, command, result, rows, same_weights, train
+from tests.tasks.tiny_tasks import SHAPES
 
 pytestmark = pytest.mark.gpu
 
@@ -133,7 +133,7 @@ def test_a_slower_graph_is_dropped(tmp_path, eager, capsys):
 def test_a_graph_must_fit_into_the_jobs_share_of_the_card(always_faster, jobs, replayed):
     run = prepare_run(config_from([*ON_GPU, f"runtime.jobs_per_gpu={jobs}"]))
     training, quarter = run.training(), torch.cuda.get_device_properties(0).total_memory // 4
-    samples = list(training.loader.batches(training.schedule.shares(0)[0].parts, 0))
+    samples = list(training.loader.batches(training.schedule.shards(0)[0].micro_batches, 0))
     with (
         patch("torch.cuda.max_memory_allocated", return_value=quarter),
         fast_paths(training.trainer, lambda: samples, False) as in_use,

@@ -11,17 +11,16 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import featmix
-from featmix.augment.method import from_settings
-from featmix.augment.settings import METHODS
-from featmix.pipeline.prepare import prepare_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
+from featmix.pipeline.prepare import prepare_run
 from featmix.training.blocks import free_blocks
 from featmix.training.buffers import sparing_buffers
 from featmix.training.cuda_graph import Inputs, _tensors
 from featmix.training.fast_paths import fast_paths, will_compile
+from tests.augment.nets import METHODS
 from tests.running import at_call, command, folders, needs_compiler, result, same_weights, train
-from tests.training.trainers import batch, trainer, trained
+from tests.training.trainers import batch, trained, trainer
 
 STEP = "featmix.training.trainer.Trainer.step"
 SHAPES = {
@@ -44,7 +43,7 @@ def network(name):
 
 
 def method(name):
-    return from_settings(name, METHODS[name]())
+    return METHODS[name]()
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -76,7 +75,9 @@ def test_recomputing_keeps_under_a_third_of_a_pyramidnets_activations():
             fast_paths(ours, list, False) if recompute else nullcontext(),
             torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
         ):
-            ours.task.loss(ours.net.train(), batch(0), ours.task.draw(ours.net, batch(0), (), 0))
+            ours.task.train_step(
+                ours.net.train(), batch(0), ours.task.draw(ours.net, batch(0), (), 0)
+            )
         return sum(sizes.values())
 
     assert 0 < kept(True) < kept(False) / 3
@@ -148,7 +149,7 @@ def test_a_trial_keeps_compiled_blocks_only_if_they_are_faster(seconds, kept):
         fast_paths(ours, lambda: [batch(0)], "auto") as in_use,
     ):
         calls.clear()
-        ours.step([batch(0)], 6, 0, 0.0)
+        ours.step([batch(0)], [1.0], 0, 0.0)
     assert in_use.compiled == bool(calls) == kept
 
 
@@ -226,7 +227,7 @@ def test_a_recorded_pass_serves_every_plan(name):
     fixed = Inputs(*inputs(0))
 
     def loss(*_traced):
-        return ours.task.loss(ours.net, fixed.batch, fixed.plan)
+        return ours.task.train_step(ours.net, fixed.batch, fixed.plan)
 
     # On a CPU alone, the labels' range is checked.
     with (
@@ -238,7 +239,7 @@ def test_a_recorded_pass_serves_every_plan(name):
         fixed.load(*inputs(step))
         torch.manual_seed(step)
         with sparing_buffers(ours.net):
-            plain = ours.task.loss(ours.net, *inputs(step))
+            plain = ours.task.train_step(ours.net, *inputs(step))
         torch.manual_seed(step)
         torch.testing.assert_close(tuple(replay(*_tensors(fixed.batch, fixed.plan))), tuple(plain))
 

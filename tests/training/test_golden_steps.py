@@ -73,7 +73,7 @@ def test_steps_match_the_authors(device, dtype, steps, tolerance, fast_path):
             coin, perm = bool(GOLDEN["exchanged"][step]), torch.from_numpy(GOLDEN["perm"][step])
             plan = draw((), batch(step).images.shape, coin=coin, perm=perm)
             net.draw = lambda *_, plan=plan: plan
-            loss, _ = trainer.step([batch(step)], 8, step, 0.0)
+            loss, _ = trainer.step([batch(step)], [1.0], step, 0.0)
             assert agrees(loss, "loss", step)
             assert agrees(logits[-1], "logits", step)
     for name in ("conv1.weight", "fc.bias") if steps == 6 else ():

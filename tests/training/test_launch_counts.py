@@ -9,12 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from featmix.pipeline.prepare import prepare_run
 from featmix.config.compose import config_from
+from featmix.pipeline.prepare import prepare_run
 from featmix.training.fast_paths import fast_paths
-from tests.tasks.tiny_tasks import DETECTION, SHAPES
 from tests.data.copies import cifar
 from tests.emulated_gpu.rules import launches_a_kernel
+from tests.tasks.tiny_tasks import DETECTION, SHAPES
 
 pytestmark = pytest.mark.gpu
 
@@ -51,7 +51,7 @@ def after_one_step(*overrides):
             fast_paths(trainer, lambda: [first], False),
         ):
             trainer.enter_training_mode()
-            trainer.step([first], 2, 0, 0.0)
+            trainer.step([first], [1.0], 0, 0.0)
             yield trainer, batches
 
 
@@ -65,14 +65,14 @@ def test_a_deep_networks_step_takes_at_most_40_launches_and_never_waits(tmp_path
     with after_one_step(*recipe.split(), *small) as (trainer, batches):
         for step in (1, 2):
             with never_waiting(), Counting() as counted:
-                trainer.step([next(batches)], 2, step, 0.0)
+                trainer.step([next(batches)], [1.0], step, 0.0)
             assert 0 < counted.launches <= 40
 
 
 def test_a_pointnet_step_takes_at_most_600_launches(task_data):
     recipe = ("dataset=modelnet10", f"dataset.root={task_data}", "aug=moex", "aug.moex.p=1")
     with after_one_step(*recipe) as (trainer, batches), Counting() as counted:
-        trainer.step([batch := next(batches)], 2, 1, 0.0)
+        trainer.step([batch := next(batches)], [1.0], 1, 0.0)
     assert batch.images.shape[1] == 1024 and 0 < counted.launches <= 600
 
 

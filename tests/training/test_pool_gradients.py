@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import featmix
-from tests.training.trainers import trainer, trained
+from tests.training.trainers import trained, trainer
 
 pytestmark = pytest.mark.gpu
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from featmix.pipeline.prepare import prepare_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
+from featmix.pipeline.prepare import prepare_run
 from tests.methods.attribute_mix import drawn
 from tests.running import (
     command,

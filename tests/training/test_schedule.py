@@ -1,15 +1,17 @@
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from featmix.training.schedule import Schedule
+from featmix.training.schedule import Schedule, shuffled_batches
 from featmix.training.settings import OptimSettings, TrainSettings
 
 
 def schedule(epochs, examples=100, batch=10, accumulation=1, seed=0, cycles=1, **optim):
     train = TrainSettings(epochs=epochs, batch_size=batch, accumulation=accumulation)
-    return Schedule(train, OptimSettings(**optim), examples, seed, cycles)
+    batches = partial(shuffled_batches, examples, batch, seed)
+    return Schedule(train, OptimSettings(**optim), batches, np.ones(examples), cycles)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +46,9 @@ def test_each_cycle_repeats_the_course():
 def test_an_epoch_shows_each_image_once(seed):
     examples, batch = np.random.default_rng(seed).integers(1, 60, 2).tolist()
     accumulation = max(1, batch // 5)
-    steps = [share.parts for share in schedule(2, examples, batch, accumulation, seed).shares(0)]
+    steps = [
+        share.micro_batches for share in schedule(2, examples, batch, accumulation, seed).shards(0)
+    ]
     assert sorted(np.concatenate([part for step in steps for part in step])) == [*range(examples)]
     assert all(sum(map(len, step)) == batch for step in steps[:-1])
     assert all(0 < len(part) <= -(-batch // accumulation) for step in steps for part in step)
@@ -54,17 +58,21 @@ def test_an_epoch_shows_each_image_once(seed):
 def test_the_ranks_share_out_the_batches_of_one_device(seed):
     examples, batch, size = np.random.default_rng(seed).integers([1, 16, 2], [60, 20, 5]).tolist()
     plan = schedule(2, examples, batch, 2, seed)
-    by_rank = [plan.shares(0, SimpleNamespace(rank=rank, size=size)) for rank in range(size)]
-    for whole, *shares in zip(plan.shares(0), *by_rank, strict=True):
-        counted = [part for share in shares if share.counts for part in share.parts]
-        assert np.concatenate(counted).tolist() == np.concatenate(whole.parts).tolist()
-        assert {share.batch_size for share in shares} == {sum(map(len, counted))}
-        assert shares[0].counts and all(len(part) for share in shares for part in share.parts)
+    by_rank = [plan.shards(0, SimpleNamespace(rank=rank, size=size)) for rank in range(size)]
+    for whole, *shares in zip(plan.shards(0), *by_rank, strict=True):
+        counted = [
+            part for share in shares if any(share.loss_weights) for part in share.micro_batches
+        ]
+        assert np.concatenate(counted).tolist() == np.concatenate(whole.micro_batches).tolist()
+        assert {share.batch_weight for share in shares} == {sum(map(len, counted))}
+        assert all(shares[0].loss_weights) and all(
+            len(part) for share in shares for part in share.micro_batches
+        )
 
 
 def test_the_order_depends_on_the_seed_and_the_epoch_alone():
     def order(epoch, **settings):
-        steps = [share.parts for share in schedule(5, **settings).shares(epoch)]
+        steps = [share.micro_batches for share in schedule(5, **settings).shards(epoch)]
         return np.concatenate([part for step in steps for part in step]).tolist()
 
     assert order(1) == order(1, batch=32, accumulation=4)

@@ -35,7 +35,9 @@ def test_uneven_parts_give_the_step_of_the_whole_batch():
     model, whole = convolution(), batch(7)
     one, split = trainer(model), trainer(model)
     parts = [Batch(*(field[rows] for field in whole[:3])) for rows in (slice(5), slice(5, 7))]
-    torch.testing.assert_close(split.step(parts, 7, 0, 0), one.step([whole], 7, 0, 0))
+    torch.testing.assert_close(
+        split.step(parts, [5 / 7, 2 / 7], 0, 0), one.step([whole], [1.0], 0, 0)
+    )
     torch.testing.assert_close(split.net.state_dict(), one.net.state_dict())
 
 
@@ -54,7 +56,7 @@ def test_the_tuned_step_equals_a_plain_one(settings, plain):
     data = data._replace(images=data.images.double())
     ours, optimizer = trainer(model, **settings), plain(model.parameters())
     for step in range(3):
-        ours.step([data], 8, step, 0)
+        ours.step([data], [1.0], step, 0)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(data.images), data.labels).backward()
         optimizer.step()
@@ -67,7 +69,7 @@ def test_one_image_trains_unmixed_and_only_a_one_pixel_map_uses_running_statisti
         nn.Conv2d(3, 8, 3), wide, nn.Conv2d(8, 8, 2), narrow, nn.Flatten(), nn.Linear(8, 4)
     )
     ours = trainer(model, [featmix.Mixup(), featmix.MoEx(layer="1", p=1)])
-    loss, mixed = ours.step([batch(1)], 1, 0, 0)
+    loss, mixed = ours.step([batch(1)], [1.0], 0, 0)
     trained = ours.net.model
     assert loss.isfinite() and mixed == 0
     assert (trained[1].num_batches_tracked, trained[3].num_batches_tracked) == (1, 0)
@@ -77,7 +79,7 @@ def test_one_image_trains_unmixed_and_only_a_one_pixel_map_uses_running_statisti
 def test_loss_scaling_that_skips_the_first_step_leaves_no_trace():
     ours = trainer(convolution(), precision="float16")
     before, data = deepcopy(ours.net.model.state_dict()), batch(8)
-    ours.step([data._replace(images=data.images * 1e3)], 8, 0, 0)
+    ours.step([data._replace(images=data.images * 1e3)], [1.0], 0, 0)
     assert ours.scaler.get_scale() < 2**16
     torch.testing.assert_close(ours.net.model.state_dict(), before, rtol=0, atol=0)
     assert not any(state["momentum_buffer"].any() for state in ours.optimizer.state.values())
@@ -89,10 +91,10 @@ def test_a_step_never_waits_for_the_device(precision):
     methods = [featmix.CutMix(p=1), featmix.MoEx(layer="1", p=1)]
     ours = trainer(convolution(nn.BatchNorm2d(8)), methods, "cuda", precision)
     data = batch(8, "cuda")
-    ours.step([data], 8, 0, 0)
+    ours.step([data], [1.0], 0, 0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        figures = ours.step([data], 8, 1, 0)
+        figures = ours.step([data], [1.0], 1, 0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures.isfinite().all()

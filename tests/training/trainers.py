@@ -40,6 +40,6 @@ def trained(trainer, compile=False, sizes=(6, 6, 1, 6)):
         trainer.enter_training_mode()
         for step, size in enumerate(sizes):
             trainer.set_lr(1 / (1 + step))
-            trainer.step([batch(step, size, device)], size, step, 0.0)
+            trainer.step([batch(step, size, device)], [1.0], step, 0.0)
     assert not any("forward" in vars(module) for module in trainer.net.modules())
     return trainer.net.state_dict()

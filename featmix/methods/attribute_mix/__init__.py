@@ -1,0 +1,102 @@
+"""Attribute Mix (Li, Zhang, Xiong and Tian, 2020), and Attribute Mix+."""
+
+from typing import TYPE_CHECKING
+
+from featmix.augment.settings import MethodSettings, Phase, register_method
+from featmix.errors import FeatmixError
+from featmix.methods.attribute_mix.settings import MiningSettings
+from featmix.settings import setting
+
+if TYPE_CHECKING:
+    from featmix.config.schema import Config
+    from featmix.pipeline.run import Run
+
+
+@register_method("attribute_mix")
+class AttributeMixSettings(MethodSettings):
+    implementation = "featmix.methods.attribute_mix.method:AttributeMix"
+    phase, order = Phase.SALIENCY, 10
+    sections = {"mining": MiningSettings}
+    stage_revisions = {"mining": 1}
+
+    # Masks are stored as uint8.
+    k: int = setting(3, "attributes of each class", minimum=1, maximum=255)
+    alpha: float = setting(1.0, "each sample's λ is drawn from Beta(α, α)", above=0)
+    decay: str = setting(
+        "cosine", "how the probability of mixing falls over the run", choices=("cosine", "none")
+    )
+    labels: str = setting(
+        "all", "mix all k labels, or only the blended attribute's", choices=("all", "slot")
+    )
+    erased: float = setting(
+        0.25,
+        "fraction of the samples that are shown erased and unmixed, which keeps the k maps apart",
+        minimum=0,
+        maximum=1,
+    )
+    mix: bool = setting(True, "false trains the attribute head without mixing: the fair control")
+
+    def inactive(self) -> dict[str, str]:
+        inactive = {}
+        if not self.mix:
+            inactive = dict.fromkeys(("alpha", "decay", "labels"), f"{self.path('mix')} is false")
+        if self.k == 1:
+            inactive |= dict.fromkeys(("labels", "erased"), "it needs more than one attribute")
+        return inactive
+
+    def check_config(self, config: "Config") -> None:
+        if config.task.name != "classification":
+            raise FeatmixError(
+                f"Attribute Mix has its own loss, so it cannot serve task={config.task.name}."
+            )
+
+    def wrap_run(self, run: "Run") -> "Run":
+        from featmix.methods.attribute_mix.runs import AttributeRun  # imports torch
+
+        return AttributeRun(run.context)
+
+
+@register_method("attribute_mix_plus")
+class PoolSettings(MethodSettings):
+    extends = "attribute_mix"
+    phase, order = Phase.SALIENCY, 0
+    stage_revisions = {"pool": 1}
+    table_remark = (
+        "extra data",
+        "It also learns from a pool of unlabelled images. Its teacher's epochs are not counted.",
+    )
+
+    pool: str | None = setting(
+        None, "A folder tree of unlabelled images.", in_recipe=False, is_path=True
+    )
+    temperature: float = setting(1.0, "T, which divides the teacher's logits.", above=0)
+    tau: float = setting(1.5, "τ: an image with more bits of entropy is dropped.", minimum=0)
+    keep: float | None = setting(
+        None,
+        "In place of τ, keep this share of the pool, lowest entropy first; 1 is no filter.",
+        above=0,
+        maximum=1,
+    )
+    labels: str = setting(
+        "attribute",
+        "`attribute`: the teacher's p for each attribute. `image`: its top class for all of them.",
+        choices=("attribute", "image"),
+    )
+
+    def inactive(self) -> dict[str, str]:
+        return {} if self.keep is None else {"tau": f"{self.path('keep')} takes its place"}
+
+    def check(self) -> None:
+        super().check()
+        if not self.pool:
+            raise FeatmixError(
+                f"Attribute Mix+ needs unlabelled images: set {self.path('pool')}=FOLDER."
+            )
+
+    def image_folders(self) -> dict[str, str]:
+        return {"Pool": str(self.pool)}
+
+    def wrap_run(self, run: "Run") -> "Run":
+        from featmix.methods.attribute_mix.runs import StudentRun  # imports torch
+
+        return StudentRun(run.context)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from featmix.augment.stack import Augmented
 from featmix.errors import FeatmixError
 
-INITIAL_DEVIATION = 0.01
+INITIAL_STD = 0.01
 
 
 class AttributeNet(nn.Module):
@@ -19,7 +19,7 @@ class AttributeNet(nn.Module):
         self.backbone = backbone
         self.attributes = nn.Conv2d(_feature_channels(backbone, image_size), num_classes * k, 1)
         backbone.reset_classifier(0)  # type: ignore[operator]
-        nn.init.normal_(self.attributes.weight, std=INITIAL_DEVIATION)
+        nn.init.normal_(self.attributes.weight, std=INITIAL_STD)
         # Each sigmoid starts at the class prior 1 / C; at 1 / 2 the negatives swamp the loss.
         assert self.attributes.bias is not None
         nn.init.constant_(self.attributes.bias, -math.log(max(num_classes - 1, 1)))
@@ -51,6 +51,11 @@ def logits_and_maps(net: Augmented, images: Tensor, classes: Tensor) -> tuple[Te
 
 
 def _feature_channels(backbone: nn.Module, image_size: int) -> int:
+    if not all(hasattr(backbone, name) for name in ("forward_features", "reset_classifier")):
+        raise FeatmixError(
+            f"Attribute Mix needs timm's forward_features and reset_classifier, and "
+            f"{type(backbone).__name__} lacks them."
+        )
     with torch.no_grad():
         blank = torch.zeros(1, 3, image_size, image_size)
         features = backbone.eval().forward_features(blank)  # type: ignore[operator]

@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
-from featmix.methods.attribute_mix.head import logits_and_maps
-from featmix.methods.attribute_mix.settings import MiningSettings
-from featmix.methods.attribute_mix.method import erase_pixels
 from featmix.augment.stack import Augmented
 from featmix.data.image_set import ImageSet
 from featmix.errors import FeatmixError
 from featmix.files import replacing
+from featmix.methods.attribute_mix.head import logits_and_maps
+from featmix.methods.attribute_mix.method import erase_pixels
+from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.runs.folder import FORMAT, check_format
 
 LARGEST_GRID = 56

@@ -1,8 +1,6 @@
-"""Attribute Mix (Li, Zhang, Xiong and Tian, 2020)."""
-
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -12,11 +10,10 @@ from featmix.augment.batch import Batch
 from featmix.augment.boxes import image_sides
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw
-from featmix.augment.settings import AttributeMixSettings
 from featmix.errors import FeatmixError
+from featmix.methods.attribute_mix import AttributeMixSettings
 
 
-@dataclass(kw_only=True)
 class AttributeMix(AttributeMixSettings, Augmentation):
     """With partner b and its mask M of attribute j shifted onto sample a's attribute j:
 
@@ -24,6 +21,8 @@ class AttributeMix(AttributeMixSettings, Augmentation):
 
     Masks are (B, H, W), with j + 1 on attribute j. Targets are (B, C, k).
     """
+
+    keeps_target_sums = False  # an erased attribute has none
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         image_sides(shape, self.key)

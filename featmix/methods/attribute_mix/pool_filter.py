@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from scipy import special
 
-from featmix.methods.attribute_mix.settings import PoolSettings
 from featmix.errors import FeatmixError
 from featmix.files import replacing
+from featmix.methods.attribute_mix import PoolSettings
 
 QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 1)
 # A spreadsheet would run a cell that begins with one of these.

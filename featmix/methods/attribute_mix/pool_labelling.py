@@ -11,15 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featmix.methods.attribute_mix.duplicates import find_duplicates
-from featmix.methods.attribute_mix.head import class_scores
-from featmix.methods.attribute_mix.masks import file_names, read_arrays, with_next_mask, write_arrays
-from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.augment.stack import Augmented
 from featmix.console import say
 from featmix.data.batch import Batch
 from featmix.data.image_set import ImageSet
 from featmix.errors import FeatmixError
+from featmix.methods.attribute_mix.duplicates import find_duplicates
+from featmix.methods.attribute_mix.head import class_scores
+from featmix.methods.attribute_mix.masks import (
+    file_names,
+    read_arrays,
+    with_next_mask,
+    write_arrays,
+)
+from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.runs.stop import Stopped
 from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import Split

@@ -8,7 +8,8 @@ from matplotlib.figure import Figure
 
 from featmix.data.image_set import ImageSet
 from featmix.methods.attribute_mix.mask_plots import COLUMNS, thumbnail
-from featmix.plotting.sheet import Tile, in_rows, save_figure, save_sheet
+from featmix.plotting.sheet import in_rows, save_figure, save_sheet
+from featmix.plotting.tiles import Tile
 
 EXTREMES = 2 * COLUMNS
 

@@ -7,24 +7,27 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from featmix.methods.attribute_mix.masks import MASKS_FILE, read_arrays
-from featmix.methods.attribute_mix.pool_filter import PoolChoice
-from featmix.methods.attribute_mix.pool_labelling import LABELS_FILE
-from featmix.methods.attribute_mix.task import Attributes, AttributesWithPool
-from featmix.methods.attribute_mix.stages import attribute_model, mining_job, new_parameters, pool_job
-from featmix.pipeline.assemble import augmentations, make_learner, make_net
-from featmix.pipeline.run import Run
 from featmix.console import say
 from featmix.data.check import unreadable_files
 from featmix.data.file_images import FileImages, list_images
-from featmix.data.image_set import ImageSet, JoinedImages
+from featmix.data.image_set import JoinedImages
 from featmix.errors import FeatmixError
+from featmix.methods.attribute_mix import AttributeMixSettings, PoolSettings
 from featmix.methods.attribute_mix.mask_plots import draw_masks
+from featmix.methods.attribute_mix.masks import MASKS_FILE, read_arrays
+from featmix.methods.attribute_mix.pool_filter import PoolChoice
+from featmix.methods.attribute_mix.pool_labelling import LABELS_FILE
 from featmix.methods.attribute_mix.pool_plots import draw_entropy, draw_extremes
+from featmix.methods.attribute_mix.settings import MiningSettings
+from featmix.methods.attribute_mix.stages import mining_job, pool_job
+from featmix.methods.attribute_mix.task import Attributes
+from featmix.pipeline.assemble import augmentations, make_trainer
+from featmix.pipeline.run import Run, Workload
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
 from featmix.training.checkpoint import read_checkpoint
+from featmix.training.settings import TrainSettings
 from featmix.training.trainer import Trainer
 
 
@@ -34,32 +37,39 @@ class AttributeRun(Run):
     def stages(self) -> dict[str, Job]:
         return {"mining": mining_job(self.context).as_stage()}
 
-    def blank_trainer(self) -> Trainer:
-        context, config = self.context, self.context.config
-        net = make_net(context, attribute_model(context), augmentations(config))
-        task = Attributes(config.aug.k, context.dataset.per_class_metric)
-        return make_learner(context, net, task, config.optim, new_parameters(context))
+    def workload(self, stage: str) -> Workload:
+        """Mining is taken to cost as much an image as training."""
+        own = super().workload(stage)
+        return own._replace(train=self._mining_schedule) if stage == "mining" else own
+
+    def blank_task(self) -> Attributes:
+        return Attributes(self.context)
+
+    def task(self) -> Attributes:
+        task = self.blank_task()
+        task.masks = self._masks
+        return task
 
     def trainer(self) -> Trainer:
-        trainer = self.blank_trainer()
+        trainer = make_trainer(self.task(), augmentations(self.context.config))
         mined = read_checkpoint(self.stages["mining"].folder.checkpoint)
         trainer.net.model.load_state_dict(mined["model"])
         return trainer
 
-    def samples(self) -> tuple[ImageSet, np.ndarray]:
-        return self.context.dataset.train, self._masks
-
-    def draw_inputs(self, folder: Path) -> None:
+    def plot_inputs(self, folder: Path) -> None:
         dataset = self.context.dataset
         draw_masks(folder / "masks.png", dataset.train, self._masks, dataset.classes)
 
     def work(self, folder: RunFolder, tracker: Tracker) -> Result:
         if self.context.runtime.ranks.is_main:
-            self.draw_inputs(folder.path)
-            self.draw_samples(folder.path / "samples.png")
-        mining = self.context.config.mining
-        mining_epochs = mining.train(self.context.config.aug.k).epochs
-        return super().work(folder, tracker) | {"mining_epochs": mining_epochs}
+            self.plot_inputs(folder.path)
+            self.plot_samples(folder.path / "samples.png")
+        return super().work(folder, tracker) | {"mining_epochs": self._mining_schedule.epochs}
+
+    @property
+    def _mining_schedule(self) -> TrainSettings:
+        config = self.context.config
+        return config.section(MiningSettings).train(config.section(AttributeMixSettings).k)
 
     @cached_property
     def _masks(self) -> np.ndarray:
@@ -75,7 +85,7 @@ class StudentRun(AttributeRun):
     def stages(self) -> dict[str, Job]:
         config = self.context.config
         without_pool = replace(config.aug, active=config.aug.active | {"attribute_mix_plus": False})
-        context = replace(self.context, config=replace(config, aug=without_pool))
+        context = self.context.with_config(aug=without_pool)
         teacher = AttributeRun(context)
         job = teacher.job().as_stage(after=teacher.stages["mining"])
         labelling = pool_job(context, job, self._pool).as_stage(after=job)
@@ -89,21 +99,24 @@ class StudentRun(AttributeRun):
                 "`featmix data check` with the same settings lists them all."
             )
 
-    def trainer(self) -> Trainer:
-        trainer, dataset = super().trainer(), self.context.dataset
-        targets = torch.from_numpy(self._choice.targets[self._kept]).to(trainer.runtime.device)
-        trainer.task = AttributesWithPool(targets, len(dataset.train), dataset.per_class_metric)
-        return trainer
+    def workload(self, stage: str) -> Workload:
+        """The whole pool is taken to be kept."""
+        own = super().workload(stage)
+        if stage == "pool":
+            return Workload(None, 2 * len(self._pool))
+        return own if stage in self.stages else own._replace(samples=own.samples + len(self._pool))
 
-    def samples(self) -> tuple[ImageSet, np.ndarray]:
-        labelled, masks = super().samples()
-        kept = self._pool.subset(self._kept)
+    def task(self) -> Attributes:
+        task, kept = super().task(), self._pool.subset(self._kept)
         kept.labels = self._choice.top_class[self._kept]
-        pool_masks = self._labels["masks"][self._kept]
-        return JoinedImages([labelled, kept]), np.concatenate([masks, pool_masks])
+        task.images = JoinedImages([task.images, kept])
+        task.masks = np.concatenate([task.masks, self._labels["masks"][self._kept]])
+        targets = torch.from_numpy(self._choice.targets[self._kept])
+        task.pool_targets = targets.to(self.context.runtime.device)
+        return task
 
-    def draw_inputs(self, folder: Path) -> None:
-        super().draw_inputs(folder)
+    def plot_inputs(self, folder: Path) -> None:
+        super().plot_inputs(folder)
         choice, classes = self._choice, self.context.dataset.classes
         draw_entropy(folder / "entropy.png", choice.entropy, choice.kept, choice.tau)
         names = [classes[index] for index in choice.top_class]
@@ -121,7 +134,7 @@ class StudentRun(AttributeRun):
 
     @cached_property
     def _pool(self) -> FileImages:
-        settings = self.context.config.aug.pool
+        settings = self.context.config.section(PoolSettings)
         if settings.pool is None or not Path(settings.pool).is_dir():
             raise FeatmixError(f"{settings.path('pool')}={settings.pool} is not a folder.")
         return list_images(settings.pool)
@@ -132,10 +145,10 @@ class StudentRun(AttributeRun):
 
     @cached_property
     def _choice(self) -> PoolChoice:
-        aug = self.context.config.aug
-        return PoolChoice.make(self._labels, aug.k, aug.pool)
+        section = self.context.config.section
+        return PoolChoice.make(self._labels, section(AttributeMixSettings).k, section(PoolSettings))
 
     @cached_property
     def _kept(self) -> np.ndarray:
-        self._choice.refuse_if_empty(self.context.config.aug.pool)
+        self._choice.refuse_if_empty(self.context.config.section(PoolSettings))
         return np.flatnonzero(self._choice.kept)

@@ -1,19 +1,13 @@
-"""The `mining` and `aug.attribute_mix_plus` sections of the config. Imports no torch."""
+"""The `mining` section of the config. Imports no torch."""
 
-from dataclasses import dataclass
-from typing import ClassVar
-
-from featmix.errors import FeatmixError
 from featmix.settings import Settings, setting
 from featmix.training.settings import OptimSettings, TrainSettings, check_accumulation
 
 
-@dataclass(kw_only=True)
 class MiningSettings(Settings):
     """Mining has a schedule of its own, so that a sweep over `train` or `optim` mines once."""
 
-    key: ClassVar[str] = "mining"
-    revision: ClassVar[int] = 1
+    key = "mining"
 
     rule: str = setting(
         "peak",
@@ -34,7 +28,9 @@ class MiningSettings(Settings):
         "sgd", "With Nesterov momentum 0.9, or AdamW.", choices=("sgd", "adamw")
     )
     lr: float = setting(0.05, "Peak rate; it falls along a cosine in each round.", above=0)
-    new_lr: float | None = setting(None, "Rate of the new layers. Default: `lr`.", above=0)
+    new_lr: float | None = setting(
+        None, "Rate of the new layers. Default: `lr`.", above=0, needs_weights=True
+    )
 
     def inactive(self) -> dict[str, str]:
         if self.rule == "peak":
@@ -55,36 +51,3 @@ class MiningSettings(Settings):
 
     def optim(self) -> OptimSettings:
         return OptimSettings(name=self.optimizer, lr=self.lr, new_lr=self.new_lr, schedule="cosine")
-
-
-@dataclass(kw_only=True)
-class PoolSettings(Settings):
-    key: ClassVar[str] = "aug.attribute_mix_plus"
-    revision: ClassVar[int] = 1
-
-    pool: str | None = setting(
-        None, "A folder tree of unlabelled images.", in_recipe=False, is_path=True
-    )
-    temperature: float = setting(1.0, "T, which divides the teacher's logits.", above=0)
-    tau: float = setting(1.5, "τ: an image with more bits of entropy is dropped.", minimum=0)
-    keep: float | None = setting(
-        None,
-        "In place of τ, keep this share of the pool, lowest entropy first; 1 is no filter.",
-        above=0,
-        maximum=1,
-    )
-    labels: str = setting(
-        "attribute",
-        "`attribute`: the teacher's p for each attribute. `image`: its top class for all of them.",
-        choices=("attribute", "image"),
-    )
-
-    def inactive(self) -> dict[str, str]:
-        return {} if self.keep is None else {"tau": f"{self.path('keep')} takes its place"}
-
-    def check(self) -> None:
-        super().check()
-        if not self.pool:
-            raise FeatmixError(
-                f"Attribute Mix+ needs unlabelled images: set {self.path('pool')}=FOLDER."
-            )

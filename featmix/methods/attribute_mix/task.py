@@ -1,16 +1,23 @@
 """k attributes a class: binary cross-entropy, scored as a classifier."""
 
+from typing import Any
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featmix.methods.attribute_mix.head import class_scores, logits_and_maps
-from featmix.methods.attribute_mix.method import attribute_targets
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
-from featmix.data.batch import Batch
-from featmix.tasks.classification.task import Classification, judge
-from featmix.training.task import Loss
+from featmix.data.batch import Batch, BatchSource
+from featmix.data.image_set import ImageSet
+from featmix.methods.attribute_mix import AttributeMixSettings
+from featmix.methods.attribute_mix.head import AttributeNet, class_scores, logits_and_maps
+from featmix.methods.attribute_mix.masks import empty_masks
+from featmix.methods.attribute_mix.method import attribute_targets
+from featmix.tasks.classification.task import Classification, sample_outputs
+from featmix.training.context import RunContext
+from featmix.training.task import StepOutput
 
 
 def attribute_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -30,39 +37,48 @@ def map_correlation(maps: Tensor) -> Tensor:
 
 
 class Attributes(Classification):
-    def __init__(self, k: int, per_class_metric: bool = False) -> None:
-        super().__init__(per_class_metric)
-        self.k = k
+    def __init__(self, context: RunContext) -> None:
+        self.setup(context)
+        self.k = context.config.section(AttributeMixSettings).k
+        # The run replaces these once its stages have finished.
+        self.images: ImageSet = context.dataset.train
+        self.masks = empty_masks(len(self.images), context.config.dataset.image_size)
+        # (N, C, k), for the pool's images, which follow the dataset's in `images`.
+        self.pool_targets: Tensor | None = None
+
+    def build_model(self) -> AttributeNet:
+        context, side = self.context, self.context.config.dataset.image_size
+        context.seed_weights("attribute head")
+        return AttributeNet(context.backbone(), len(context.dataset.classes), self.k, side)
+
+    def train_samples(self) -> ImageSet:
+        return self.images
+
+    def build_loader(
+        self, samples: Any, split: str, masks: np.ndarray | None = None
+    ) -> BatchSource:
+        return super().build_loader(samples, split, self.masks if split == "train" else None)
 
     def targets(self, batch: Batch, num_classes: int) -> Tensor:
-        return attribute_targets(F.one_hot(batch.labels, num_classes).float(), self.k)
+        labelled = attribute_targets(F.one_hot(batch.labels, num_classes).float(), self.k)
+        if self.pool_targets is None:
+            return labelled
+        rows = batch.indices - len(self.context.dataset.train)
+        return torch.where(
+            (rows >= 0)[:, None, None], self.pool_targets[rows.clamp(min=0)], labelled
+        )
 
-    def loss(self, net: Augmented, batch: Batch, plan: Plan) -> Loss:
+    def train_step(self, net: Augmented, batch: Batch, plan: Plan) -> StepOutput:
         out = net.run(batch.images, self.targets(batch, net.num_classes), plan, batch.masks)
-        return Loss(attribute_loss(out.logits, out.targets), out.mixed.sum())
+        return StepOutput(attribute_loss(out.logits, out.targets), out.mixed.sum())
 
-    def judge(self, net: Augmented, batch: Batch) -> Tensor:
+    def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
         logits, maps = logits_and_maps(net, batch.images, batch.labels)
-        verdict = judge(class_scores(logits, self.k), batch.labels)
-        return torch.column_stack([verdict, map_correlation(maps)])
+        outputs = sample_outputs(class_scores(logits, self.k), batch.labels)
+        return torch.column_stack([outputs, map_correlation(maps)])
 
-    def summarise(self, verdicts: list[Tensor]) -> dict[str, float]:
-        metrics = super().summarise([verdict[:, :-1] for verdict in verdicts])
+    def compute_metrics(self, outputs: list[Tensor]) -> dict[str, float]:
+        metrics = super().compute_metrics([each[:, :-1] for each in outputs])
         if self.k > 1:
-            metrics["map_correlation"] = torch.cat(verdicts)[:, -1].mean().item()
+            metrics["map_correlation"] = torch.cat(outputs)[:, -1].mean().item()
         return metrics
-
-
-class AttributesWithPool(Attributes):
-    """The samples from `first_pool_index` on take their targets (N, C, k) from a table."""
-
-    def __init__(self, pool_targets: Tensor, first_pool_index: int, per_class_metric: bool) -> None:
-        super().__init__(pool_targets.shape[2], per_class_metric)
-        self.pool_targets = pool_targets
-        self.first_pool_index = first_pool_index
-
-    def targets(self, batch: Batch, num_classes: int) -> Tensor:
-        rows = batch.indices - self.first_pool_index
-        from_pool = (rows >= 0)[:, None, None]
-        labelled = super().targets(batch, num_classes)
-        return torch.where(from_pool, self.pool_targets[rows.clamp(min=0)], labelled)

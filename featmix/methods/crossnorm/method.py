@@ -1,8 +1,5 @@
-"""CrossNorm (Tang, Gao, Zhu, Zhang, Li and Metaxas, 2021)."""
-
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -15,15 +12,14 @@ from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.moments import channel_moments
 from featmix.augment.plan import Draw, bernoulli
-from featmix.augment.settings import CrossNormSettings
 from featmix.errors import FeatmixError
+from featmix.methods.crossnorm import CrossNormSettings
 
 EPS = 1e-5
 LEAST_AREA = 0.1
 WHOLE_MAP = (0.0, 1.0, 0.0, 1.0)
 
 
-@dataclass(kw_only=True)
 class CrossNorm(CrossNormSettings, Augmentation):
     """At `units` random residual blocks, h'_i = (h_i − μ_i) · σ_π(i) / σ_i + μ_π(i) for each
     channel. The partner's moments come from its style box; the sample's own come from its content

@@ -1,7 +1,4 @@
-"""CutMix (Yun, Han, Oh, Chun, Choe and Yoo, 2019)."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,10 +7,9 @@ from featmix.augment.batch import Batch
 from featmix.augment.boxes import box_mask, draw_box, image_sides
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw, bernoulli
-from featmix.augment.settings import CutMixSettings
+from featmix.methods.cutmix import CutMixSettings
 
 
-@dataclass(kw_only=True)
 class CutMix(CutMixSettings, Augmentation):
     """x'_i = M ⊙ x_π(i) + (1 − M) ⊙ x_i, for one box M a batch. The partner's label weighs
     mean(M): the share that was really pasted, after clipping."""

@@ -1,8 +1,4 @@
-"""Cutout (DeVries and Taylor, 2017)."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -11,15 +7,14 @@ from featmix.augment.batch import Batch
 from featmix.augment.boxes import box_mask, image_sides
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw, bernoulli
-from featmix.augment.settings import CutoutSettings
 from featmix.errors import FeatmixError
+from featmix.methods.cutout import CutoutSettings
 
 
-@dataclass(kw_only=True)
 class Cutout(CutoutSettings, Augmentation):
     """Zero one square of each image, at a uniform centre. Targets stay as they are."""
 
-    needs_partner: ClassVar[bool] = False
+    needs_partner = False
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         height, width = image_sides(shape, self.key)

@@ -1,8 +1,4 @@
-"""DropBlock (Ghiasi, Lin and Le, 2018)."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -12,15 +8,14 @@ from torch import Tensor, nn
 from featmix.augment.layers import Layer, find_sites, stage_names
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw
-from featmix.augment.settings import DropBlockSettings
 from featmix.errors import FeatmixError
+from featmix.methods.dropblock import DropBlockSettings
 
 
-@dataclass(kw_only=True)
 class DropBlock(DropBlockSettings, Augmentation):
     """Zero squares of each channel, and scale what is left by (all entries) / (kept entries)."""
 
-    needs_partner: ClassVar[bool] = False
+    needs_partner = False
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.rate > 0)}

@@ -1,8 +1,5 @@
-"""Label smoothing (Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, 2016)."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,14 +7,13 @@ import torch
 from featmix.augment.batch import Batch
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw
-from featmix.augment.settings import LabelSmoothingSettings
+from featmix.methods.label_smoothing import LabelSmoothingSettings
 
 
-@dataclass(kw_only=True)
 class LabelSmoothing(LabelSmoothingSettings, Augmentation):
     """t' = (1 − ε) · t + ε · mean(t) over the classes, so each row keeps its sum."""
 
-    needs_partner: ClassVar[bool] = False
+    needs_partner = False
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.epsilon > 0)}

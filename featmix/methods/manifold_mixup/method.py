@@ -1,23 +1,18 @@
-"""Manifold Mixup (Verma and others, 2019)."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from featmix.augment.batch import Batch
+from featmix.augment.batch import Batch, blend
 from featmix.augment.layers import Layer, find_sites, stage_names
 from featmix.augment.method import Augmentation, Context
-from featmix.methods.mixup.method import blend
 from featmix.augment.plan import Draw, bernoulli
-from featmix.augment.settings import ManifoldMixupSettings
+from featmix.methods.manifold_mixup import ManifoldMixupSettings
 
 INPUT = "input"
 
 
-@dataclass(kw_only=True)
 class ManifoldMixup(ManifoldMixupSettings, Augmentation):
     """h'_i = λ · h_i + (1 − λ) · h_π(i) at one site drawn a batch, and the same for targets."""
 

@@ -1,24 +1,24 @@
-"""MoEx (Li, Wu, Lim, Belongie and Weinberger, 2021)."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor, nn
 
 from featmix.augment.batch import Batch
 from featmix.augment.hooks import dry_run
-from featmix.methods.moex.layer_norms import block_without_norm, undoing_norm
-from featmix.augment.layers import Layer, find_layer
+from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context, warn_once
 from featmix.augment.moments import Moments
 from featmix.augment.plan import Draw, bernoulli
-from featmix.augment.settings import MoExSettings
+from featmix.augment.stack import Augmented
+from featmix.methods.moex import MoExSettings
+from featmix.methods.moex.layer_norms import block_without_norm, undoing_norm
+from featmix.plotting.tiles import Tile, as_grid, with_range
 
 
-@dataclass(kw_only=True)
 class MoEx(MoExSettings, Augmentation):
     """At one layer, each sample takes its partner's moments; t'_i = λ · t_i + (1 − λ) · t_π(i)."""
+
+    plot_note = "MoEx gives each sample's features the moments of its partner's."
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": bernoulli(rng, self.p)}
@@ -61,9 +61,28 @@ class MoEx(MoExSettings, Augmentation):
         dry_run(model, images, [(self._layer(model), look)])
         return seen[0]
 
+    def plot(self, net: Augmented, batch: Batch) -> list[Tile]:
+        if self.exchange == "none":
+            return []
+        mean, std = self.moments_at_layer(net.model, batch.images)
+        shown = {
+            f"mean μ at {self.layer}": mean,
+            f"std σ at {self.layer}": std,
+            "the partner's μ": mean.roll(-1, 0),
+            "the partner's σ": std.roll(-1, 0),
+        }
+        return [_moment_tile(name, shown[name][i]) for i in range(len(mean)) for name in shown]
+
     def _layer(self, model: nn.Module) -> Layer:
         channels = "first" if self.norm == "layer" else self.channels
-        return find_layer(model, self.layer, key=self.key, channels=channels)
+        return self.find_layer(model, self.layer, channels)
 
     def _moments(self) -> Moments:
         return Moments(norm=self.norm, groups=self.groups, positive_only=self.positive_only)
+
+
+def _moment_tile(name: str, moment: Tensor) -> Tile:
+    """A map where the moment has positions, else a grid of its channels' or tokens' values."""
+    values = moment.float().cpu().numpy()
+    shown = values.mean(0) if values[0].size > 1 else values.ravel()
+    return Tile(as_grid(shown), with_range(name, values))

@@ -1,8 +1,4 @@
-"""The inputs of MoEx's opening experiment, which asks what the moments carry."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -10,20 +6,19 @@ from torch import Tensor, nn
 
 from featmix import rng
 from featmix.augment.hooks import leaving_no_trace, run_edited
-from featmix.augment.layers import Layer, find_layer
+from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context, warn_once
 from featmix.augment.moments import Moments
 from featmix.augment.plan import Draw
-from featmix.augment.settings import KeptMomentsSettings
+from featmix.methods.moments import KeptMomentsSettings
 from featmix.upload import send
 
 
-@dataclass(kw_only=True)
 class KeptMoments(KeptMomentsSettings, Augmentation):
     """In training and evaluation, the network sees only a part of h = σ · ĥ + μ at one layer,
     where μ and σ are the PONO moments."""
 
-    needs_partner: ClassVar[bool] = False
+    needs_partner = keeps_feature_scale = False
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(True)}
@@ -31,7 +26,7 @@ class KeptMoments(KeptMomentsSettings, Augmentation):
     def layers(self, model: nn.Module) -> list[Layer]:
         if self.keep == "both":
             return []
-        return [find_layer(model, self.layer, key=self.key, channels="traced")]
+        return [self.find_layer(model, self.layer)]
 
     def check_model(self, model: nn.Module, images: Tensor, context: Context) -> None:
         for layer in self.layers(model):

@@ -1,8 +1,4 @@
-"""SelfNorm (Tang, Gao, Zhu, Zhang, Li and Metaxas, 2021)."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -14,7 +10,7 @@ from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context, warn_once
 from featmix.augment.moments import channel_moments
 from featmix.augment.plan import Draw
-from featmix.augment.settings import SelfNormSettings
+from featmix.methods.selfnorm import SelfNormSettings
 
 # These two are the authors'.
 EPS = 1e-12
@@ -23,11 +19,10 @@ INITIAL_BOUND = 0.5**0.5
 MOST_GATED_BLOCKS = 27
 
 
-@dataclass(kw_only=True)
 class SelfNorm(SelfNormSettings, Augmentation):
     """At each residual block, in training and evaluation: h' = g · h for each channel."""
 
-    needs_partner: ClassVar[bool] = False
+    needs_partner = False
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(True)}

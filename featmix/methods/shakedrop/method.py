@@ -1,8 +1,5 @@
-"""ShakeDrop (Yamada, Iwamura, Akiba and Kise, 2018)."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +10,14 @@ from featmix.augment.blocks import residual_layers
 from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw
-from featmix.augment.settings import ShakeDropSettings
+from featmix.methods.shakedrop import ShakeDropSettings
 
 
-@dataclass(kw_only=True)
 class ShakeDrop(ShakeDropSettings, Augmentation):
     """With chance p_n = rate · n / N a batch, block n scales each sample's branch by α ~ U(−1, 1)
     and its gradient by β ~ U(0, 1). In evaluation the branch is scaled by its mean, 1 − p_n."""
 
-    needs_partner: ClassVar[bool] = False
+    needs_partner = False
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.rate > 0)}

@@ -1,28 +1,28 @@
-"""SnapMix (Huang, Wang and Tao, 2021)."""
-
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from featmix.methods.snapmix.activation_maps import activation_maps
 from featmix.augment.batch import Batch, per_sample
 from featmix.augment.boxes import box_mask, draw_box, image_sides
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw, bernoulli
-from featmix.augment.settings import SnapMixSettings
 from featmix.errors import FeatmixError
+from featmix.methods.snapmix import SnapMixSettings
+from featmix.methods.snapmix.activation_maps import activation_maps
 
 
-@dataclass(kw_only=True)
 class SnapMix(SnapMixSettings, Augmentation):
     """Partner b's box is resized into sample a's. With each image's semantic map S:
 
     t' = (1 − S_a(box_a)) · t_a + S_b(box_b) · t_b
     """
+
+    keeps_target_sums = False
+    plot_note = "SnapMix's weights come from a classifier that has not learned yet."
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         height, width = image_sides(shape, self.key)

@@ -1,8 +1,4 @@
-"""Stochastic depth (Huang, Sun, Liu, Sedra and Weinberger, 2016), scaled as in torchvision."""
-
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 import torch
@@ -13,14 +9,13 @@ from featmix.augment.blocks import residual_layers
 from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw
-from featmix.augment.settings import StochasticDepthSettings
+from featmix.methods.stochastic_depth import StochasticDepthSettings
 
 
-@dataclass(kw_only=True)
 class StochasticDepth(StochasticDepthSettings, Augmentation):
     """Block n's branch is zeroed with chance p_n = rate · n / N, and else divided by 1 − p_n."""
 
-    needs_partner: ClassVar[bool] = False
+    needs_partner = False
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.rate > 0)}
@@ -36,3 +31,6 @@ class StochasticDepth(StochasticDepthSettings, Augmentation):
     def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
         scale = context.draw["scale"][layer.index].where(context.draw["on"], 1)
         return features * per_sample(scale, features)
+
+    def acts_at_layer(self, draw: Draw, layer: Layer) -> bool:
+        return not draw["scale"][layer.index].all()

@@ -1,0 +1,17 @@
+"""One class for each image."""
+
+from typing import ClassVar
+
+from featmix.data.settings import CROP_KEYS, PIXEL_KEYS, register_dataset
+from featmix.training.task_settings import TaskSettings, register_task
+
+
+@register_task("classification")
+class ClassificationSettings(TaskSettings):
+    implementation = "featmix.tasks.classification.task:Classification"
+    provides = frozenset({"grid", "labels", "eval_hooks"})
+    dataset_keys: ClassVar[tuple[str, ...]] = (*PIXEL_KEYS, *CROP_KEYS)
+
+
+for _name in ("digits", "cifar10", "cifar100", "imagenet", "cub", "aircraft", "cars", "folder"):
+    register_dataset(_name)(f"{__name__}.readers.{_name.rstrip('01')}:read")

@@ -1,43 +1,114 @@
-"""One class an image: cross-entropy on soft targets, and the usual error figures."""
+"""Cross-entropy on soft targets, and the usual error metrics."""
 
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from featmix.augment.hooks import leaving_no_trace
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
-from featmix.data.batch import Batch
-from featmix.training.task import Loss, Metric, Task
+from featmix.data.batch import Batch, BatchSource
+from featmix.data.loaders import make_loader
+from featmix.data.transforms import View
+from featmix.errors import FeatmixError
+from featmix.registry import BACKBONES
+from featmix.tasks.classification import ClassificationSettings
+from featmix.training.context import RunContext
+from featmix.training.task import Metric, StepOutput, Task
 
 CALIBRATION_BINS = 15
+# Without gradients, small images can go in larger batches than in training.
+SMALL_IMAGE_SIDE, SMALL_IMAGE_BATCH = 64, 256
 
 
-class Classification(Task):
+class Classification(ClassificationSettings, Task):
+    """Its batches have `images`, `labels` and `indices`. Subclass it for another loss or head."""
+
     metric = Metric("top1_error", "min")
+    per_class_metric = False
 
-    def __init__(self, per_class_metric: bool = False) -> None:
-        self.per_class_metric = per_class_metric
+    def setup(self, context: RunContext) -> None:
+        super().setup(context)
+        self.per_class_metric = context.dataset.per_class_metric
+        entry = BACKBONES.get(context.config.backbone.name)
+        if entry and not entry.is_builtin:
+            self._check_logits(entry.name, context.start.model)
+
+    def example_batch(self) -> Tensor:
+        side = self.context.config.dataset.image_size
+        return torch.zeros(2, 3, side, side, device=self.context.runtime.device)
+
+    def build_loader(
+        self, samples: Any, split: str, masks: np.ndarray | None = None
+    ) -> BatchSource:
+        context = self.context
+        return make_loader(
+            samples,
+            context.config.dataset,
+            view=cast(View, split),
+            mean=context.mean,
+            std=context.std,
+            seed=self.data_seed,
+            device=context.runtime.device,
+            workers=context.runtime.workers,
+            masks=masks,
+        )
+
+    def eval_batch_size(self) -> int:
+        is_small = self.context.config.dataset.image_size <= SMALL_IMAGE_SIDE
+        return max(super().eval_batch_size(), SMALL_IMAGE_BATCH * is_small)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return super().fingerprint() | {"normalisation": self.context.normalisation()}
+
+    def model_card(self) -> dict[str, Any]:
+        return super().model_card() | self.context.normalisation()
 
     def targets(self, batch: Batch, num_classes: int) -> Tensor:
         """What the augmentations start from."""
         return batch.labels
 
-    def loss(self, net: Augmented, batch: Batch, plan: Plan) -> Loss:
+    def train_step(self, net: Augmented, batch: Batch, plan: Plan) -> StepOutput:
         out = net.run(batch.images, self.targets(batch, net.num_classes), plan, batch.masks)
-        return Loss(F.cross_entropy(at_least_float32(out.logits), out.targets), out.mixed.sum())
+        return StepOutput(
+            F.cross_entropy(at_least_float32(out.logits), out.targets), out.mixed.sum()
+        )
 
-    def judge(self, net: Augmented, batch: Batch) -> Tensor:
-        return judge(at_least_float32(net(batch.images)), batch.labels)
+    def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
+        return sample_outputs(at_least_float32(net(batch.images)), batch.labels)
 
-    def summarise(self, verdicts: list[Tensor]) -> dict[str, float]:
-        return summarise(torch.cat(verdicts).cpu().double(), self.per_class_metric)
+    def compute_metrics(self, outputs: list[Tensor]) -> dict[str, float]:
+        return error_metrics(torch.cat(outputs).cpu().double(), self.per_class_metric)
+
+    def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
+        from featmix.tasks.classification.plots import MixingPlot  # matplotlib is slow to import
+
+        plot = MixingPlot(net, self.context.dataset.classes, self.context.mean, self.context.std)
+        plot.draw(path, batch, self.targets(batch, net.num_classes))
+
+    def _check_logits(self, name: str, backbone: nn.Module) -> None:
+        """Too many logits would train, and give a wrong loss without a word."""
+        with leaving_no_trace(backbone):
+            out = backbone(self.example_batch().cpu())
+        if (found := getattr(out, "shape", None)) != (
+            2,
+            count := len(self.context.dataset.classes),
+        ):
+            shown = type(out).__name__ if found is None else tuple(found)
+            raise FeatmixError(
+                f"For 2 samples, backbone={name} gives {shown}, not logits (2, {count})."
+            )
 
 
 def at_least_float32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def judge(scores: Tensor, labels: Tensor) -> Tensor:
+def sample_outputs(scores: Tensor, labels: Tensor) -> Tensor:
     """(B, C) scores to (B, 5): label, right, right within five, confidence, loss."""
     hits = scores.topk(min(5, scores.shape[1])).indices == labels[:, None]
     log_p = scores.log_softmax(1)
@@ -46,9 +117,9 @@ def judge(scores: Tensor, labels: Tensor) -> Tensor:
     return torch.stack([column.to(scores.dtype) for column in columns], dim=1)
 
 
-def summarise(verdicts: Tensor, per_class_metric: bool) -> dict[str, float]:
+def error_metrics(outputs: Tensor, per_class_metric: bool) -> dict[str, float]:
     """Errors and accuracies are in per cent."""
-    labels, right, within_five, confidence, loss = verdicts.unbind(1)
+    labels, right, within_five, confidence, loss = outputs.unbind(1)
     count = len(labels)
     metrics = {
         "top1_error": 100 * (count - right.sum().item()) / count,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from featmix.data.batch import Objects
+from featmix.tasks.detection.batch import Objects
 
 LEAST_OVERLAP = 0.5
 

@@ -16,10 +16,10 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool
 from torchvision.ops.poolers import LevelMapper
 
 from featmix.augment.hooks import leaving_no_trace
-from featmix.data.batch import Objects
-from featmix.tasks.detection.average_precision import Detections
-from featmix.tasks.detection.settings import DetectorSettings
 from featmix.errors import FeatmixError
+from featmix.tasks.detection import DetectorSettings
+from featmix.tasks.detection.average_precision import Detections
+from featmix.tasks.detection.batch import Objects
 
 STRIDES = (4, 8, 16, 32)
 LEVELS = [f"p{level}" for level in (2, 3, 4, 5)]

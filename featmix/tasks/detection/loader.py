@@ -6,14 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
-from featmix.data.batch import Objects
-from featmix.tasks.detection.samples import BoxedImages, Boxes
-from featmix.data.settings import DatasetSettings
 from featmix.data.thread_loader import ThreadLoader
-from featmix.data.transforms import View
 from featmix.rng import generator
+from featmix.tasks.detection import VocSettings
+from featmix.tasks.detection.batch import BoxBatch, Objects
+from featmix.tasks.detection.samples import BoxedImages, Boxes
 
 # The usual 800 and 1,333 pixels.
 LONG_SIDE = 5 / 3
@@ -27,9 +25,9 @@ class BoxLoader(ThreadLoader[Sample]):
     def __init__(
         self,
         images: BoxedImages,
-        settings: DatasetSettings,
+        settings: VocSettings,
         *,
-        view: View,
+        view: str,
         mean: Sequence[float],
         std: Sequence[float],
         seed: int,
@@ -56,7 +54,7 @@ class BoxLoader(ThreadLoader[Sample]):
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         return np.array(image), boxes
 
-    def collate(self, samples: list[Sample]) -> tuple[Tensor, list[Objects]]:
+    def collate(self, samples: list[Sample], indices: np.ndarray) -> BoxBatch:
         largest = np.max([pixels.shape[:2] for pixels, _ in samples], axis=0)
         padded = [math.ceil(side / SIDE_MULTIPLE) * SIDE_MULTIPLE for side in largest]
         images = torch.zeros(len(samples), *padded, 3, device=self.device)
@@ -67,4 +65,4 @@ class BoxLoader(ThreadLoader[Sample]):
             corners = (boxes.corners * (width, height, width, height)).astype(np.float32)
             on_device = map(self.upload, (corners, boxes.classes, boxes.difficult))
             objects.append(Objects._make([*on_device, (height, width)]))
-        return images.permute(0, 3, 1, 2), objects
+        return BoxBatch(images.permute(0, 3, 1, 2), objects)

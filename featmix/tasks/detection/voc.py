@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from featmix.tasks.detection.samples import BoxedImages
 from featmix.data.dataset import Counts, Dataset
 from featmix.data.file_images import FileImages
 from featmix.data.image_set import JoinedImages
 from featmix.data.lists import read_names
 from featmix.data.locate import absent, candidates, plain, root_of
-from featmix.tasks.detection.voc_annotations import CLASSES, read_boxes
 from featmix.data.samples import Unreadable
-from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
+from featmix.tasks.detection import VocSettings
+from featmix.tasks.detection.samples import BoxedImages
+from featmix.tasks.detection.voc_annotations import CLASSES, read_boxes
 
 USUAL_TRAIN, USUAL_TEST = ["2007/trainval", "2012/trainval"], ["2007/test"]
 OFFICIAL_IMAGES = {
@@ -32,7 +32,7 @@ HOW_TO_GET = (
 )
 
 
-def read(settings: DatasetSettings) -> Dataset:
+def read(settings: VocSettings) -> Dataset:
     years = [folder for folder in candidates(root_of(settings), FOLDERS) if _year(folder)]
     if not years:
         raise absent(settings, "VOC2007/ImageSets/Main or VOC2012/ImageSets/Main", HOW_TO_GET)

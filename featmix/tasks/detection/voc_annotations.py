@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from featmix.tasks.detection.samples import Boxes
 from featmix.data.decode import stored_size
 from featmix.data.samples import Unreadable
 from featmix.errors import did_you_mean
+from featmix.tasks.detection.samples import Boxes
 
 CLASSES = (  # noqa: SIM905
     "aeroplane bicycle bird boat bottle bus car cat chair cow diningtable dog horse motorbike "

@@ -2,12 +2,11 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from featmix.tasks.shapes.samples import ShapeSet
+from featmix.data.batch import Batch
 from featmix.data.thread_loader import ThreadLoader
-from featmix.data.transforms import View
 from featmix.rng import seed_for
+from featmix.tasks.shapes.samples import ShapeSet
 
 
 class ShapeLoader(ThreadLoader[np.ndarray]):
@@ -16,7 +15,7 @@ class ShapeLoader(ThreadLoader[np.ndarray]):
         shapes: ShapeSet,
         points: int,
         *,
-        view: View,
+        view: str,
         seed: int,
         device: torch.device,
         workers: int,
@@ -31,5 +30,5 @@ class ShapeLoader(ThreadLoader[np.ndarray]):
         # The mesh alone decides, so every seed, method and subset is tested on the same points.
         return mesh.sample(self.points, int(mesh.digest()[:15], 16))
 
-    def collate(self, samples: list[np.ndarray]) -> tuple[Tensor, None]:
-        return self.upload(np.stack(samples)), None
+    def collate(self, samples: list[np.ndarray], indices: np.ndarray) -> Batch:
+        return Batch(*map(self.upload, (np.stack(samples), self.labels[indices], indices)))

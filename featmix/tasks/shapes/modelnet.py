@@ -6,11 +6,11 @@ import numpy as np
 
 from featmix.data.dataset import Counts, Dataset
 from featmix.data.listing import is_junk
-from featmix.tasks.shapes.meshes import require_trimesh
 from featmix.data.locate import absent, candidates, root_of, subfolders
 from featmix.data.settings import DatasetSettings
-from featmix.tasks.shapes.samples import ShapeSet
 from featmix.errors import FeatmixError
+from featmix.tasks.shapes.meshes import require_trimesh
+from featmix.tasks.shapes.samples import ShapeSet
 
 OFFICIAL = {"modelnet10": Counts(3991, 908, 10), "modelnet40": Counts(9843, 2468, 40)}
 TEN = frozenset("bathtub bed chair desk dresser monitor night_stand sofa table toilet".split())  # noqa: SIM905

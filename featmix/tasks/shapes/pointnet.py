@@ -6,8 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from featmix.tasks.shapes.point_groups import FarthestPointSampling, Groups, group
 from featmix.errors import FeatmixError
+from featmix.tasks.shapes.point_groups import FarthestPointSampling, Groups, group
 
 MOST_NEIGHBOURS = 64
 DROPOUT = 0.5

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from featmix import console
-from featmix.tasks.shapes.meshes import Mesh, load_mesh, mesh_digest
 from featmix.data.samples import SampleSet
 from featmix.data.threads import in_threads
+from featmix.tasks.shapes.meshes import Mesh, load_mesh, mesh_digest
 
 
 class ShapeSet(SampleSet):

@@ -1,40 +1,43 @@
-"""What differs when a run classifies 3D shapes."""
+"""What differs from classifying images."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from featmix.pipeline.jobs import RunContext
+from featmix.augment.stack import Augmented
 from featmix.data.batch import Batch, BatchSource
-from featmix.data.samples import SampleSet
+from featmix.tasks.classification.task import Classification
+from featmix.tasks.shapes import MeshSettings, ShapesSettings
 from featmix.tasks.shapes.loader import ShapeLoader
-from featmix.tasks.shapes.samples import ShapeSet
-from featmix.data.transforms import View
-from featmix.training.trainer import Trainer
 
 
-class ShapeMaterials(RunContext):
-    def loader(
-        self, samples: SampleSet, view: View, masks: np.ndarray | None = None
+class Shapes(ShapesSettings, Classification):
+    @property
+    def points(self) -> int:
+        return self.context.config.section(MeshSettings).points
+
+    def example_batch(self) -> torch.Tensor:
+        return torch.zeros(2, self.points, 3, device=self.context.runtime.device)
+
+    def build_loader(
+        self, samples: Any, split: str, masks: np.ndarray | None = None
     ) -> BatchSource:
-        assert isinstance(samples, ShapeSet)
+        runtime = self.context.runtime
         return ShapeLoader(
             samples,
-            self.config.dataset.points,
-            view=view,
-            seed=self.config.seed,
-            device=self.runtime.device,
-            workers=self.runtime.workers,
+            self.points,
+            view=split,
+            seed=self.data_seed,
+            device=runtime.device,
+            workers=runtime.workers,
         )
 
-    def test_batch_size(self) -> int:
-        return self.part_size()
+    def eval_batch_size(self) -> int:
+        return self.context.micro_batch_size
 
-    def blank_inputs(self) -> torch.Tensor:
-        return torch.zeros(2, self.config.dataset.points, 3, device=self.runtime.device)
-
-    def draw_batch(self, path: Path, trainer: Trainer, batch: Batch) -> None:
+    def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
         from featmix.tasks.shapes.plots import draw_shapes  # matplotlib is slow to import
 
-        draw_shapes(path, trainer.net, batch, self.dataset.classes)
+        draw_shapes(path, net, batch, self.context.dataset.classes)

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from featmix.data.dataset import Annotation
 from featmix.methods.attribute_mix.mask_report import mask_report
 from featmix.methods.attribute_mix.masks import cut_mask
 from featmix.methods.attribute_mix.settings import MiningSettings
-from featmix.data.dataset import Annotation
 
 HEAT = np.array([[10.0, 9, 5, 0, 8, 0, 0, 0, 0, 0]]) - 3
 NONE = np.zeros(HEAT.shape, dtype=bool)

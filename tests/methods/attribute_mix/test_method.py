@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import featmix
-from featmix.methods.attribute_mix.method import erase, least_lambda
 from featmix.augment.plan import Plan
+from featmix.methods.attribute_mix.method import erase, least_lambda
 
 SWAP = torch.tensor([1, 0])
 # Sample a is all zeros; in sample b the pixel at row r and column c is 10 · (r + 1) + c.

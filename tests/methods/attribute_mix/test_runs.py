@@ -13,11 +13,10 @@ import pytest
 import torch
 from PIL import Image
 
-from featmix.methods.attribute_mix.pool_filter import attribute_probabilities
-from featmix.methods.attribute_mix.task import AttributesWithPool
-from featmix.pipeline.jobs import RunContext
 from featmix.cli.main import main
 from featmix.errors import FeatmixError
+from featmix.methods.attribute_mix.pool_filter import attribute_probabilities
+from featmix.methods.attribute_mix.task import Attributes
 from tests.methods.attribute_mix import drawn
 from tests.running import at_call, command, folders, result, rows, same_weights, signalled, train
 
@@ -162,10 +161,11 @@ def test_labelling_goes_on_in_the_middle_of_the_pool(after_stages, base, plus, u
 
 @pytest.mark.usefixtures("no_pictures")
 def test_kept_pool_images_are_trained_on_and_dropped_ones_are_not(tmp_path, base, plus):
-    seen, loss = [], AttributesWithPool.loss
+    seen, loss = [], Attributes.train_step
 
     def watched(self, net, batch, *rest):
-        seen.extend(zip(batch.images, self.targets(batch, 3), batch.masks, strict=True))
+        if self.pool_targets is not None:
+            seen.extend(zip(batch.images, self.targets(batch, 3), batch.masks, strict=True))
         return loss(self, net, batch, *rest)
 
     # Without shifts and flips an image is recognised by its pixels.
@@ -175,7 +175,7 @@ def test_kept_pool_images_are_trained_on_and_dropped_ones_are_not(tmp_path, base
         "dataset.mean=[0,0,0]",
         "dataset.std=[1,1,1]",
     )
-    with patch.object(AttributesWithPool, "loss", watched):
+    with patch.object(Attributes, "train_step", watched):
         student = train(tmp_path, *plus, *still, f"{PLUS}.temperature=2", base=base)
     stored, listed = arrays(tmp_path, "pool", "pool.npz"), pool_rows(student)
     assert len(seen) == result(student)["train_examples"] == 6 + 2
@@ -298,14 +298,16 @@ def test_fresh_redoes_a_stage_only_from_where_other_code_made_one(after_stages, 
 @pytest.mark.usefixtures("no_pictures")
 def test_mining_is_its_own_run(tmp_path, base, capsys):
     """Neither the job that came first, nor annotations, nor the final training's draws reach it."""
-    crops, loader = [], RunContext.loader
+    crops, loader = [], Attributes.build_loader
 
     def watched(self, images, view, masks=None):
-        crops.extend([self.config.seed] * (view == "train"))
+        crops.extend([self.data_seed] * (view == "train"))
         return loader(self, images, view, masks)
 
-    unreadable = patch("featmix.methods.attribute_mix.stages.annotations", side_effect=FeatmixError("x"))
-    with unreadable, patch.object(RunContext, "loader", watched):
+    unreadable = patch(
+        "featmix.methods.attribute_mix.stages.annotations", side_effect=FeatmixError("x")
+    )
+    with unreadable, patch.object(Attributes, "build_loader", watched):
         train(tmp_path, "aug=[attribute_mix,selfnorm]", base=base)
     assert crops[0] != crops[-1] == 0
     (mining,) = folders(tmp_path, "mining")
@@ -326,7 +328,8 @@ def test_the_chain_runs_on_a_gpu(tmp_path, base, plus):
 def test_running_out_of_memory_in_pool_labelling_is_explained(after_stages, base, plus, capsys):
     shutil.rmtree(*folders(after_stages, "pool"))
     with patch(
-        "featmix.methods.attribute_mix.pool_labelling.with_next_mask", side_effect=torch.OutOfMemoryError
+        "featmix.methods.attribute_mix.pool_labelling.with_next_mask",
+        side_effect=torch.OutOfMemoryError,
     ):
         assert main(command(after_stages, *plus, base=base)) == 1
     assert "ran out of memory while labelling the pool" in capsys.readouterr().err

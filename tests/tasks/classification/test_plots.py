@@ -7,10 +7,9 @@ import pytest
 import torch
 
 from featmix import Augmented
-from featmix.augment.settings import METHODS
+from featmix.plotting.tiles import CAPTION_WIDTH
 from featmix.tasks.classification import plots as mixing
-from featmix.plotting.sheet import CAPTION_WIDTH
-from tests.augment.nets import CLASSES, batch, defaults, masks_for, residual_net
+from tests.augment.nets import CLASSES, METHODS, batch, defaults, masks_for, residual_net
 
 NAMES = [f"{index:03}.Yellow_headed_Blackbird" for index in range(CLASSES)]
 PIXELS_OR_LABELS = {"attribute_mix", "snapmix", "cutout", "mixup", "cutmix", "label_smoothing"}
@@ -25,7 +24,7 @@ def test_a_feature_method_is_shown_at_a_layer_that_it_changes(name, monkeypatch)
         batch(),
     )
     samples = SimpleNamespace(images=images, labels=labels, masks=masks_for(images))
-    mixing.MixingPicture(net, NAMES, [0.5] * 3, [0.2] * 3).draw(None, samples, labels)
+    mixing.MixingPlot(net, NAMES, [0.5] * 3, [0.2] * 3).draw(None, samples, labels)
     assert all(len(line) <= CAPTION_WIDTH for tile in tiles for line in tile.caption.splitlines())
     after = [at for at, tile in enumerate(tiles) if tile.caption.startswith(f"after {name}")]
     assert len(after) == (0 if name in {*PIXELS_OR_LABELS, "moex"} else 6)

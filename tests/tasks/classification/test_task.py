@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from featmix.tasks.classification.task import judge, summarise
+from featmix.tasks.classification.task import error_metrics, sample_outputs
 
 
 def test_metrics_worked_out_by_hand():
@@ -16,7 +16,9 @@ def test_metrics_worked_out_by_hand():
         ],
         dtype=torch.float64,
     )
-    metrics = summarise(judge(p.log(), torch.tensor([0, 1, 5, 0])), per_class_metric=True)
+    metrics = error_metrics(
+        sample_outputs(p.log(), torch.tensor([0, 1, 5, 0])), per_class_metric=True
+    )
     assert metrics == pytest.approx(
         {
             "top1_error": 50,
@@ -30,5 +32,7 @@ def test_metrics_worked_out_by_hand():
 
 
 def test_fewer_than_five_classes_and_full_confidence():
-    metrics = summarise(judge(torch.tensor([[99.0, 0], [99, 0]]), torch.tensor([0, 1])), False)
+    metrics = error_metrics(
+        sample_outputs(torch.tensor([[99.0, 0], [99, 0]]), torch.tensor([0, 1])), False
+    )
     assert metrics == {"top1_error": 50, "top5_error": 0, "loss": 49.5, "calibration_error": 50}

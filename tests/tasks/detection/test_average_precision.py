@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -76,16 +78,22 @@ def test_a_box_matches_only_in_its_image_and_class():
     assert average_precisions(images) == {0: (0, 0)}
 
 
+def metrics(classes, outputs):
+    task = Detection()
+    task.context = SimpleNamespace(dataset=SimpleNamespace(classes=classes))
+    return task.compute_metrics(outputs)
+
+
 def test_the_mean_leaves_out_classes_without_objects_and_keeps_those_never_found():
     objects = [*plain(0, 1), (square(2), 1, False), (square(3), 2, True)]
     found = [*ranked(0), (square(3), 2, 0.9), (square(4), 3, 0.9)]
-    scores = Detection(["cat", "dog", "cow", "bus"]).summarise([[verdict(found, objects)]])
+    scores = metrics(["cat", "dog", "cow", "bus"], [[verdict(found, objects)]])
     expected = {"map07": 300 / 11, "map": 25, "ap07_cat": 600 / 11, "ap07_dog": 0}
     assert scores == pytest.approx(expected)
 
 
 def test_an_overflow_is_not_a_low_score():
-    scores = Detection(["cat"]).summarise([[verdict(ranked(0), plain(0))], [None]])
+    scores = metrics(["cat"], [[verdict(ranked(0), plain(0))], [None]])
     assert np.isnan(scores["map07"])
 
 

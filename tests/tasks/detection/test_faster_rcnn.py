@@ -4,16 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from featmix.pipeline.prepare import prepare_run
 from featmix.config.compose import config_from
+from featmix.pipeline.prepare import prepare_run
 from featmix.tasks.detection.task import detect
 from tests.tasks.tiny_tasks import DETECTION
 
 
 def trainer_and_batch(root, *overrides):
     run = prepare_run(config_from([*DETECTION, f"dataset.root='{root}'", *overrides]))
-    context = run.context
-    (batch,) = context.loader(context.dataset.train, "test").batches([np.arange(2)], 0)
+    (batch,) = (
+        run.blank_task().build_loader(run.context.dataset.train, "test").batches([np.arange(2)], 0)
+    )
     return run.trainer(), batch
 
 
@@ -38,5 +39,5 @@ def test_an_overflow_anywhere_gives_no_score(task_data, layer):
     trainer, batch = trainer_and_batch(task_data)
     next(trainer.net.model.get_submodule(layer).parameters()).detach().fill_(math.inf)
     with torch.no_grad():
-        verdicts = trainer.task.judge(trainer.net.eval(), batch)
-    assert math.isnan(trainer.task.summarise([verdicts])["map07"])
+        verdicts = trainer.task.eval_step(trainer.net.eval(), batch)
+    assert math.isnan(trainer.task.compute_metrics([verdicts])["map07"])

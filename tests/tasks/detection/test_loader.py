@@ -5,10 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
+from featmix.tasks.detection import VocSettings
 from featmix.tasks.detection.loader import BoxLoader
-from featmix.data.settings import DatasetSettings
-from tests.tasks import scenes
 from tests.data.copies import opened, write_lines
+from tests.tasks import scenes
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def data(tmp_path):
 def batch_of(data, view, indices, epoch=0, workers=0):
     loader = BoxLoader(
         opened("voc", data).train,
-        DatasetSettings(name="voc", image_size=60),
+        VocSettings(name="voc", image_size=60),
         view=view,
         mean=(0.5,) * 3,
         std=(0.5,) * 3,

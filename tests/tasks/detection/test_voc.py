@@ -5,12 +5,12 @@ import pytest
 from PIL import Image
 
 from featmix.data.check import check_dataset
-from featmix.tasks.detection.voc_annotations import CLASSES
-from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
+from featmix.tasks.detection import VocSettings
+from featmix.tasks.detection.voc_annotations import CLASSES
 from tests.data import copies
-from tests.tasks import scenes
 from tests.data.copies import edit, opened, write_lines
+from tests.tasks import scenes
 
 FIRST = "VOC2007/Annotations/000005.xml"
 
@@ -135,7 +135,7 @@ def test_the_check_lists_every_faulty_file(data):
     (data / FIRST).unlink()
     Image.new("RGB", (32, 48)).save(data / "VOC2007/JPEGImages/000001.jpg")
     Image.new("RGB", (24, 16)).save(data / "VOC2007/JPEGImages/000002.jpg")  # resized: sound
-    missing, turned = check_dataset(DatasetSettings(name="voc", root=str(data))).problems
+    missing, turned = check_dataset(VocSettings(name="voc", root=str(data))).problems
     assert missing.endswith("000005.xml: it is missing")
     assert turned.endswith("000001.jpg: it is 32 × 48 pixels, but its boxes were drawn on 48 × 32")
 

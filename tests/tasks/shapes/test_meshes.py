@@ -4,9 +4,9 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
+from featmix.errors import FeatmixError
 from featmix.tasks.shapes import meshes
 from featmix.tasks.shapes.meshes import load_mesh, parse
-from featmix.errors import FeatmixError
 from tests.data.copies import RESAVED
 from tests.tasks.scenes import SIDES, cuboid
 

@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from featmix.data.check import check_dataset
-from featmix.tasks.shapes.modelnet import TEN
 from featmix.data.settings import DatasetSettings
-from featmix.tasks.shapes.loader import ShapeLoader
 from featmix.errors import FeatmixError
+from featmix.tasks.shapes.loader import ShapeLoader
+from featmix.tasks.shapes.modelnet import TEN
 from tests.data import copies
-from tests.tasks import scenes
 from tests.data.copies import opened, write_lines
+from tests.tasks import scenes
 
 
 @pytest.fixture

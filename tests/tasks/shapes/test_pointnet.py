@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import featmix
-from featmix.tasks.shapes.point_groups import farthest_points, group
 from featmix.errors import FeatmixError
+from featmix.tasks.shapes.point_groups import farthest_points, group
 
 
 @pytest.fixture

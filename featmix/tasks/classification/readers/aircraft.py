@@ -7,21 +7,21 @@ import numpy as np
 
 from featmix.data.dataset import Annotation, Counts, Dataset
 from featmix.data.file_images import FileImages
-from featmix.tasks.classification.readers.class_folders import numbered
 from featmix.data.lists import read_names, read_table, records, words
 from featmix.data.locate import find_folder, image_folder
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError, did_you_mean
+from featmix.tasks.classification.readers.class_folders import numbered
+from featmix.tasks.classification.readers.sources import SOURCES
 
 OFFICIAL = Counts(6667, 3333, 100)
 BANNER_ROWS = 20
 FOLDERS = ("fgvcaircraft2013b", "fgvcaircraft", "aircraft", "aircrafts", "fgvc", "data")
 SIGNS = ("variants.txt", "images_variant_trainval.txt", "images_variant_test.txt")
-HOW_TO_GET = "Or: featmix data download dataset=aircraft. For class folders, use dataset=folder."
 
 
 def read(settings: DatasetSettings) -> Dataset:
-    folder = find_folder(settings, FOLDERS, SIGNS, HOW_TO_GET)
+    folder = find_folder(settings, FOLDERS, SIGNS, SOURCES["aircraft"])
     classes = read_names(folder / "variants.txt")
     if len(classes) > OFFICIAL.classes:
         raise FeatmixError(

@@ -12,12 +12,19 @@ from featmix.data.dataset import Counts, Dataset
 from featmix.data.decode import UnreadableImage
 from featmix.data.file_images import FileImages
 from featmix.data.image_set import ImageSet
-from featmix.tasks.classification.readers import cifar_archives
-from featmix.tasks.classification.readers.cifar_archives import ARCHIVES, CLASSES, SIDE, Archive
-from featmix.tasks.classification.readers.class_folders import TEST, TRAIN, VAL, ClassFolders, numbered
 from featmix.data.locate import absent, candidates, image_folder, plain, root_of
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError, did_you_mean
+from featmix.tasks.classification.readers import cifar_archives
+from featmix.tasks.classification.readers.cifar_archives import ARCHIVES, CLASSES, SIDE, Archive
+from featmix.tasks.classification.readers.class_folders import (
+    TEST,
+    TRAIN,
+    VAL,
+    ClassFolders,
+    numbered,
+)
+from featmix.tasks.classification.readers.sources import SOURCES
 
 MEAN = (125.3 / 255, 123.0 / 255, 113.9 / 255)
 STD = (63.0 / 255, 62.1 / 255, 66.7 / 255)
@@ -32,7 +39,8 @@ class CifarFiles(FileImages):
             raise UnreadableImage.at(self.path(index), reason)
         return image
 
-    def in_memory(self) -> ArrayImages:
+    def prepared(self) -> ArrayImages:
+        self.require_files()
         pixels = np.empty((len(self), SIDE, SIDE, 3), dtype=np.uint8)
         with console.progress(f"Reading {self.root}", len(self)) as advance:
             for index in range(len(self)):
@@ -75,7 +83,7 @@ def read(settings: DatasetSettings) -> Dataset:
     for other in ARCHIVES:
         if _archive_in(root, other):
             raise FeatmixError(f"{root} holds {other}, not {name}. Change dataset or dataset.root.")
-    raise absent(settings, "batch files or train/", f"Or: featmix data download dataset={name}")
+    raise absent(settings, "batch files or train/", SOURCES[name])
 
 
 def _archive_in(folder: Path, name: str) -> Archive | None:

@@ -12,14 +12,14 @@ from featmix.data.lists import read_table, records, words
 from featmix.data.locate import find_folder, image_folder
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
+from featmix.tasks.classification.readers.sources import SOURCES
 
 FOLDERS = ("cub2002011", "cub2011", "cub200", "cub")
 LISTS = ("images.txt", "image_class_labels.txt", "train_test_split.txt")
-HOW_TO_GET = "Or: featmix data download dataset=cub. For class folders, use dataset=folder."
 
 
 def read(settings: DatasetSettings) -> Dataset:
-    folder = find_folder(settings, FOLDERS, LISTS, HOW_TO_GET)
+    folder = find_folder(settings, FOLDERS, LISTS, SOURCES["cub"])
     names, class_ids, is_train, classes = _read_lists(folder)
     label_of = {class_id: label for label, class_id in enumerate(sorted(classes))}
     images = image_folder(folder, "images") or folder / "images"

@@ -3,10 +3,16 @@
 from pathlib import Path
 
 from featmix.data.dataset import Dataset
-from featmix.tasks.classification.readers.class_folders import TEST, TRAIN, VAL, ClassFolders, numbered
 from featmix.data.locate import DatasetAbsent, image_folder, root_of
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError, did_you_mean
+from featmix.tasks.classification.readers.class_folders import (
+    TEST,
+    TRAIN,
+    VAL,
+    ClassFolders,
+    numbered,
+)
 
 
 def read(settings: DatasetSettings) -> Dataset:

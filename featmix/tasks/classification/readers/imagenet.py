@@ -11,11 +11,11 @@ import numpy as np
 from featmix.data.dataset import Counts, Dataset
 from featmix.data.file_images import FileImages
 from featmix.data.listing import MISSING, pack
-from featmix.tasks.classification.readers.class_folders import TRAIN, VAL, ClassFolders, numbered
 from featmix.data.lists import read_lines
 from featmix.data.locate import absent, candidates, image_folder, plain, root_of
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
+from featmix.tasks.classification.readers.class_folders import TRAIN, VAL, ClassFolders, numbered
 
 FOLDERS = (
     *("imagenet", "imagenet1k", "imagenet2012", "ilsvrc2012"),

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from featmix.data.array_images import ArrayImages
-from featmix.tasks.classification.readers.cifar_archives import ARCHIVES, CLASSES, read_class_names
 from featmix.errors import FeatmixError
+from featmix.tasks.classification.readers.cifar_archives import ARCHIVES, CLASSES, read_class_names
 from tests.data import copies
 from tests.data.copies import opened
 

@@ -1,3 +1,0 @@
-# @package aug
-# Cutout: zero one square of each image.
-active: {cutout: true}

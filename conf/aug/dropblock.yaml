@@ -1,3 +1,0 @@
-# @package aug
-# DropBlock: zero squares of the late feature maps.
-active: {dropblock: true}

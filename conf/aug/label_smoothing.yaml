@@ -1,3 +1,0 @@
-# @package aug
-# Label smoothing: move each target towards uniform.
-active: {label_smoothing: true}

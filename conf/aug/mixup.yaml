@@ -1,3 +1,0 @@
-# @package aug
-# Mixup: blend two images and their labels.
-active: {mixup: true}

@@ -1,0 +1,120 @@
+"""The schema and Hydra's options, assembled from the registries."""
+
+from dataclasses import asdict, field
+from functools import cache
+from typing import Any
+
+from hydra.core.config_search_path import ConfigSearchPath
+from hydra.core.config_store import ConfigStore
+from hydra.core.plugins import Plugins
+from hydra.plugins.search_path_plugin import SearchPathPlugin
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from featmix import plugins
+from featmix.backbones.settings import FAMILIES
+from featmix.config.choices import AugChoice, TaskChoice
+from featmix.config.locations import CONF_DIR
+from featmix.config.schema import Config
+from featmix.errors import FeatmixError
+from featmix.registry import BACKBONES, DATASETS, METHODS, REGISTRIES, TASKS, Entry
+from featmix.settings import Settings
+
+# These would hide a name of featmix's own: the label's, or the random stream of the partners.
+RESERVED = ("name", "partner")
+
+
+def default_config() -> Config:
+    """With the sections of all that is registered now."""
+    return _config_class((*METHODS.values(), *TASKS.values()))()
+
+
+def register_options() -> None:
+    """Tells Hydra the schema, and an option for each registered name that has no file in conf/."""
+    store = ConfigStore.instance()
+    for entry in (entry for registry in REGISTRIES for entry in registry.values()):
+        has_file = (CONF_DIR / entry.group / f"{entry.name}.yaml").exists()
+        if has_file and not entry.is_builtin:
+            raise FeatmixError(f"{entry.group}={entry.name} is featmix's own. Rename the plugin's.")
+        if not has_file and not (entry.group == BACKBONES.group and entry.name in FAMILIES):
+            store.store(entry.name, _option(entry), entry.group, package=entry.group)
+    # As plain data, so that launchers can unpickle it before the plugins are loaded. `to_config`
+    # checks the types.
+    store.store("featmix_schema", asdict(default_config()))
+    if plugins.config_dirs():
+        Plugins.instance().register(_PluginConfigs)
+
+
+def describe_plugins() -> str:
+    """For --help: what the config's listing cannot show."""
+    lines = []
+    for entry in (e for registry in REGISTRIES for e in registry.values() if not e.is_builtin):
+        lines.append(f"  {entry.group}={entry.name}")
+        if entry.group in (BACKBONES.group, DATASETS.group):
+            lines += [f"    +{entry.group}.options.{each}" for each in entry.options().values()]
+            continue
+        section = getattr(getattr(default_config(), entry.group), entry.name)
+        for name, value, rule in section.entries():
+            allowed = f" ({rule.allowed()})" if rule and rule.allowed() else ""
+            lines.append(f"    {section.path(name)}={value}  {rule and rule.meaning}{allowed}")
+    return "\n".join(["From plugins:", *lines]) if lines else ""
+
+
+class _PluginConfigs(SearchPathPlugin):
+    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
+        for folder in plugins.config_dirs():
+            search_path.append("plugin", f"file://{folder}")
+
+
+def _option(entry: Entry) -> dict[str, Any]:
+    if entry.group != METHODS.group:
+        return {"name": entry.name}
+    return {"active": dict.fromkeys(filter(None, [entry.target.extends, entry.name]), True)}
+
+
+@cache
+def _config_class(entries: tuple[Entry, ...]) -> type[Config]:
+    sections: dict[str, type[Settings]] = {}
+    for base in (AugChoice, TaskChoice):
+        own = {each.name: _section(each, base) for each in entries if each.group == base.key}
+        sections[base.key] = _extended(base, own)
+    for entry in entries:
+        for name, added in entry.target.sections.items():
+            known = sections.get(name) or Config.type_hints().get(name)
+            if known is None:
+                added.key = name
+            elif not issubclass(added, Config.type_hints().get(name, known)):
+                raise FeatmixError(
+                    f"The section {name} of {entry.group}={entry.name} exists already."
+                )
+            elif issubclass(known, added):
+                continue
+            elif not issubclass(added, known):
+                added = _extended(known, {}, added)
+            sections[name] = added
+    return _extended(Config, sections)
+
+
+def _section(entry: Entry, parent: type[Settings]) -> type[Settings]:
+    if entry.is_builtin:
+        return entry.target
+    if hasattr(parent, entry.name) or entry.name in (*parent.__dataclass_fields__, *RESERVED):
+        raise FeatmixError(
+            f"{entry.group}={entry.name} is a name that featmix needs. Choose another."
+        )
+    # A method checks itself when it is made. As a section it is checked only if it is in use.
+    section = _extended(entry.target, {}, __post_init__=lambda self: None)
+    try:
+        OmegaConf.structured(section())
+    except (OmegaConfBaseException, NameError, TypeError) as error:
+        raise FeatmixError(
+            f"The settings of {entry.group}={entry.name} do not fit a config: "
+            f"{str(error).splitlines()[0]}. Use numbers, text, lists and None, with choices=."
+        ) from error
+    return section
+
+
+def _extended(base: Any, sections: dict[str, type[Settings]], *mixins: type, **members: Any) -> Any:
+    members |= {name: field(default_factory=kind) for name, kind in sections.items()}
+    members |= {"__annotations__": dict(sections), "__module__": __name__}
+    return type(base.__name__, (*mixins, base), members)

@@ -1,0 +1,177 @@
+"""Loads outside code, from `--plugin PATH`, `$FEATMIX_PLUGINS` and entry points.
+
+A plugin's source is read once, and imported from memory. So its digest is of the code that runs,
+and a snapshot can hand that same code to other processes, whatever is edited meanwhile.
+"""
+
+import ast
+import hashlib
+import json
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module, metadata
+from importlib.abc import MetaPathFinder, SourceLoader
+from importlib.machinery import ModuleSpec
+from importlib.util import decode_source, find_spec, spec_from_loader
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from featmix.errors import FeatmixError
+from featmix.files import write_text
+
+VARIABLE, ENTRY_POINTS = "FEATMIX_PLUGINS", "featmix.plugins"
+SNAPSHOT = "plugins-snapshot.json"
+HELP = "a Python file or package folder that registers methods, backbones, datasets or tasks"
+
+
+class Source(NamedTuple):
+    path: str
+    text: str
+
+
+_sources: dict[str, Source] = {}  # by module name
+_plugins: dict[str, str] = {}  # each plugin's module, and what the user calls it
+
+
+class _FromMemory(MetaPathFinder, SourceLoader):  # type: ignore[misc]
+    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
+        return spec_from_loader(name, self) if name in _sources else None
+
+    def get_filename(self, name: str) -> str:
+        return _sources[name].path
+
+    def get_data(self, path: str) -> bytes:
+        return next(text for own, text in _sources.values() if own == path).encode()
+
+
+_FINDER = _FromMemory()
+
+
+def load_plugins() -> None:
+    """Does nothing for those that are loaded already."""
+    paths = [
+        Path(each).expanduser() for each in os.environ.get(VARIABLE, "").split(os.pathsep) if each
+    ]
+    if paths and paths[0].name == SNAPSHOT:
+        stored = json.loads(paths.pop(0).read_bytes())
+        _sources.update({name: Source(*each) for name, each in stored["sources"].items()})
+        _plugins.update(stored["plugins"])
+    else:
+        for point in metadata.entry_points(group=ENTRY_POINTS):
+            with _naming(point.value):
+                _read_module(point.module.partition(".")[0])
+            _plugins[point.module] = point.value
+    for path in paths:
+        with _naming(str(path)):
+            _plugins[_read_path(path.resolve())] = str(path)
+    if _plugins and _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    for module, label in _plugins.items():
+        with _naming(label):
+            import_module(module)
+
+
+def snapshot(folder: Path) -> dict[str, str]:
+    """Writes the loaded source there. Returns the variables with which a process loads that."""
+    if not _plugins:
+        return {}
+    write_text(folder / SNAPSHOT, json.dumps({"plugins": _plugins, "sources": _sources}))
+    return {VARIABLE: str(folder / SNAPSHOT)}
+
+
+def config_dirs() -> list[Path]:
+    """The `conf/` folders of the plugins that are packages."""
+    roots = (_sources.get(module.partition(".")[0]) for module in _plugins)
+    paths = [Path(root.path) for root in roots if root]
+    folders = (path.with_name("conf") for path in paths if path.name == "__init__.py")
+    return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
+
+
+def source_digest(target: Any) -> str:
+    """Of the file or package that defines `target`, and of the user's own modules that it imports.
+    No path, file name or line ending counts."""
+    roots = [target.__module__.partition(".")[0]]
+    if roots[0] not in _sources:
+        _read_module(roots[0])
+    texts = []
+    for root in roots:
+        for name in sorted(name for name in _sources if name.partition(".")[0] == root):
+            texts.append((name.partition(".")[2], _sources[name].text))
+            roots += [each for each in _imports(name) if each in _sources and each not in roots]
+    if not texts:
+        raise FeatmixError(f"The source of {target.__name__} cannot be read. Give it a `revision`.")
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12]
+
+
+def _read_path(path: Path) -> str:
+    """Returns the module's name, which is the same in every process."""
+    file = path / "__init__.py" if path.is_dir() else path
+    if not file.is_file() or file.suffix != ".py":
+        raise FeatmixError("It must be a .py file, or a folder with an __init__.py.")
+    name = "featmix_plugin_" + re.sub(
+        r"\W", "_", (file.parent if file.stem == "__init__" else file).stem
+    )
+    if name in _sources and _sources[name].path != str(file):
+        raise FeatmixError(f"{_sources[name].path} has the same name. Rename one of them.")
+    _read(name, file)
+    return name
+
+
+def _read_module(name: str, only_own: bool = False) -> None:
+    """With `only_own`, not if it is part of Python or installed from a wheel."""
+    module = sys.modules.get(name)
+    spec = None if module else find_spec(name)
+    file = Path(getattr(module, "__file__", None) or getattr(spec, "origin", None) or "")
+    is_installed = file.is_relative_to(sysconfig.get_path("stdlib")) or any(
+        part in ("site-packages", "dist-packages") for part in file.parts
+    )
+    if file.suffix == ".py" and name != "featmix" and not (only_own and is_installed):
+        _read(name, file)
+
+
+def _read(root: str, file: Path) -> None:
+    if root in _sources:
+        return
+    files = {root: file}
+    if file.name == "__init__.py":
+        for path in file.parent.rglob("*.py"):
+            parts = path.relative_to(file.parent).with_suffix("").parts
+            if all(map(str.isidentifier, parts)) and path.is_file():
+                files[".".join([root, *parts]).removesuffix(".__init__")] = path
+    _sources.update({n: Source(str(p), decode_source(p.read_bytes())) for n, p in files.items()})
+    for name in files:
+        for imported in _imports(name):
+            _read_module(imported, only_own=True)
+
+
+def _imports(module: str) -> list[str]:
+    """The top-level names, from anywhere in its source."""
+    names = []
+    for node in ast.walk(ast.parse(_sources[module].text, _sources[module].path)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.append(node.module)
+    return sorted({name.partition(".")[0] for name in names})
+
+
+@contextmanager
+def _naming(plugin: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        paths = {source.path for source in _sources.values()}
+        own = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in paths]
+        place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+        kind = "" if isinstance(error, FeatmixError) else f"{type(error).__name__}: "
+        hint = ""
+        if isinstance(error, ModuleNotFoundError):
+            hint = ". If that is a file of your own, put both into a package folder."
+        raise FeatmixError(
+            f"The plugin {plugin} cannot be loaded{place}: {kind}{error}{hint}"
+        ) from error

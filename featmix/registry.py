@@ -1,0 +1,152 @@
+"""The methods, backbones, datasets and tasks that featmix knows, by name. Imports no torch.
+
+Each folder of `featmix.methods` and `featmix.tasks` registers itself on import, as a plugin does.
+"""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_type_hints
+
+from featmix.errors import FeatmixError, did_you_mean
+from featmix.plugins import source_digest
+from featmix.settings import Settings, check_type, is_builtin
+
+if TYPE_CHECKING:
+    from featmix.config.schema import Config
+
+T = TypeVar("T")
+
+
+class Component(Settings):
+    """The settings of a method or a task."""
+
+    # Part of a run's hash. Raise it when a correction changes results. An outside class that does
+    # not set it is known by a digest of its source.
+    revision: ClassVar[int] = 1
+    # Further top-level sections of the config, which count while it is in use. A subclass of one
+    # of featmix's own sections, under that section's name, adds keys to it.
+    sections: ClassVar[Mapping[str, type[Settings]]] = {}
+    # "module:Class" of the subclass that does the work, so that the settings load without torch.
+    implementation: ClassVar[str] = ""
+
+    @classmethod
+    def registered_name(cls) -> str:
+        return cls.key.partition(".")[2]
+
+    def check_config(self, config: "Config") -> None:
+        """Refuse a config that it cannot work with."""
+
+
+@dataclass(frozen=True)
+class Entry:
+    group: str
+    name: str
+    target: Any  # a class or a function; or "module:name", to be imported on first use
+    task: str | None = None  # of a dataset, or of a backbone that suits only its inputs
+
+    @property
+    def is_builtin(self) -> bool:
+        return isinstance(self.target, str) or is_builtin(self.target)
+
+    def load(self) -> Any:
+        path = (
+            self.target if isinstance(self.target, str) else vars(self.target).get("implementation")
+        )
+        return pkgutil.resolve_name(path) if path else self.target
+
+    def revisions(self) -> dict[str, int | str]:
+        """What an outside part adds to a run's hash."""
+        if self.is_builtin:
+            return {}
+        revision = vars(self.target).get("revision")
+        return {
+            f"{self.group}.{self.name}": source_digest(self.target)
+            if revision is None
+            else revision
+        }
+
+    def create(self, settings: Settings) -> Any:
+        """A method or task. Inactive settings are dropped, since a sweep sets them for all jobs."""
+        cls, inactive = self.load(), settings.inactive()
+        hints = cls.type_hints()
+        values = {name: value for name, value, _ in settings.entries() if name not in inactive}
+        for name, value in values.items():
+            if isinstance(value, list) and "tuple" in str(hints[name]).lower():
+                values[name] = tuple(value)  # YAML has only lists
+        return cls(**values)
+
+    def options(self) -> dict[str, inspect.Parameter]:
+        """The keywords that a backbone's or dataset's function takes after its first argument."""
+        if isinstance(self.target, str):
+            return {}
+        return dict(list(inspect.signature(self.target).parameters.items())[1:])
+
+    def check_options(self, given: dict[str, Any]) -> None:
+        known, key = self.options(), f"{self.group}.options"
+        takes_any = any(each.kind == each.VAR_KEYWORD for each in known.values())
+        for name in () if takes_any else given.keys() - known.keys():
+            raise FeatmixError(f"{self.name} has no option {name}.{did_you_mean(name, known)}")
+        for name, each in known.items():
+            if name in given:
+                function = self.target.__init__ if inspect.isclass(self.target) else self.target
+                check_type(f"{key}.{name}", given[name], get_type_hints(function).get(name, Any))
+            elif each.default is each.empty and each.kind not in (
+                each.VAR_KEYWORD,
+                each.VAR_POSITIONAL,
+            ):
+                raise FeatmixError(f"{self.group}={self.name} needs +{key}.{name}=VALUE.")
+
+
+class Registry(Mapping[str, Entry]):
+    def __init__(self, group: str) -> None:
+        self.group = group  # of the config
+        self.entries: dict[str, Entry] = {}
+
+    def add(self, name: str, target: T, task: str | None = None) -> T:
+        entry = Entry(self.group, name, target, task)
+        if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+            raise FeatmixError(
+                f"{name!r} cannot be a name for {self.group}=. Give lower-case letters, digits "
+                'and underscores, as in @register_…("my_name").'
+            )
+        if name in (self.entries if entry.is_builtin else self):
+            raise FeatmixError(f"{self.group}={name} is registered twice. Choose another name.")
+        self.entries[name] = entry
+        return target
+
+    def __getitem__(self, name: str) -> Entry:
+        _import_builtins()
+        return self.entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        _import_builtins()
+        return iter(sorted(self.entries))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+    def require(self, name: str) -> Entry:
+        if name not in self:
+            raise FeatmixError(
+                f"{self.group}={name} is not registered.{did_you_mean(name, self)} If it is a "
+                "plugin's, add --plugin FILE or install its package."
+            )
+        return self[name]
+
+
+METHODS, TASKS = Registry("aug"), Registry("task")
+BACKBONES, DATASETS = Registry("backbone"), Registry("dataset")
+REGISTRIES = (METHODS, BACKBONES, DATASETS, TASKS)
+
+
+@cache
+def _import_builtins() -> None:
+    import_module("featmix.backbones.settings")
+    for package in map(import_module, ("featmix.tasks", "featmix.methods")):
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            import_module(module.name)

@@ -1,0 +1,53 @@
+"""What a task declares to the config. Imports no torch."""
+
+from collections.abc import Callable, Mapping, Set
+from typing import ClassVar, TypeVar
+
+from featmix.augment.settings import MethodSettings
+from featmix.errors import FeatmixError
+from featmix.registry import TASKS, Component
+from featmix.settings import is_builtin
+
+
+class TaskSettings(Component):
+    # What its datasets hold, and what its backbones read. Tasks that agree in these share them.
+    samples: ClassVar[str] = "images"
+    inputs: ClassVar[str] = "images"
+    # A method suits the task if it needs nothing else: of "grid", "labels" and "eval_hooks".
+    provides: ClassVar[Set[str]] = frozenset()
+    # False if tensors change size from step to step. No step is then compiled or replayed.
+    static_shapes: ClassVar[bool] = True
+    # How often a training step calls each layer of its backbone.
+    passes: ClassVar[int] = 1
+    # The keys of `dataset` that it reads, beside those that all tasks read.
+    dataset_keys: ClassVar[tuple[str, ...]] = ()
+    # Its own keys that `featmix eval` may change.
+    eval_keys: ClassVar[tuple[str, ...]] = ()
+    # How tables write its metrics' names.
+    metric_titles: ClassVar[Mapping[str, str]] = {}
+
+    def why_unsuitable(self, method: MethodSettings) -> str:
+        """Sentences, for a method that needs more than the task provides."""
+        return (
+            f"it needs {' and '.join(sorted(method.needs - self.provides))}, which the task lacks."
+        )
+
+
+AnyTask = TypeVar("AnyTask", bound=TaskSettings)
+
+
+def register_task(name: str) -> Callable[[type[AnyTask]], type[AnyTask]]:
+    """Class decorator: makes a subclass of `Task` the option `task=NAME`."""
+
+    def register(cls: type[AnyTask]) -> type[AnyTask]:
+        if not is_builtin(cls):
+            if not hasattr(cls, "check_contract"):
+                raise FeatmixError(f"{cls.__name__} must be a subclass of featmix.Task.")
+            cls.check_contract()
+        TASKS.add(name, cls)
+        cls.key = f"task.{name}"
+        return cls
+
+    if not isinstance(name, str):
+        raise FeatmixError('Give the task a name, as in @register_task("my_task").')
+    return register

@@ -1,0 +1,50 @@
+"""The framework names no method's stages and no task, so each is one folder."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.data import copies
+from tests.running import TINY, folders
+
+PROJECT = Path(__file__).parents[1]
+NAMES = re.compile(
+    r"attribute.?mix|mining|modelnet|pointnet|detect(or|ion)|rcnn|\bvoc\b", re.IGNORECASE
+)
+REMOVED = (
+    *("featmix/methods/attribute_mix", "featmix/tasks/shapes", "featmix/tasks/detection"),
+    *("conf/mining", "conf/experiment/attribute_mix", "conf/table/attribute_mix"),
+)
+
+
+def test_no_framework_file_names_them():
+    files = [
+        p
+        for p in PROJECT.glob("featmix/**/*.py")
+        if not {"methods", "tasks"} & set(p.relative_to(PROJECT).parts)
+    ]
+    assert len(files) > 50
+    assert {p.name: found for p in files if (found := NAMES.findall(p.read_text("utf-8")))} == {}
+
+
+def test_without_their_folders_the_rest_works(tmp_path):
+    for name in ("featmix", "conf"):
+        shutil.copytree(PROJECT / name, tmp_path / name)
+    for name in REMOVED:
+        shutil.rmtree(tmp_path / name)
+    cub = ["dataset=cub", f"dataset.root={copies.cub(tmp_path / 'CUB_200_2011')}", "train.epochs=1"]
+    cub += ["backbone=resnet20", "backbone.pretrained=false", "dataset.image_size=16"]
+    commands = [["train", *TINY, "aug=moex"], ["train", *cub], ["report", "runs"]]
+    script = (
+        "import featmix, pathlib; from featmix.cli.main import main;"
+        "assert pathlib.Path(featmix.__file__).is_relative_to(pathlib.Path.cwd());"
+        f"assert [main(each) for each in {commands}] == [0, 0, 0];"
+        "assert main(['train', 'aug=attribute_mix']) == 1"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert len(folders(tmp_path / "runs")) == 2

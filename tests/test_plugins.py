@@ -1,0 +1,272 @@
+"""Outside code, from examples/, through the commands."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from featmix.cli.main import main
+from tests import running
+from tests.data.copies import picture
+from tests.running import TINY, command, folders, result, rows, same_weights, train, weights
+from tests.tables.made_up import read_csv
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+STEP = "featmix.training.trainer.Trainer.step"
+DIGITS = TINY[1:]
+
+
+def using(*paths):
+    return [f"--plugin={EXAMPLES / path}" for path in paths]
+
+
+def in_new_process(*arguments, **options):
+    return subprocess.run(
+        [sys.executable, "-m", "featmix", *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        **options,
+    )
+
+
+@pytest.fixture
+def gridmask(tmp_path):
+    return Path(shutil.copy(EXAMPLES / "gridmask.py", tmp_path))
+
+
+def test_a_method_sweeps_is_checked_and_leaves_the_baseline_alone(tmp_path, capsys, forget_plugins):
+    baseline = train(tmp_path)
+    sweep = ("-m", "aug=none,gridmask", "aug.gridmask.period=2,4", *using("gridmask.py"))
+    assert main(command(tmp_path, *sweep)) == 0
+    assert "4 jobs: 2 reused, 2 trained." in capsys.readouterr().out
+    one, other = folders(tmp_path, "gridmask")
+    assert not same_weights(one, other) and not same_weights(one, baseline)
+    for typed, words in [
+        ("aug=gridmask aug.gridmask.p=2", "aug.gridmask.p=2.0 is not allowed"),
+        ("aug=gridmask aug.gridmask.period=wide", "aug.gridmask.period has the wrong type"),
+        ("aug=gridmask aug.gridmask.perod=3", "Did you mean aug.gridmask.period?"),
+        ("aug=gridmsk", "Did you mean gridmask?"),
+        ("aug.gridmask.p=0.1", "no effect"),
+        ("aug=gridmask dataset=modelnet10", "does not suit"),
+    ]:
+        assert main(["train", *typed.split(), *using("gridmask.py")]) == 1
+        assert words in capsys.readouterr().err
+
+    forget_plugins()
+    assert main(["report", str(tmp_path)]) == 0
+    assert len(read_csv(tmp_path / "report")) == 3
+    assert main(["eval", str(one)]) == 1
+    assert (
+        "aug=gridmask is not registered. If it is a plugin's, add --plugin"
+        in capsys.readouterr().err
+    )
+    assert main(["eval", str(one), *using("gridmask.py")]) == 0
+
+
+def test_help_shows_a_plugins_settings(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help", *using("gridmask.py", "tiny.py")])
+    shown = capsys.readouterr().out
+    assert "aug.gridmask.period=8  grid period in pixels (at least 2)" in shown
+    assert "+backbone.options.width: int = 32" in shown
+
+
+def test_an_edit_never_reuses_or_resumes_a_run(tmp_path, gridmask, forget_plugins):
+    def trained(text, path=gridmask):
+        forget_plugins()
+        path.write_bytes(text.encode())
+        return train(tmp_path / "runs", f"--plugin={path}", "aug=gridmask", "train.epochs=1")
+
+    source = gridmask.read_text()
+    first = trained(source)
+    assert trained("\ufeff" + source.replace("\n", "\r\n"), tmp_path / "moved.py") == first
+    assert trained(source.replace("], 0)", "], 1)")) != first
+    pinned = source.replace("    phase,", "    revision = 3\n    phase,")
+    assert trained(pinned) == trained(pinned + "# A harmless edit.\n") != first
+    assert len(folders(tmp_path / "runs")) == 3
+
+
+def test_a_killed_run_resumes_exactly(tmp_path):
+    recipe = ("aug=[feature_noise,gridmask]", *using("gridmask.py", "feature_noise.py"))
+    killed = command(tmp_path / "killed", *recipe, "run.checkpoint_minutes=0")
+    assert running.signalled(killed, STEP, 7, signal.SIGKILL) == -9
+    assert same_weights(train(tmp_path / "killed", *recipe), train(tmp_path / "unbroken", *recipe))
+
+
+@pytest.mark.parametrize(
+    "how", ["runtime.devices=2", "-m hydra/launcher=joblib hydra.launcher.n_jobs=2"]
+)
+def test_other_processes_run_the_plugin_as_it_was_loaded(tmp_path, gridmask, how):
+    """The plugin empties its own file once it is loaded."""
+    with gridmask.open("a") as file:
+        file.write("open(__file__, 'w').close()\n")
+    done = in_new_process(*command(tmp_path, *how.split(), "aug=gridmask", "--plugin", gridmask))
+    assert done.returncode == 0, done.stderr
+    assert result(*folders(tmp_path, "gridmask"))["last"]["epoch"] == 2 and not gridmask.read_text()
+
+
+def test_a_package_brings_its_modules_and_configs(tmp_path, monkeypatch, forget_plugins):
+    site, package = tmp_path / "site", tmp_path / "site" / "my_paper"
+    (package / "conf" / "experiment").mkdir(parents=True)
+    (package / "__init__.py").write_text("from . import method\n")
+    (package / "method.py").write_text(
+        "import my_helper\n" + (EXAMPLES / "gridmask.py").read_text()
+    )
+    (site / "my_helper.py").write_text("")
+    recipe = "# @package _global_\ndefaults:\n  - override /aug: gridmask\n"
+    (package / "conf" / "experiment" / "paper.yaml").write_text(recipe)
+    monkeypatch.syspath_prepend(site)
+    as_folder = train(tmp_path, "experiment=paper", f"--plugin={package}")
+
+    (site / "my_paper-1.dist-info").mkdir()
+    (site / "my_paper-1.dist-info" / "METADATA").write_text("Name: my_paper\nVersion: 1\n")
+    (site / "my_paper-1.dist-info" / "entry_points.txt").write_text(
+        "[featmix.plugins]\nmine = my_paper\n"
+    )
+    forget_plugins()
+    monkeypatch.syspath_prepend(site)
+    assert train(tmp_path, "experiment=paper") == as_folder and "gridmask" in as_folder.name
+
+    forget_plugins()
+    (site / "my_helper.py").write_text("EDITED = True\n")
+    assert train(tmp_path, "experiment=paper") != as_folder
+
+
+def test_a_backbone_takes_methods_options_and_its_own_weights(tmp_path, capsys):
+    base = (*DIGITS, *using("tiny.py"), "backbone=tiny")
+    run = train(tmp_path, "+backbone.options.width=6", "aug=moex", base=base)
+    assert weights(run)["fc.weight"].shape == (10, 6) and result(run)["mixed_share"] > 0
+    assert "backbone.tiny" in result(run)["provenance"]["identity"]["revisions"]
+    assert train(tmp_path, "+backbone.options.width=6", f"backbone.weights={run}", base=base) != run
+    for typed, words in [("widht=6", "Did you mean width?"), ("width=1.5", "must be of type int")]:
+        assert main(command(tmp_path, f"+backbone.options.{typed}", base=base)) == 1
+        assert words in capsys.readouterr().err
+
+
+def test_a_dataset_of_files(tmp_path):
+    lines = [f"{n}.png,{'ab'[n % 2]},{n % 3}" for n in range(12)]
+    (tmp_path / "labels.csv").write_text("\n".join(["file,species,fold", *lines]))
+    for n in range(12):
+        picture(tmp_path / f"{n}.png")
+    base = (*using("plants.py"), "dataset=plants", f"dataset.root={tmp_path}", "train.epochs=1")
+    runs = {
+        train(tmp_path / "runs", *fold, base=base) for fold in ((), ["+dataset.options.fold=1"])
+    }
+    assert [result(run)["test_examples"] for run in runs] == [4, 4]
+    assert main(["data", "check", *base]) == 0
+
+
+def test_a_torchvision_dataset(tmp_path):
+    (raw := tmp_path / "MNIST" / "raw").mkdir(parents=True)
+    labels = torch.arange(40, dtype=torch.uint8) % 2
+    for split in ("train", "t10k"):
+        for kind, values in (
+            ("images-idx3", 255 * labels.repeat(28, 28, 1).T),
+            ("labels-idx1", labels),
+        ):
+            header = b"".join(n.to_bytes(4) for n in (0x800 + values.ndim, *values.shape))
+            (raw / f"{split}-{kind}-ubyte").write_bytes(header + values.numpy().tobytes())
+    base = (*using("mnist.py"), "dataset=mnist", f"dataset.root={tmp_path}", "backbone.depth=8")
+    run = train(tmp_path / "runs", "train.batch_size=8", "train.epochs=6", base=base)
+    assert result(run)["last"]["top1_error"] == 0
+
+
+def test_a_task_with_two_passes_logs_its_second_loss(tmp_path):
+    recipe = (*using("two_scale.py"), "task=two_scale", "aug=moex")
+    run = train(tmp_path, *recipe)
+    assert "-two_scale-moex-" in run.name and all(
+        0 < r["aux_loss"] < 2 * r["loss"] for r in rows(run)
+    )
+    assert not same_weights(train(tmp_path, *recipe, "task.two_scale.weight=0.1"), run)
+
+
+def test_a_task_without_images_weights_tokens_alike_however_a_batch_is_split(tmp_path, capsys):
+    base = (*using("sequences.py"), "dataset=counting", "backbone=tagger", "runtime.device=cpu")
+    whole = train(tmp_path / "whole", base=base)
+    assert result(whole)["last"]["token_error"] == 0
+    assert running.on_ranks(2, command(tmp_path / "split", "train.accumulation=2", base=base)) == [
+        0,
+        0,
+    ]
+    torch.testing.assert_close(weights(*folders(tmp_path / "split")), weights(whole))
+    capsys.readouterr()
+    assert main(["eval", str(whole), base[0]]) == 0
+    assert json.loads(capsys.readouterr().out)["token_error"] == 0
+
+
+@pytest.mark.gpu
+def test_outside_methods_and_tasks_are_replayed(tmp_path):
+    plugins = using("gridmask.py", "feature_noise.py", "two_scale.py")
+    base = (*TINY[:-1], *plugins, "aug=[gridmask,feature_noise]", "task=two_scale")
+    replayed, eager = (
+        train(
+            tmp_path / switch,
+            f"runtime.cuda_graph={switch}",
+            "runtime.deterministic=true",
+            base=base,
+        )
+        for switch in ("true", "false")
+    )
+    assert result(replayed)["cuda_graph"] and same_weights(replayed, eager)
+
+
+DRAW = '    def draw(self, rng, shape, progress): return {"on": torch.tensor(True)}\n'
+METHOD = '@register_method("mine")\nclass Mine(Augmentation):\n'
+TASK = '@register_task("mine")\nclass Mine(Classification):\n'
+DATASET = '@register_dataset("mine")\ndef mine(settings):\n    return '
+PAIRS = 'Dataset(name="mine", classes=["a"], train=(pairs := [{}]), test=pairs)'
+
+
+@pytest.mark.parametrize(
+    ("source", "typed", "words"),
+    [
+        ("1 / 0", "", "mine.py cannot be loaded (mine.py, line 3): ZeroDivisionError"),
+        ("def f(:", "", "mine.py cannot be loaded: SyntaxError"),
+        ("import my_helpers", "", "put both into a package folder"),
+        ("@register_method\nclass Mine(Augmentation): pass", "", "Give the method a name"),
+        ('@register_method("mine")\nclass Mine: pass', "", "subclass of featmix.Augmentation"),
+        (METHOD + "    pass", "", "Mine lacks draw"),
+        (METHOD.replace('"mine"', '"moex"') + DRAW, "", "aug=moex is registered twice"),
+        (METHOD.replace('"mine"', '"none"') + DRAW, "", "aug=none is featmix's own"),
+        (METHOD.replace('"mine"', '"label"') + DRAW, "", "a name that featmix needs"),
+        (METHOD.replace('"mine"', '"My-Method"') + DRAW, "", "lower-case letters"),
+        (METHOD + DRAW + "    needs = {'gird'}", "", "Mine.needs must be a set of"),
+        (METHOD + DRAW + "    p: float", "", "Mine.p needs a default"),
+        (METHOD + DRAW + "    order: int = setting(2)", "", "Mine.order is one of featmix's names"),
+        (METHOD + DRAW + "    f: set[int] = setting(None)", "", "aug=mine do not fit a config"),
+        (METHOD + DRAW.replace("torch.tensor(True)", "True"), "aug=mine", "Mine.draw must return"),
+        (METHOD + DRAW + "    def apply(self, b, c): return b.images", "aug=mine", "apply must"),
+        ('@register_task("mine")\nclass Mine(Task): pass', "", "lacks build_loader"),
+        (TASK + "    def train_step(*_): return torch.ones(())", "task=mine", "a StepOutput"),
+        (TASK + "    def compute_metrics(*_): return {}", "task=mine", "gives no top1_error"),
+        (TASK + "    pass", "task=mine aug=attribute_mix", "cannot serve task=mine"),
+        (TASK + "    pass", "task=mine dataset=voc", "needs images, and dataset=voc holds boxes"),
+        ('register_backbone("mine")(lambda classes: 3)', "backbone=mine", "must give an nn.Module"),
+        (
+            'register_backbone("mine")(lambda n: torch.nn.Flatten())',
+            "backbone=mine",
+            "logits (2, 10)",
+        ),
+        (DATASET + "[]", "dataset=mine", "must return a featmix.Dataset"),
+        (DATASET + PAIRS.format("(torch.rand(3, 8, 8), 1)"), "dataset=mine", "labels 0 to 0"),
+        (DATASET + PAIRS.format("(-torch.ones(3, 8, 8), 0)"), "dataset=mine", "no transform"),
+        (DATASET + PAIRS.format("torch.rand(3, 8, 8)"), "dataset=mine", "pairs of an image"),
+    ],
+)
+def test_a_broken_plugin_is_named_with_its_error(tmp_path, capsys, source, typed, words):
+    (path := tmp_path / "mine.py").write_text(f"import torch\nfrom featmix import *\n{source}\n")
+    arguments = ["train", *typed.split(), "train.epochs=1", f"run.root={tmp_path}"]
+    assert main([*arguments, "--plugin", str(path)]) == 1
+    message = capsys.readouterr().err
+    assert words in message and "Traceback" not in message
+
+
+def test_a_plugin_that_is_not_there(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("FEATMIX_PLUGINS", str(tmp_path / "gone.py"))
+    assert main(["train"]) == 1
+    assert "gone.py cannot be loaded: It must be a .py file" in capsys.readouterr().err

@@ -1,0 +1,25 @@
+"""What a command's plots really show. Captions alone give a PNG hundreds of colours."""
+
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+from matplotlib.axes import Axes
+
+
+@contextmanager
+def drawn_tiles():
+    """Yields a list that gets the pixels of each tile that is drawn."""
+    tiles, imshow = [], Axes.imshow
+
+    def watched(axes, pixels, **options):
+        tiles.append(np.asarray(pixels, dtype=float))
+        return imshow(axes, pixels, **options)
+
+    with patch.object(Axes, "imshow", watched):
+        yield tiles
+
+
+def is_blank(tile):
+    """Of one colour all over."""
+    return np.ptp(tile, axis=(0, 1)).max() <= 1e-3 * np.abs(tile).max()
