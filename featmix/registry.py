@@ -34,10 +34,6 @@ class Component(Settings):
     # "module:Class" of the subclass that does the work, so that the settings load without torch.
     implementation: ClassVar[str] = ""
 
-    @classmethod
-    def registered_name(cls) -> str:
-        return cls.key.partition(".")[2]
-
     def check_config(self, config: "Config") -> None:
         """Refuse a config that it cannot work with."""
 

@@ -26,3 +26,8 @@ def test_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def test_the_quoted_plugin_is_the_example():
+    example = (PROJECT / "examples" / "gridmask.py").read_text(encoding="utf-8")
+    assert example in (PROJECT / "docs" / "extending.md").read_text(encoding="utf-8")

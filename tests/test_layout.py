@@ -11,7 +11,7 @@ from tests.running import TINY, folders
 
 PROJECT = Path(__file__).parents[1]
 NAMES = re.compile(
-    r"attribute.?mix|mining|modelnet|pointnet|detect(or|ion)|rcnn|\bvoc\b", re.IGNORECASE
+    r"attribute.?mix|mining|modelnet|pointnet|detect(?:or|ion)|rcnn|\bvoc\b", re.IGNORECASE
 )
 REMOVED = (
     *("featmix/methods/attribute_mix", "featmix/tasks/shapes", "featmix/tasks/detection"),

@@ -105,7 +105,7 @@ def test_other_processes_run_the_plugin_as_it_was_loaded(tmp_path, gridmask, how
     """The plugin empties its own file once it is loaded."""
     with gridmask.open("a") as file:
         file.write("open(__file__, 'w').close()\n")
-    done = in_new_process(*command(tmp_path, *how.split(), "aug=gridmask", "--plugin", gridmask))
+    done = in_new_process(*command(tmp_path, *how.split(), "aug=gridmask", f"--plugin={gridmask}"))
     assert done.returncode == 0, done.stderr
     assert result(*folders(tmp_path, "gridmask"))["last"]["epoch"] == 2 and not gridmask.read_text()
 

@@ -44,6 +44,10 @@ class MethodSettings(Component):
     # A tag and a sentence, with which tables mark its rows.
     table_remark: ClassVar[tuple[str, str] | None] = None
 
+    @classmethod
+    def method_name(cls) -> str:
+        return cls.key.removeprefix("aug.")
+
     def wrap_run(self, run: "Run") -> "Run":
         """A run with the method's stages, head or extra data."""
         return run
@@ -99,8 +103,8 @@ class PlaceSettings(MethodSettings):
 
 def in_order(methods: Iterable[Method]) -> dict[str, Method]:
     """By name, in the order of application. Refuses a stack without a meaning."""
-    listed = sorted(methods, key=lambda each: (each.phase, each.order, each.registered_name()))
-    names = [method.registered_name() for method in listed]
+    listed = sorted(methods, key=lambda each: (each.phase, each.order, each.method_name()))
+    names = [method.method_name() for method in listed]
     for name, method in zip(names, listed, strict=True):
         if names.count(name) > 1:
             raise FeatmixError(f"The augmentation {name} is listed twice. List it once.")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -59,7 +60,10 @@ class Augmented(nn.Module):
         for name, method in self.methods.items():
             if (weights := method.create_weights(model)) is not None:
                 self.weights[name] = weights
-        self._layers = {name: method.layers(model) for name, method in self.methods.items()}
+        self.method_layers = {
+            name: [replace(layer, index=n) for n, layer in enumerate(method.layers(model))]
+            for name, method in self.methods.items()
+        }
         self._axes: dict[Layer, int] = {}
         self._hooks: Hooks | None = None  # within `augment`
 
@@ -124,7 +128,7 @@ class Augmented(nn.Module):
                     f"{type(method).__name__}.draw must return a dict of CPU tensors, with a bool "
                     f'tensor under "on", not {draw!r:.200}.'
                 )
-            draw |= method.draw_layers(generator, size, self._layers[name])
+            draw |= method.draw_layers(generator, size, self.method_layers[name])
             forced = False if size == 1 and method.needs_partner else coin
             if forced is not None:
                 draw["on"] = torch.full_like(draw["on"], forced)
@@ -210,7 +214,7 @@ class Augmented(nn.Module):
 
     def edited_paths(self) -> set[str]:
         """The model's modules whose outputs a method replaces."""
-        return {layer.path for layers in self._layers.values() for layer in layers}
+        return {layer.path for layers in self.method_layers.values() for layer in layers}
 
     def get_extra_state(self) -> Tensor:
         # A buffer would follow the model to the device, and reading it there would wait.
@@ -252,7 +256,7 @@ class Augmented(nn.Module):
         return targets
 
     def _check_once(self, images: Tensor) -> None:
-        if not self._axes and any(self._layers.values()):
+        if not self._axes and any(self.method_layers.values()):
             self.check(images)
 
     def _contexts(
@@ -277,7 +281,7 @@ class Augmented(nn.Module):
         return [
             (layer, partial(self.methods[name].at_layer, layer=layer, context=context))
             for name, context in contexts.items()
-            for layer in self._layers[name]
+            for layer in self.method_layers[name]
             if plan is None or plan.may_act(name, layer.index)
         ]
 

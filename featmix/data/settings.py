@@ -42,7 +42,10 @@ class DatasetSettings(Settings):
         below=1,
     )
     image_size: int = setting(
-        32, "Input side in pixels; for detection, the short side.", minimum=1, maximum=4096
+        32,
+        "Input side in pixels, or the short side where images keep their shape.",
+        minimum=1,
+        maximum=4096,
     )
     crop: str = setting(
         "pad",

@@ -129,7 +129,7 @@ class Task(TaskSettings):
 
     def plot_batch(self, path: Path, net: Augmented, batch: Any) -> None:
         """What `featmix preview` shows."""
-        raise FeatmixError(f"task={self.registered_name()} has no plot_batch, so no preview.")
+        raise FeatmixError(f"{type(self).__name__} has no plot_batch, so no preview.")
 
     def plot_results(self, folder: Path, net: Augmented) -> None:
         """Plots of what a finished run has learned."""

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 from featmix import registry
-from featmix.augment.settings import in_order
 from featmix.testing import CLASSES, WIDTH, Block, residual_net, run_forced
 from featmix.testing import example_batch as batch
 from featmix.testing import example_masks as masks_for
@@ -14,8 +13,8 @@ from featmix.testing import example_masks as masks_for
 __all__ = ["CLASSES", "WIDTH", "Block", "batch", "masks_for", "residual_net", "run_forced"]
 
 # Every built-in method that acts on a batch, in the order of application.
-_registered = [entry for entry in registry.METHODS.values() if not entry.target.extends]
-METHODS = in_order(entry.load() for entry in _registered)
+_classes = [entry.load() for entry in registry.METHODS.values() if not entry.target.extends]
+METHODS = {cls.method_name(): cls for cls in sorted(_classes, key=lambda c: (c.phase, c.order))}
 
 
 def small_net():

@@ -75,7 +75,7 @@ class MixingPlot:
 
 
 def _telling_plan(net: Augmented, shape: Sequence[int]) -> Plan:
-    """The first step's at which the most methods change a layer. A method may skip all of its layers."""
+    """The first step's at which the most methods change a layer."""
     perm = torch.arange(shape[0]).roll(-1)
     plans = (net.draw((step, 0), shape, coin=True, perm=perm) for step in range(STEPS_SEARCHED))
     return max(plans, key=lambda plan: len(_changed_layers(net, plan)))
@@ -85,7 +85,7 @@ def _changed_layers(net: Augmented, plan: Plan) -> dict[str, Layer]:
     """The first layer that each method changes."""
     changed: dict[str, Layer] = {}
     for name, method in net.methods.items():
-        for layer in method.layers(net.model):
+        for layer in net.method_layers[name]:
             if method.acts_at_layer(plan.draws[name], layer):
                 changed.setdefault(name, layer)
     return changed

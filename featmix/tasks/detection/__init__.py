@@ -72,7 +72,7 @@ class DetectionSettings(TaskSettings):
             reason = "it can hide an object whose box is still a target"
         elif method.phase <= Phase.MIX:
             reason = "it covers objects with another image, and brings no boxes along"
-        start = f"pretraining.aug={method.registered_name()}"
+        start = f"pretraining.aug={method.method_name()}"
         if method.stage_revisions:
             start = "backbone.weights=RUN"
         return f"{reason}. To start from a backbone that was trained with it, use {start}."
