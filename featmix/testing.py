@@ -98,11 +98,8 @@ def _is_exact_when_off(method: Augmentation, size: int) -> None:
 
 def _is_pure(method: Augmentation, size: int) -> None:
     """With the same plan and torch seed, it gives the same result; it keeps no state."""
-    net, batch, outs = _net(method), example_batch(6, size, size), []
-    for _ in range(2):
-        torch.manual_seed(0)
-        outs.append(run_forced(net, *batch))
-    _assert_equal(*outs)
+    batch = example_batch(6, size, size)
+    _assert_equal(*(run_forced(_net(method), *batch) for _ in range(2)))  # `_net` seeds torch
 
 
 def _gives_gradients(method: Augmentation, size: int) -> None:

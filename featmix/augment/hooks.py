@@ -4,6 +4,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,8 +25,13 @@ class Hooks:
 
     def __init__(self, model: nn.Module, edits: Sequence[Edit], passes: int | None = 1) -> None:
         """A layer may run up to `passes` times; None is no limit."""
-        self.model, self.edits, self.passes = model, edits, passes
-        self.calls = [0] * len(edits)
+        self.model, self.passes = model, passes
+        self.edits = [
+            (replace(layer, path=path), edit)
+            for layer, edit in edits
+            for path in (layer.path, *layer.twins)
+        ]
+        self.calls = [0] * len(self.edits)
         self.is_paused = False
 
     @contextmanager

@@ -36,6 +36,7 @@ class Layer:
     index: int = 0  # among the method's layers
     depth: float = 1.0  # n / N, for residual block n of N
     width: int = 0  # a residual block's channels
+    twins: tuple[str, ...] = ()  # the same layer's paths in the model's other backbones
 
     def error(self, fault: str) -> FeatmixError:
         if self.option is None:
@@ -48,6 +49,9 @@ def find_layer(
     model: nn.Module, name: str, *, key: str, channels: str = "auto", option: str = "layer"
 ) -> Layer:
     names = layer_names(model)
+    in_each = [names.get(prefix + name, "") for prefix in _backbones(model)]
+    if name not in names and in_each and all(in_each):
+        return Layer(in_each[0], name, key, channels, option, twins=tuple(in_each[1:]))
     if name not in names:
         raise FeatmixError(
             f"{key}.{option}={name} is not a layer of this model.{did_you_mean(name, names)}\n"
@@ -65,7 +69,8 @@ def find_sites(model: nn.Module, names: list[str], *, key: str, channels: str) -
 
 
 def stage_names(model: nn.Module, key: str) -> list[str]:
-    stages = [name for name in _aliases(model) if re.fullmatch(r"stage\d+", name)]
+    first = next(iter(_backbones(model).values()), model)
+    stages = [name for name in _sites(first) if name != "stem"]
     if not stages:
         raise FeatmixError(
             f"featmix does not know this model's stages. Name the layers in {key}.sites.\n"

@@ -214,7 +214,8 @@ class Augmented(nn.Module):
 
     def edited_paths(self) -> set[str]:
         """The model's modules whose outputs a method replaces."""
-        return {layer.path for layers in self.method_layers.values() for layer in layers}
+        layers = (layer for each in self.method_layers.values() for layer in each)
+        return {path for layer in layers for path in (layer.path, *layer.twins)}
 
     def get_extra_state(self) -> Tensor:
         # A buffer would follow the model to the device, and reading it there would wait.

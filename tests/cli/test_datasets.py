@@ -133,7 +133,7 @@ def test_check_and_download_say_what_they_found(tmp_path, birds, capsys):
 def test_preview_writes_one_picture_and_no_run(tmp_path, birds, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     with drawn_tiles() as tiles:
-        assert main(["preview", *birds]) == 0
+        assert main(["preview", "aug=[cutmix,moex]"]) == 0
     assert len(tiles) >= 4 and not any(map(is_blank, tiles))
     assert [path.name for path in tmp_path.iterdir()] == ["preview.png"]
     with Image.open("preview.png") as picture:

@@ -1,7 +1,9 @@
 """The Slurm preset against a real Slurm. `make test-slurm` runs these."""
 
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -15,13 +17,15 @@ TWO_TASKS = (
     "hydra/launcher=slurm",
     *(f"hydra.launcher.{s}" for s in ("tasks_per_node=2", "cpus_per_task=1", "gpus_per_node=null")),
 )
+GRIDMASK = Path(__file__).parents[2] / "examples" / "gridmask.py"
 # Long enough to be caught in the middle.
-RECIPE = ("aug=moex", "train.epochs=60", "train.eval_every=20")
+RECIPE = ("aug=[gridmask,moex]", "train.epochs=60", "train.eval_every=20")
 
 
 def test_jobs_that_are_out_of_time_or_pre_empted_requeue_and_go_on(tmp_path):
     root = tmp_path / "slurm"
-    arguments = [*command(root, *RECIPE, *TWO_TASKS, "seed=0,1"), "-m"]
+    plugin = Path(shutil.copy(GRIDMASK, tmp_path))
+    arguments = [*command(root, *RECIPE, *TWO_TASKS, "seed=0,1", f"--plugin={plugin}"), "-m"]
     sweep = subprocess.Popen(
         [sys.executable, "-m", "featmix", *arguments], stdout=subprocess.PIPE, text=True
     )
@@ -33,6 +37,7 @@ def test_jobs_that_are_out_of_time_or_pre_empted_requeue_and_go_on(tmp_path):
             assert sweep.poll() is None
             for seed in list(breaks):
                 if any(path.stat().st_size for path in root.glob(f"*-s{seed}-*/metrics.jsonl")):
+                    plugin.write_text("raise SystemExit('edited since it was submitted')")
                     array = ask("squeue", "-h", "-o", "%F").split()[0]
                     subprocess.run([*breaks.pop(seed), f"{array}_{seed}"], check=True)
             return not breaks
@@ -47,7 +52,8 @@ def test_jobs_that_are_out_of_time_or_pre_empted_requeue_and_go_on(tmp_path):
     assert len(logs) == 2
     assert all("Saved after step" in log and "Resuming after step" in log for log in logs)
     for seed, requeued in enumerate(folders(root)):
-        unbroken = train(tmp_path / "unbroken", *RECIPE, f"seed={seed}", "runtime.devices=2")
+        alike = (f"seed={seed}", "runtime.devices=2", f"--plugin={GRIDMASK}")
+        unbroken = train(tmp_path / "unbroken", *RECIPE, *alike)
         assert requeued.name == unbroken.name and same_weights(requeued, unbroken)
         assert untimed(rows(requeued)) == untimed(rows(unbroken))
 

@@ -146,7 +146,7 @@ def test_labelling_goes_on_in_the_middle_of_the_pool(after_stages, base, plus, u
     shutil.rmtree(*folders(after_stages, "pool"))
     arguments = command(after_stages, *plus, base=base)
     target = "featmix.methods.attribute_mix.pool_labelling.with_next_mask"
-    with patch("featmix.pipeline.jobs.SMALL_IMAGE_BATCH", 1):
+    with patch("featmix.tasks.classification.task.SMALL_IMAGE_BATCH", 1):
         with (
             at_call(target, 1, lambda: signal.raise_signal(signal.SIGTERM)),
             pytest.raises(SystemExit),
