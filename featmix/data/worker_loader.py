@@ -1,7 +1,9 @@
 """Images of any size: worker processes decode and crop them, and hand back uint8.
 
-torch's DataLoader is not used: it stops its workers with SIGTERM, which these must ignore, so that
-a signal to the whole process group leaves the main process able to save.
+torch's DataLoader is not used: it ends a stuck worker with SIGTERM, which these must ignore so that
+a signal to the whole process group leaves the main process able to save, and it raises a worker's
+death from a SIGCHLD handler, wherever the main process then is. It also needs /dev/shm for tensors,
+and piping arrays instead was about a tenth slower than this pool.
 """
 
 import gc
@@ -34,7 +36,7 @@ from featmix.errors import FeatmixError
 
 FORK = sys.platform == "linux"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
-# Workers share out a batch in jobs, so the memory in flight hardly grows with their number.
+# Workers split a batch into jobs, so the memory in flight hardly grows with their number.
 JOB_SIZE = 8
 BATCHES_AHEAD = 2
 # At least enough to keep a worker busy; at most what its pipe holds without blocking.

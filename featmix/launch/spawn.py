@@ -1,4 +1,8 @@
-"""Starts a job's ranks on this machine, and watches them. Run as a module, it is one of them."""
+"""Starts a job's ranks on this machine, and watches them. Run as a module, it is one of them.
+
+torch's `start_processes` is not used: its children run the user's script again, which fails without
+a `__main__` guard, and they cannot start from a joblib worker ("cannot find context for 'loky'").
+"""
 
 import json
 import os
@@ -73,7 +77,7 @@ def _watch(processes: list[subprocess.Popen[bytes]]) -> tuple[list[int | None], 
     deadline = float("inf")
     try:
         while None in (codes := [process.poll() for process in processes]):
-            # A rank that has stopped on request leaves the leader its time to save.
+            # A rank that has stopped on request leaves rank 0 its time to save.
             if any(code and code - 128 not in SIGNALS for code in codes):
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
             if time.monotonic() > deadline:

@@ -138,14 +138,26 @@ def test_a_bad_file_gives_its_own_message_at_its_own_batch(workers):
 
 
 @pytest.mark.parametrize(
-    ("fault", "error", "message"),
+    ("fail", "error", "message"),
     [(lambda: 1 / 0, RuntimeError, "ZeroDivision"), (lambda: os._exit(7), FeatmixError, "code 7")],
 )
-def test_a_failing_worker_is_reported(fault, error, message):
-    with closing(loader(Pictures(on_last=fault), workers=2)) as ours:
+def test_a_failing_worker_is_reported(fail, error, message):
+    with closing(loader(Pictures(on_last=fail), workers=2)) as ours:
         with pytest.raises(error, match=message):
             list(ours.batches(ALL, 0))
         assert len(list(ours.batches([np.arange(3)], 0))) == 1
+
+
+def test_a_killed_worker_is_reported_by_the_loader_and_not_in_the_middle_of_a_step():
+    before = children()
+    with closing(loader(workers=2)) as ours:
+        batches = ours.batches([np.arange(8)] * 20, 0)
+        next(batches)
+        worker = min(children() - before)
+        os.kill(worker, signal.SIGKILL)
+        time.sleep(0.5)  # the step, in which a SIGCHLD handler would raise
+        with pytest.raises(FeatmixError, match="code -9"):
+            list(batches)
 
 
 def test_workers_outlive_stop_signals_but_not_close_or_their_loader():
