@@ -65,9 +65,9 @@ def register_method(name: str) -> Callable[[type[Method]], type[Method]]:
 
     def register(cls: type[Method]) -> type[Method]:
         if not is_builtin(cls):
-            if not hasattr(cls, "check_contract"):
+            if not (check_contract := getattr(cls, "check_contract", None)):
                 raise FeatmixError(f"{cls.__name__} must be a subclass of featmix.Augmentation.")
-            cls.check_contract()
+            check_contract()
         METHODS.add(name, cls)
         cls.key = f"aug.{name}"
         return cls

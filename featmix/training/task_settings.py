@@ -41,9 +41,9 @@ def register_task(name: str) -> Callable[[type[AnyTask]], type[AnyTask]]:
 
     def register(cls: type[AnyTask]) -> type[AnyTask]:
         if not is_builtin(cls):
-            if not hasattr(cls, "check_contract"):
+            if not (check_contract := getattr(cls, "check_contract", None)):
                 raise FeatmixError(f"{cls.__name__} must be a subclass of featmix.Task.")
-            cls.check_contract()
+            check_contract()
         TASKS.add(name, cls)
         cls.key = f"task.{name}"
         return cls
