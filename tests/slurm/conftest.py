@@ -86,7 +86,7 @@ def slurm():
         wait_until((folder / "munge.socket").exists, "munge", 30)
         start("slurmctld", "-D")
         start("slurmd", "-D")
-        wait_until(lambda: ask("sinfo", "-h", "-o", "%T") == "inactive", "the node", 60)
+        wait_until(lambda: ask("sinfo", "-h", "-o", "%T") == "idle", "the node", 60)
         yield
         ask("scancel", "--partition=main")
         wait_until(lambda: not ask("squeue", "-h"), "the jobs to end", 90)
