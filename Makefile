@@ -36,7 +36,7 @@ lint: install
 
 TRAINING := $(BIN)/python scripts/benchmark_training.py
 
-# The CPU figures of docs/performance.md.
+# The CPU timings of docs/performance.md.
 benchmark: install
 	$(TRAINING) --backbone resnet20 --images 1280 --featmix "" runtime.compile=true
 	$(TRAINING) --backbone pyramidnet200 --batch 16 --images 16
@@ -45,7 +45,7 @@ benchmark: install
 	$(TRAINING) --backbone resnet50 --batch 16 --images 16 --rounds 1
 	$(BIN)/python scripts/benchmark_methods.py
 
-# Each part has its share of eight minutes, and none that fails costs the others. Each figure is
+# Each part has its slice of eight minutes, and none that fails costs the others. Each result is
 # printed, and added to gpu-check.txt, as it comes.
 ON_GPU := $(TRAINING) --device cuda --rounds 1
 PYRAMIDNET := $(ON_GPU) --backbone pyramidnet200 --images 640

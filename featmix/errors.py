@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class FeatmixError(ValueError):
-    """A fault in the user's settings or files. Commands print it without a traceback."""
+    """An error in the user's settings or files. Commands print it without a traceback."""
 
 
 class DeviceLost(FeatmixError):

@@ -19,7 +19,7 @@ class Ranks:
 
     @property
     def is_main(self) -> bool:
-        """The leader alone writes files and logs."""
+        """Only rank 0 writes files and logs."""
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:

@@ -4,7 +4,7 @@
 
 Each start is a new process that opens the dataset and takes its fingerprint, as a run does.
 "Cold" means without featmix's index; the system's own caches stay warm. A class's files are
-hard links to one picture, so the tree takes little room. It is removed afterwards.
+hard links to one image, so the tree takes little room. It is removed afterwards.
 """
 
 import argparse
@@ -31,13 +31,13 @@ def make_tree(root: Path, files: int) -> None:
     rows = ["ImageId,PredictionString"]
     for label in range(CLASSES):
         wnid = f"n{label:08d}"
-        picture, folder = root / f"{wnid}.jpg", root / "train" / wnid
-        Image.new("RGB", (8, 8), (label % 256, 0, 0)).save(picture)
+        image, folder = root / f"{wnid}.jpg", root / "train" / wnid
+        Image.new("RGB", (8, 8), (label % 256, 0, 0)).save(image)
         folder.mkdir(parents=True)
         for number in range(label, files, CLASSES):
-            os.link(picture, f"{folder}/{wnid}_{number // CLASSES}.JPEG")
+            os.link(image, f"{folder}/{wnid}_{number // CLASSES}.JPEG")
         for number in range(label, val_files, CLASSES):
-            os.link(picture, f"{root}/val/ILSVRC2012_val_{number:08d}.JPEG")
+            os.link(image, f"{root}/val/ILSVRC2012_val_{number:08d}.JPEG")
             rows.append(f"ILSVRC2012_val_{number:08d},{wnid} 1 1 8 8")
     (root / "LOC_val_solution.csv").write_text("\n".join(rows))
     # A tree that changed in the last seconds would not be cached.
@@ -77,12 +77,12 @@ def start(root: str) -> dict[str, float]:
 
     dataset = open_dataset(DatasetSettings(name="imagenet", root=root))
     dataset.fingerprint()
-    figures = {"seconds": time.perf_counter() - began, "peak": megabytes("status", "VmHWM")}
+    metrics = {"seconds": time.perf_counter() - began, "peak": megabytes("status", "VmHWM")}
     train = dataset.train
-    figures["growth"] = worker_growth(lambda at: (train.name(at), train.labels[at]), len(train))
+    metrics["growth"] = worker_growth(lambda at: (train.name(at), train.labels[at]), len(train))
     as_list = [(train.name(at), int(train.labels[at])) for at in range(len(train))]
-    figures["list_growth"] = worker_growth(lambda at: as_list[at][0], len(train))
-    return figures
+    metrics["list_growth"] = worker_growth(lambda at: as_list[at][0], len(train))
+    return metrics
 
 
 def start_afresh(root: Path, cache: Path) -> dict[str, float]:

@@ -29,8 +29,8 @@ PAIRS = {
 def seconds_a_step(trainer: Trainer, batch: Batch, steps: int) -> float:
     began = time.perf_counter()
     for step in range(steps):
-        figures = trainer.step([batch], [1.0], step, 0.0)
-    figures.tolist()  # waits for the device
+        values = trainer.step([batch], [1.0], step, 0.0)
+    values.tolist()  # waits for the device
     return (time.perf_counter() - began) / steps
 
 

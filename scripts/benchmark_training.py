@@ -3,8 +3,8 @@
     python scripts/benchmark_training.py --backbone resnet20 --featmix "" runtime.compile=true
 
 Each turn is a process of its own. Speed is the median epoch's, with loading and without
-evaluation. Start-up is all other time of the first turn, which compiles afresh. The share is
-of this machine's measured rate of matrix products. Without --root, the images are made up.
+evaluation. Start-up is all other time of the first turn, which compiles afresh. Utilisation is
+relative to this machine's measured matmul FLOP/s. Without --root, the images are made up.
 """
 
 import argparse
@@ -116,7 +116,7 @@ def featmix(switches: str, backbone: str, root: str, options: argparse.Namespace
         return take_turn(options, speed, main, "train", *overrides, *shlex.split(switches))
 
 
-def matrix_rate(device: str) -> float:
+def matmul_flops(device: str) -> float:
     """Operations a second, in the precision that featmix trains in."""
     side, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
     matrix, seconds = torch.randn(side, side, dtype=dtype, device=device), []
@@ -149,13 +149,15 @@ def compare(backbone: str, root: str, options: argparse.Namespace) -> dict[str, 
                     f"{turn.peak_bytes / 1e9:.2f} GB. {turn.remark}",
                     flush=True,
                 )
-            except RuntimeError as error:  # the others' figures are still worth having
+            except RuntimeError as error:  # the others' results are still worth having
                 print(f"{name} has failed: {error}", file=sys.stderr)
                 del contestants[name]
-    rate, work = matrix_rate(options.device), operations_an_image(backbone)
+    flops, work = matmul_flops(options.device), operations_an_image(backbone)
     device = torch.cuda.get_device_name() if options.device == "cuda" else "CPU"
-    print(f"\n{backbone}, batch {options.batch}, {device} at {rate / 1e9:,.0f} GFLOP/s\n")
-    print("| | Images/s | Against plain | Peak memory | Start-up | Share |\n" + "|---" * 6 + "|")
+    print(f"\n{backbone}, batch {options.batch}, {device} at {flops / 1e9:,.0f} GFLOP/s\n")
+    print(
+        "| | Images/s | Against plain | Peak memory | Start-up | Utilisation |\n" + "|---" * 6 + "|"
+    )
     for name in contestants:
         pace = statistics.median(turn.images_per_second for turn in turns[name])
         peak = statistics.median(turn.peak_bytes for turn in turns[name])
@@ -164,7 +166,7 @@ def compare(backbone: str, root: str, options: argparse.Namespace) -> dict[str, 
         print(
             f"| {name} | {pace:,.1f} "
             f"| {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}) "
-            f"| {peak / 1e9:.2f} GB | {start_up:.0f} s | {pace * work / rate:.0%} |",
+            f"| {peak / 1e9:.2f} GB | {start_up:.0f} s | {pace * work / flops:.0%} |",
             flush=True,
         )
     return {
@@ -172,7 +174,7 @@ def compare(backbone: str, root: str, options: argparse.Namespace) -> dict[str, 
         **{name: getattr(options, name) for name in ("images", "batch", "epochs", "workers")},
         "device": device,
         "torch": str(torch.__version__),
-        "matrix_rate": rate,
+        "matrix_rate": flops,
         "turns": {name: [turn._asdict() for turn in turns[name]] for name in turns},
         "failed": sorted(turns.keys() - contestants.keys()),
     }
@@ -193,11 +195,11 @@ def main() -> int:
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--workers", type=int, help="default 0; on a GPU, one a core")
-    parser.add_argument("--out", type=Path, help="also write the figures to this JSON file")
+    parser.add_argument("--out", type=Path, help="also write the results to this JSON file")
     options = parser.parse_args()
     if options.workers is None:
         options.workers = workers_for_one_of(1) if options.device == "cuda" else 0
-    figures = []
+    results = []
     for backbone in options.backbone:
         with TemporaryDirectory() as scratch:
             os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(scratch, "compiled"))
@@ -205,10 +207,10 @@ def main() -> int:
                 root = options.root or write_cifar(Path(scratch), options.images)
             else:
                 root = write_imagenet(Path(scratch), options.images)
-            figures.append(compare(backbone, root, options))
+            results.append(compare(backbone, root, options))
         if options.out:
-            options.out.write_text(json.dumps(figures, indent=1) + "\n")
-    return any(each["failed"] for each in figures)
+            options.out.write_text(json.dumps(results, indent=1) + "\n")
+    return any(each["failed"] for each in results)
 
 
 if __name__ == "__main__":

@@ -22,10 +22,10 @@ def write_cifar(folder: Path, images: int) -> str:
 def write_imagenet(folder: Path, images: int) -> str:
     """Links to one JPEG of ImageNet's usual size, in pixels and in bytes."""
     noise = np.random.default_rng(0).integers(256, size=(190, 250, 3), dtype=np.uint8)
-    Image.fromarray(noise).resize((500, 375)).save(picture := folder / "picture.jpg", quality=85)
+    Image.fromarray(noise).resize((500, 375)).save(image := folder / "picture.jpg", quality=85)
     for split, count in (("train", images), ("val", min(images, CLASSES))):
         for number in range(count):
             place = folder / "imagenet" / split / f"n{number % CLASSES:08}"
             place.mkdir(parents=True, exist_ok=True)
-            (place / f"{number}.JPEG").hardlink_to(picture)
+            (place / f"{number}.JPEG").hardlink_to(image)
     return str(folder / "imagenet")

@@ -57,7 +57,7 @@ def _transform(crop: nn.Module) -> Any:
 
 
 def cutmix(images: Tensor, perm: Tensor) -> float:
-    """In place. Returns the share that is kept."""
+    """In place. Returns the fraction that is kept."""
     side = images.shape[2]
     half = int(side * math.sqrt(random.random())) // 2
     rows, columns = (

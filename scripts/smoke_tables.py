@@ -23,7 +23,7 @@ def shrinking(table_text: str, pool: Path) -> list[str]:
     # SelfNorm's gates normalise over the batch alone, and over two images their gradients explode.
     batch = 8 if "selfnorm" in table_text else 2
     overrides = [*TINY, f"train.batch_size={batch}", f"dataset.train_size={2 * batch}"]
-    # At a recipe's own rate, so few images a step can make a deep network overflow.
+    # At a recipe's own learning rate, so few images a step can make a deep network overflow.
     overrides.append("optim.lr=1e-4")
     if "pretraining" in table_text:
         overrides.append("dataset.image_size=64")

@@ -12,7 +12,7 @@ import torch
 
 from featmix.cli.main import main
 from tests import running
-from tests.data.copies import picture
+from tests.data.copies import write_image
 from tests.running import TINY, command, folders, result, rows, same_weights, train, weights
 from tests.tables.made_up import read_csv
 
@@ -152,7 +152,7 @@ def test_a_dataset_of_files(tmp_path):
     lines = [f"{n}.png,{'ab'[n % 2]},{n % 3}" for n in range(12)]
     (tmp_path / "labels.csv").write_text("\n".join(["file,species,fold", *lines]))
     for n in range(12):
-        picture(tmp_path / f"{n}.png")
+        write_image(tmp_path / f"{n}.png")
     base = (*using("plants.py"), "dataset=plants", f"dataset.root={tmp_path}", "train.epochs=1")
     runs = {
         train(tmp_path / "runs", *fold, base=base) for fold in ((), ["+dataset.options.fold=1"])

@@ -49,7 +49,7 @@ def shown(tmp_path, capsys):
     return show
 
 
-def test_without_runs_of_the_users_ours_stand_beside_the_published_figure(shown):
+def test_without_runs_of_the_users_ours_stand_beside_the_published_result(shown):
     lines, text = shown()
     assert float(lines[0]["best_mean"]) == 8.5 and "8.27 replication" in text
     assert "comes with featmix, and was trained on an abacus" in text

@@ -1,4 +1,4 @@
-# The ImageNet recipe of MoEx: a rate of 0.1 for every 256 images of the batch.
+# The ImageNet recipe of MoEx: a learning rate of 0.1 for every 256 images of the batch.
 name: sgd
 lr: ${featmix.scaled_rate:0.1,${train.batch_size},256}
 nesterov: false

@@ -1,4 +1,4 @@
-# Detectron2's schedule for VOC: the rate drops after two thirds and eight ninths of the run.
+# Detectron2's schedule for VOC: the lr drops after two thirds and eight ninths of the run.
 name: sgd
 lr: ${featmix.scaled_rate:0.02,${train.batch_size},16}
 nesterov: false

@@ -1,4 +1,4 @@
-# The fine-grained recipe of SnapMix: the rate drops at epochs 80, 150 and 180 of 200.
+# The fine-grained recipe of SnapMix: the lr drops at epochs 80, 150 and 180 of 200.
 name: sgd
 lr: 0.001
 new_lr: 0.01

@@ -1,4 +1,4 @@
-# The MoEx code's schedule for 90 epochs of ImageNet: the rate drops at epochs 30, 60 and 80.
+# The MoEx code's schedule for 90 epochs of ImageNet: the lr drops at epochs 30, 60 and 80.
 name: sgd
 lr: ${featmix.scaled_rate:0.1,${train.batch_size},256}
 nesterov: false

@@ -20,13 +20,13 @@ class Batch:
     def with_images(self, images: Tensor) -> Self:
         return replace(self, images=images)
 
-    def with_partners(self, perm: Tensor, share: Tensor) -> Self:
-        """t'_i = (1 − share) · t_i + share · t_π(i), where `share` is () or (B,).
+    def with_partners(self, perm: Tensor, weight: Tensor) -> Self:
+        """t'_i = (1 − weight) · t_i + weight · t_π(i), where `weight` is () or (B,).
 
         t is the current target, not the label, so a stack's weights multiply out exactly.
         """
-        targets = torch.lerp(self.targets, self.targets[perm], per_sample(share, self.targets))
-        return replace(self, targets=targets).marked(perm, share > 0)
+        targets = torch.lerp(self.targets, self.targets[perm], per_sample(weight, self.targets))
+        return replace(self, targets=targets).marked(perm, weight > 0)
 
     def marked(self, perm: Tensor, took_part: Tensor) -> Self:
         """Count as mixed the samples that took part, unless they are their own partner."""
@@ -61,10 +61,10 @@ def soft_targets(labels: Tensor, images: Tensor, num_classes: int) -> Tensor:
     return labels.to(images.device, torch.float64 if is_double else torch.float32)
 
 
-def blend(x: Tensor, perm: Tensor, share: Tensor, key: str) -> Tensor:
-    """(1 − share) · x_i + share · x_π(i)."""
+def blend(x: Tensor, perm: Tensor, weight: Tensor, key: str) -> Tensor:
+    """(1 − weight) · x_i + weight · x_π(i)."""
     if not x.is_floating_point():
         raise FeatmixError(f"{key} cannot blend {x.dtype} images. Convert them to float.")
-    # In half precision the pixels' share would round away from the labels'.
+    # In half precision the pixels' weight would round away from the labels'.
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return torch.lerp(wide, wide[perm], share.to(wide.dtype)).to(x.dtype)
+    return torch.lerp(wide, wide[perm], weight.to(wide.dtype)).to(x.dtype)

@@ -38,11 +38,11 @@ class Layer:
     width: int = 0  # a residual block's channels
     twins: tuple[str, ...] = ()  # the same layer's paths in the model's other backbones
 
-    def error(self, fault: str) -> FeatmixError:
+    def error(self, reason: str) -> FeatmixError:
         if self.option is None:
-            return FeatmixError(f"{self.key}, at {self.path}: {fault}")
+            return FeatmixError(f"{self.key}, at {self.path}: {reason}")
         alias = "" if self.name == self.path else f" ({self.path})"
-        return FeatmixError(f"{self.key}.{self.option}={self.name}{alias}: {fault}")
+        return FeatmixError(f"{self.key}.{self.option}={self.name}{alias}: {reason}")
 
 
 def find_layer(

@@ -73,7 +73,7 @@ class Augmentation(MethodSettings):
         """Refuse, or warn of, a model that does not suit the method. The images may be blank."""
 
     def widen_targets(self, targets: Tensor) -> Tensor:
-        """Give targets the shape that the method needs. Called whatever the coin and the mode."""
+        """Give targets the shape that the method needs. Called in both modes, applied or not."""
         return targets
 
     def apply(self, batch: Batch, context: Context) -> Batch:

@@ -38,7 +38,7 @@ def channel_moments(x: Tensor, eps: float, inside: Tensor | None = None) -> tupl
     if x.ndim != 4 or x.shape[2:].numel() < 2:
         raise FeatmixError(
             f"its output {tuple(x.shape[1:])} is not a map of several positions, so its channels "
-            "have no deviation. Use larger images."
+            "have no standard deviation. Use larger images."
         )
     if inside is None:
         return Moments("instance", eps=eps).of(x)
@@ -66,11 +66,11 @@ class Moments:
     def exchange(
         self, x: Tensor, perm: Tensor, which: str = "both", on: Tensor | None = None
     ) -> Tensor:
-        """Exchange `both` moments, the `mean` or the `std`. If the coin `on` is false, the result
+        """Exchange `both` moments, the `mean` or the `std`. If `on` is false, the result
         is exactly x."""
         h, axes = self._grouped(x)
         mean = self._mean(h, axes)
-        # The coin gates the small moments, which costs far less than choosing between two maps.
+        # `on` gates the small moments, which costs far less than choosing between two maps.
         if on is not None:
             mean = torch.where(on, mean, 0)
         centred = h - mean

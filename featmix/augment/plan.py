@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# One method's random values. "on" is its coin: a bool for the batch, or one for each sample.
+# One method's random values. "on" says if it applies: a bool for the batch, or one per sample.
 Draw = dict[str, Tensor]
 
 
@@ -14,7 +14,7 @@ Draw = dict[str, Tensor]
 class Plan:
     perm: Tensor  # (B,): sample i's partner is perm[i], for every method
     draws: dict[str, Draw]  # by method name
-    # Whether to leave out what a coin has switched off. A captured step must hold everything.
+    # Whether to leave out the methods that are off. A captured step must hold everything.
     skips: bool = True
 
     def forced(self, on: bool) -> "Plan":

@@ -81,8 +81,8 @@ class Augmented(nn.Module):
         """(logits, targets); without labels, in evaluation mode, the logits alone.
 
         `labels` are class indices (B,), soft targets (B, C) or attribute targets (B, C, k).
-        `step` picks the draws; by default training calls are counted. `progress` is the share of
-        the run that is done, and `masks` (B, H, W) are for the methods that need them.
+        `step` picks the draws; by default training calls are counted. `progress` is the fraction
+        of the run that is done, and `masks` (B, H, W) are for the methods that need them.
         """
         # The model's mode decides, as loops often call model.train() and model.eval() on it.
         self.weights.train(self.model.training)
@@ -109,12 +109,12 @@ class Augmented(nn.Module):
         coin: bool | None = None,
         perm: Tensor | None = None,
     ) -> Plan:
-        """One step's plan, on the host. `coin` forces every coin; `perm` gives the partners."""
+        """One step's plan, on the host. `coin` forces methods on or off; `perm` gives partners."""
         size = shape[0]
         if size == 0:
             raise FeatmixError("The batch is empty. Give at least one image.")
         if not 0 <= progress <= 1:
-            raise FeatmixError(f"progress={progress} must be the share of the run done, 0 to 1.")
+            raise FeatmixError(f"progress={progress} must be the fraction of the run done, 0 to 1.")
         if perm is None:
             perm = torch.from_numpy(
                 rng.generator(self.seed, "partner", *position).permutation(size)
@@ -183,7 +183,7 @@ class Augmented(nn.Module):
                 f"masks {tuple(masks.shape)} must be (B, H, W) for images {tuple(images.shape)}."
             )
         self._check_once(images)
-        # Skipping a method whose coin is off makes p = 0 the plain model, bit for bit.
+        # Skipping a method that is off makes p = 0 the plain model, bit for bit.
         acting = {
             name: plan.draws[name]
             for name, method in self.methods.items()

@@ -87,21 +87,21 @@ def load_backbone(
     computed = {name for name, _ in model.named_buffers()} - own.keys()
     given = {n: t for n, t in state_dict.items() if not n.startswith(skipped) and n not in computed}
     needed = [n for n in own if not n.startswith(skipped) and not n.endswith("num_batches_tracked")]
-    faults = [
+    mismatches = [
         f"{name} is {tuple(tensor.shape)}, not {tuple(own[name].shape)}"
         for name, tensor in given.items()
         if name in own and tensor.shape != own[name].shape
     ]
-    faults += [f"{name} is missing" for name in needed if name not in given]
-    faults += [f"the network has no {name}" for name in given if name not in own]
-    if faults:
-        more = f" (and {len(faults) - 1} more differences)" if len(faults) > 1 else ""
+    mismatches += [f"{name} is missing" for name in needed if name not in given]
+    mismatches += [f"the network has no {name}" for name in given if name not in own]
+    if mismatches:
+        more = f" (and {len(mismatches) - 1} more differences)" if len(mismatches) > 1 else ""
         remedy = "Choose the backbone that they were trained with."
-        if isinstance(model, CifarResNet) and all(".downsample." in fault for fault in faults):
+        if isinstance(model, CifarResNet) and all(".downsample." in m for m in mismatches):
             kind = "projection" if any(".downsample." in name for name in given) else "pad"
             remedy = f"Set backbone.shortcut={kind}."
         raise FeatmixError(
-            f"The weights of {source} do not fit this network: {faults[0]}{more}. {remedy}"
+            f"The weights of {source} do not fit this network: {mismatches[0]}{more}. {remedy}"
         )
     model.load_state_dict(own | given)
     return list(given)

@@ -32,7 +32,7 @@ CIFAR_BY_CLASSES = {10: "cifar10", 100: "cifar100"}
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="featmix eval",
-        description="Score a run folder or a weights file, and print the figures as JSON. A "
+        description="Score a run folder or a weights file, and print the metrics as JSON. A "
         "PyramidNet checkpoint of the MoEx or CutMix authors needs no overrides; other weights "
         "need dataset= and backbone=.",
     )

@@ -1,4 +1,4 @@
-"""featmix preview: a picture of what the augmentations do."""
+"""featmix preview: a plot of what the augmentations do."""
 
 import argparse
 import uuid
@@ -33,8 +33,8 @@ def main(arguments: list[str]) -> int:
     run.prepare_plots(uuid.uuid4().hex)
     with TemporaryDirectory(dir=out.parent) as scratch:
         run.plot_inputs(Path(scratch))
-        for picture in sorted(Path(scratch).iterdir()):
-            say(f"Wrote {picture.replace(out.with_stem(f'{out.stem}-{picture.stem}'))}")
+        for plot in sorted(Path(scratch).iterdir()):
+            say(f"Wrote {plot.replace(out.with_stem(f'{out.stem}-{plot.stem}'))}")
     run.plot_samples(out)
     say(f"Wrote {out}")
     return 0

@@ -29,7 +29,7 @@ from featmix.tables.terminal import print_grid
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="featmix reproduce",
-        description="Train the runs that a table lacks, and show it beside the published figures. "
+        description="Train the runs that a table lacks, and show it beside the published results. "
         "Repeating the command finishes it. Without TABLE, list the tables.",
         epilog="example: featmix reproduce moex/cifar100_pyramidnet --plan seed=0,1,2,3,4",
     )
@@ -115,7 +115,7 @@ def _finished(
             if alike := [r for r in runs if r.settings == cell.settings and r.seed in seeds]:
                 from featmix.reproduce.survey import finished_hashes  # imports torch
 
-                # Its jobs will meet the same fault and record it, or find the data on their node.
+                # Its jobs will meet the same error and record it, or find the data on their node.
                 with suppress(FeatmixError):
                     finished[cell.key] = finished_hashes(cell, alike, here)
         reused = {hash for hashes in finished.values() for hash in hashes.values()}

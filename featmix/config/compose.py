@@ -23,7 +23,7 @@ from featmix.registry import DATASETS
 
 OmegaConf.register_new_resolver(
     "featmix.scaled_rate",
-    lambda rate, batch, base_batch: round(rate * batch / base_batch, 12),
+    lambda lr, batch, base_batch: round(lr * batch / base_batch, 12),
     replace=True,
 )
 OmegaConf.register_new_resolver(

@@ -21,8 +21,8 @@ def open_dataset(settings: DatasetSettings) -> Dataset:
             raise
         download_dataset(settings)
         dataset = read_dataset(settings)
-    for fault in dataset.faults:
-        raise fault
+    for error in dataset.faults:
+        raise error
 
     train, test = dataset.train.prepared(), dataset.test.prepared()
     val = None if dataset.val is None else dataset.val.prepared()

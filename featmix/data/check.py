@@ -64,7 +64,7 @@ def check_dataset(settings: DatasetSettings, folders: dict[str, str] | None = No
         with index.rebuilding():
             on_disk.append(list_images(folder, unchecked=True))
         report.further_images[title] = len(on_disk[-1])
-    report.problems = [fault.summary for fault in dataset.faults] + unreadable_files(on_disk)
+    report.problems = [error.summary for error in dataset.faults] + unreadable_files(on_disk)
     return report
 
 

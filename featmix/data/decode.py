@@ -63,7 +63,7 @@ def _reason(path: str | Path, error: Exception) -> str:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    # Pillow's conversion clips wide samples at 255, which turns a 16-bit picture white.
+    # Pillow's conversion clips wide samples at 255, which turns a 16-bit image white.
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     elif image.mode in ("I", "F"):

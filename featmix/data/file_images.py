@@ -83,12 +83,12 @@ class FileImages(ImageSet):
         return type(self)(self.root, *chosen, self.cut_bottom)
 
     def require_files(self) -> None:
-        faulty = np.flatnonzero(self.sizes <= 0)
-        if len(faulty):
-            reason = "it is missing" if self.sizes[faulty[0]] == MISSING else "it is empty"
-            if len(faulty) > 1:
-                reason += f" ({len(faulty):,} of {len(self):,} files are missing or empty)"
-            raise UnreadableImage.at(self.path(faulty[0]), reason)
+        invalid = np.flatnonzero(self.sizes <= 0)
+        if len(invalid):
+            reason = "it is missing" if self.sizes[invalid[0]] == MISSING else "it is empty"
+            if len(invalid) > 1:
+                reason += f" ({len(invalid):,} of {len(self):,} files are missing or empty)"
+            raise UnreadableImage.at(self.path(invalid[0]), reason)
 
     def fingerprint(self) -> str:
         """Sees every name, label and file size, and the bytes of an evenly spread sample."""

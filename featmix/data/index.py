@@ -79,7 +79,7 @@ def _is_current(root: Path, listing: Listing) -> bool:
     stamps = [stamp(root / folder) for folder in listing.folder_names()]
     if not np.array_equal(stamps, listing.stamps):
         return False
-    # Faulty files are the ones most likely to have been repaired in place.
-    faulty = np.flatnonzero(listing.sizes <= 0)
-    checked = np.union1d(spread(len(listing.names), SPOT_CHECKS), faulty)
+    # Missing or empty files are the ones most likely to have been repaired in place.
+    invalid = np.flatnonzero(listing.sizes <= 0)
+    checked = np.union1d(spread(len(listing.names), SPOT_CHECKS), invalid)
     return np.array_equal(file_sizes(root, listing.names[checked]), listing.sizes[checked])

@@ -13,7 +13,7 @@ from featmix.registry import DATASETS
 
 
 def read_dataset(settings: DatasetSettings) -> Dataset:
-    """The whole copy as its lists and folders describe it. Its image files may yet be faulty."""
+    """The whole copy as its lists and folders describe it. Its image files may yet be damaged."""
     settings.check()
     try:
         options = {} if "options" in settings.inactive() else settings.options

@@ -9,7 +9,7 @@ from featmix.errors import FeatmixError
 
 
 class Unreadable(FeatmixError):
-    """One file's fault. `summary` is its line in the list of `featmix data check`."""
+    """An error in one file. `summary` is its line in the list of `featmix data check`."""
 
     noun: ClassVar[str] = "file"
     summary = ""
@@ -26,7 +26,7 @@ class Unreadable(FeatmixError):
 
 class SampleSet(ABC):
     noun: ClassVar[str]
-    # Whether a sample's file is read only when it is needed, and may yet be faulty.
+    # Whether a sample's file is read only when it is needed, and may yet be damaged.
     on_disk: ClassVar[bool] = False
     # (N,) int64. Subsets and held-out parts are balanced by these.
     labels: np.ndarray

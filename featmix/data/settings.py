@@ -36,7 +36,7 @@ class DatasetSettings(Settings):
     test_size: int | None = setting(None, "Test on a class-balanced subset.", minimum=1)
     val_fraction: float = setting(
         0.0,
-        "Hold out this share of the training images. The best epoch and a sweeper's objective "
+        "Hold out this fraction of the training images. The best epoch and a sweeper's objective "
         "then come from them.",
         minimum=0,
         below=1,
@@ -70,7 +70,7 @@ class DatasetSettings(Settings):
     color_jitter: float = setting(
         0.0, "Strength of brightness, contrast and saturation jitter.", minimum=0, maximum=1
     )
-    lighting: float = setting(0.0, "Deviation of AlexNet's lighting noise.", minimum=0)
+    lighting: float = setting(0.0, "Standard deviation of AlexNet's lighting noise.", minimum=0)
     cut_banner: bool = setting(True, "Cut the 20-pixel banner off Aircraft's images.")
     mean: list[float] | None = setting(
         None,
@@ -78,7 +78,9 @@ class DatasetSettings(Settings):
         minimum=0,
         maximum=1,
     )
-    std: list[float] | None = setting(None, "Channel deviations, likewise.", above=0, maximum=1)
+    std: list[float] | None = setting(
+        None, "Channel standard deviations, likewise.", above=0, maximum=1
+    )
     options: dict[str, Any] = setting(
         {}, "Arguments of a plugin's dataset, as in `+dataset.options.fold=1`.", neutral={}
     )

@@ -12,7 +12,7 @@ def balanced(labels: np.ndarray, size: int) -> np.ndarray:
 
 
 def stratified(labels: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
-    """Ascending indices: (kept, held out). Each class gives its share, but never its last image."""
+    """Ascending indices: (kept, held out). Each class gives `fraction`, never its last image."""
     rank, class_size, luck = _shuffled_within_classes(labels, "hold-out")
     order = np.lexsort((luck, (rank + 0.5) / class_size))
     order = order[(rank < class_size - 1)[order]]

@@ -100,11 +100,11 @@ def train(config: Config, ranks: Ranks, notes: Notes) -> None:
 
 
 def _objective(result: dict[str, Any]) -> float:
-    """The last epoch's figure on the held-out split if there is one, else on the test split.
+    """The last epoch's metric on the held-out split if there is one, else on the test split.
     Sweepers minimise, so a score in per cent counts as what it lacks to 100."""
     metric = result["metric"]
-    figure = result["last"].get("val", result["last"])[metric["name"]]
-    return figure if metric["direction"] == "min" else 100 - figure
+    value = result["last"].get("val", result["last"])[metric["name"]]
+    return value if metric["direction"] == "min" else 100 - value
 
 
 def _record_failure(error: Exception, job_folder: Path, notes: Notes) -> None:

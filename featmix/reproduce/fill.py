@@ -83,7 +83,7 @@ def fill_table(
     for request in requests:
         cell = _cell(request, requests, seeds, runs)
         cell.runs = [run.measured_as(spec.metric) for run in cell.runs]
-        cell.figures = (spec.published or {}).get((cell.row, cell.column), [])
+        cell.published = (spec.published or {}).get((cell.row, cell.column), [])
         guesses = (spec.guess, spec.rows[cell.row].guess)
         cell.remarks += [Remark(GUESS, guess) for guess in guesses if guess]
         first = next(other for other in requests if other.key == request.key)

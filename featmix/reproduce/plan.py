@@ -70,12 +70,12 @@ def _fill_in(
         cost = costs[workload]
         plan.memory, plan.fast_paths = max(plan.memory, cost.memory), cost.fast_paths
         if not cost.fits:
-            parts = worker.context.config.train.accumulation
-            parts *= math.ceil(1.2 * cost.memory / cost.available)
+            accumulation = worker.context.config.train.accumulation
+            accumulation *= math.ceil(1.2 * cost.memory / cost.available)
             key = ("" if worker is run else "+pretraining.overrides.") + "train.accumulation"
             raise FeatmixError(
                 f"A step does not fit into this device's {cost.available / 2**30:.0f} GiB. "
-                f"Set runtime.recompute=true, or split the batch, as with {key}={parts}."
+                f"Set runtime.recompute=true, or split the batch, as with {key}={accumulation}."
             )
         plan.seconds += _seconds(run, name, job, cost)
 

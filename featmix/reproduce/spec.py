@@ -12,7 +12,7 @@ import yaml
 
 from featmix.console import warn
 from featmix.errors import FeatmixError, did_you_mean
-from featmix.tables.published import STANDINGS, Figure
+from featmix.tables.published import STANDINGS, PublishedResult
 
 MOST_CELLS = MOST_SEEDS = 1000
 TABLE_KEYS = (
@@ -47,8 +47,8 @@ class Spec:
     factors: list[str]  # what the rows vary, and the columns
     guess: str
     notes: list[str]
-    # By row and column. None if the table is no paper's, and so has no column for figures.
-    published: dict[tuple[str, str], list[Figure]] | None
+    # By row and column. None if the table is no paper's, and so has no Published column.
+    published: dict[tuple[str, str], list[PublishedResult]] | None
 
     def places(self) -> list[tuple[str, str]]:
         return [(label, column) for label, row in self.rows.items() for column in row.columns]
@@ -176,16 +176,18 @@ def _seeds(node: yaml.Node) -> list[int]:
     return seeds
 
 
-def _published(node: yaml.Node, rows: dict[str, Row]) -> dict[tuple[str, str], list[Figure]]:
-    published: dict[tuple[str, str], list[Figure]] = {}
+def _published(
+    node: yaml.Node, rows: dict[str, Row]
+) -> dict[tuple[str, str], list[PublishedResult]]:
+    published: dict[tuple[str, str], list[PublishedResult]] = {}
     for entry in _items(node):
         given = _mapping(entry, "a source", SOURCE_KEYS, required=SOURCE_KEYS)
         origin = _origin(given)
-        for place, value in _figures(given["figures"], rows):
+        for place, value in _results(given["figures"], rows):
             printed = _text(value).removesuffix("%").strip()
             if not re.fullmatch(r"-?[0-9]+(\.[0-9]+)?", printed):
                 _refuse(value, f"{printed!r} is not a number such as 16.45.")
-            published.setdefault(place, []).append(Figure(printed=printed, **origin))
+            published.setdefault(place, []).append(PublishedResult(printed=printed, **origin))
     return published
 
 
@@ -204,14 +206,14 @@ def _origin(given: dict[str, yaml.Node]) -> dict[str, Any]:
     return {**origin, "epoch": parts["epoch"], **runs}
 
 
-def _figures(node: yaml.Node, rows: dict[str, Row]) -> Iterator[tuple[tuple[str, str], yaml.Node]]:
+def _results(node: yaml.Node, rows: dict[str, Row]) -> Iterator[tuple[tuple[str, str], yaml.Node]]:
     for label, value in _mapping(node, "figures", rows).items():
         columns = rows[label].columns
         if len(columns) == 1 and isinstance(value, yaml.ScalarNode):
             yield (label, columns[0]), value
         else:
-            for column, figure in _mapping(value, f"{label}'s figures by column", columns).items():
-                yield (label, column), figure
+            for column, result in _mapping(value, f"{label}'s figures by column", columns).items():
+                yield (label, column), result
 
 
 def _mapping(

@@ -36,7 +36,9 @@ def measure(run: Run) -> Cost:
     context, trainer = run.context, run.blank_trainer()
     config, device, images = context.config, context.runtime.device, trainer.task.train_samples()
     devices = context.runtime.devices
-    part = min(-(-config.train.batch_size // (config.train.accumulation * devices)), len(images))
+    micro_size = min(
+        -(-config.train.batch_size // (config.train.accumulation * devices)), len(images)
+    )
 
     with (
         trainer.runtime.configured(),
@@ -46,16 +48,16 @@ def measure(run: Run) -> Cost:
         def batches(size: int, count: int) -> Iterator[Any]:
             return loader.batches(np.split(np.arange(size * count) % len(images), count), 0)
 
-        # Whether the loss would diverge at the full rate is not the question here.
+        # Whether the loss would diverge at the full learning rate is not the question here.
         trainer.set_lr(0.0)
         (pair,) = batches(2, 1)
         weights, per_image = _bytes_kept(trainer, pair)
-        memory = weights + part * per_image
+        memory = weights + micro_size * per_image
         if device.type == "cuda":
             torch.cuda.empty_cache()
-            size, available = part, torch.cuda.get_device_properties(device).total_memory
+            size, available = micro_size, torch.cuda.get_device_properties(device).total_memory
         else:
-            size = min(part, max(2, CPU_TRIAL_BYTES // per_image))
+            size = min(micro_size, max(2, CPU_TRIAL_BYTES // per_image))
             available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
         samples = cache(lambda: list(batches(size, config.train.accumulation)))
@@ -63,7 +65,7 @@ def measure(run: Run) -> Cost:
             trained_on = len(images) * config.train.epochs // devices
             compile = will_compile(trainer, samples, trained_on, None)
             # For a smaller batch, a long wait would give code that the run cannot use.
-            is_untried = compile == "auto" and size < part
+            is_untried = compile == "auto" and size < micro_size
             with fast_paths(trainer, samples, False if is_untried else compile) as in_use:
                 if device.type == "cuda":
                     torch.cuda.reset_peak_memory_stats(device)

@@ -28,7 +28,7 @@ class Job:
     device: str
     run: RunSettings
     wandb: WandbSettings
-    work: Callable[[RunFolder, Tracker], Result]  # every rank calls it; the leader's result counts
+    work: Callable[[RunFolder, Tracker], Result]  # every rank calls it; rank 0's result counts
     ranks: Ranks = ALONE
 
     @property
@@ -91,8 +91,8 @@ class Job:
                     {"kind": self.kind, "hash": self.hash, **result, "provenance": provenance}
                 )
                 exit_code = 0
-                figures = {key: result[key] for key in result if key not in ("history", "stages")}
-                tracker.summarise(figures, sorted(folder.path.glob("*.png")))
+                metrics = {key: result[key] for key in result if key not in ("history", "stages")}
+                tracker.summarise(metrics, sorted(folder.path.glob("*.png")))
         except Exception:
             folder.error.write_text(traceback.format_exc(), encoding="utf-8")
             raise

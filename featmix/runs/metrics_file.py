@@ -1,4 +1,4 @@
-"""metrics.jsonl: one line a step. An epoch's last step also carries the epoch's figures."""
+"""metrics.jsonl: one line a step. An epoch's last step also carries the epoch's metrics."""
 
 import json
 import os

@@ -50,15 +50,15 @@ class Tracker:
                 if row["step"] >= self._next_step:
                     self._run.log(row, step=int(row["step"]), commit=True)
 
-    def summarise(self, figures: dict[str, Any], pictures: Iterable[Path]) -> None:
+    def summarise(self, metrics: dict[str, Any], plots: Iterable[Path]) -> None:
         if self._run is None or self._broken:
             return
         with self._harmless():
             import wandb
 
-            if images := {path.stem: wandb.Image(str(path)) for path in pictures}:
+            if images := {path.stem: wandb.Image(str(path)) for path in plots}:
                 self._run.log(images)
-            self._run.summary.update(figures)
+            self._run.summary.update(metrics)
 
     def log_table(self, columns: Iterable[str], lines: list[list[Any]]) -> None:
         if self._run is None or self._broken:

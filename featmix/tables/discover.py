@@ -113,7 +113,7 @@ def _plots(cells: Sequence[Cell], title: str = "") -> list[Ablation]:
     """One plot if one or two factors span all the cells; otherwise a try for each method."""
     factors = varying = _varying(cells)
     for key in reversed(varying):
-        # A setting that follows from one other, as a rate does from a batch size, is no factor.
+        # A setting that follows from one other, as lr does from the batch size, is no factor.
         values = {cell: _settings(cell).get(key) for cell in cells}
         if any(_follows(values, [other]) for other in factors if other != key):
             factors = [other for other in factors if other != key]
@@ -128,8 +128,8 @@ def _plots(cells: Sequence[Cell], title: str = "") -> list[Ablation]:
     ordered = sorted(cells, key=lambda cell: list(map(_rank, _levels(cell, factors))))
     points = {tuple(map(as_typed, _levels(cell, factors))): cell for cell in ordered}
     drawable = len(factors) in (1, 2) and factors != ["aug"] and len(points) == len(cells)
-    if followers := [key for key in varying if key not in factors]:
-        title = f"{title} (also varying: {', '.join(followers)})".strip()
+    if dependent := [key for key in varying if key not in factors]:
+        title = f"{title} (also varying: {', '.join(dependent)})".strip()
     return [Ablation(title, factors, points)] if drawable else []
 
 

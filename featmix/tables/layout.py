@@ -6,7 +6,7 @@ from string import ascii_lowercase
 from typing import NamedTuple
 
 from featmix.registry import TASKS
-from featmix.tables.published import RULE, STANDINGS, Figure
+from featmix.tables.published import RULE, STANDINGS, PublishedResult
 from featmix.tables.statistics import Summary
 from featmix.tables.table import REDUCED, Cell, Remark, Table
 
@@ -44,7 +44,7 @@ def lay_out(table: Table) -> Sheet:
         cell: [(remark.tag, letters[remark]) for remark in listed if remark in letters]
         for cell, listed in remarks.items()
     }
-    sources = list(dict.fromkeys(_source(f) for cell in table.cells for f in cell.figures))
+    sources = list(dict.fromkeys(_source(r) for cell in table.cells for r in cell.published))
 
     title = table.title
     if table.metric is not None:
@@ -105,8 +105,8 @@ def _details(table: Table, marks: dict[Cell, list[tuple[str, str]]], sources: li
             for cell in alike:
                 ours = _ours(cell, table.seeds)
                 notes = ", ".join(f"{tag} ({letter})" for tag, letter in marks[cell])
-                figures = [_published(cell, figure, sources) for figure in cell.figures]
-                for published in figures or [[DASH, ""]]:
+                compared = [_published(cell, result, sources) for result in cell.published]
+                for published in compared or [[DASH, ""]]:
                     line = zip([*ours, *published, notes], shown.values(), strict=True)
                     lines.append([text for text, is_shown in line if is_shown])
                     ours, notes = [""] * len(ours), ""
@@ -127,8 +127,8 @@ def _ours(cell: Cell, seeds: list[int] | None) -> list[str]:
 def _spread(summary: Summary | None) -> str:
     if summary is None:
         return "not run"
-    deviation = "" if summary.deviation is None else f" ± {summary.deviation:.2f}"
-    return f"{summary.mean:.2f}{deviation}"
+    std = "" if summary.std is None else f" ± {summary.std:.2f}"
+    return f"{summary.mean:.2f}{std}"
 
 
 def _difference(cell: Cell) -> str:
@@ -144,16 +144,16 @@ def _difference(cell: Cell) -> str:
     return text.replace("-", "−")
 
 
-def _published(cell: Cell, figure: Figure, sources: list[str]) -> list[str]:
-    word, ours, margin = cell.verdict(figure)
+def _published(cell: Cell, result: PublishedResult, sources: list[str]) -> list[str]:
+    word, ours, margin = cell.verdict(result)
     return [
-        f"{figure.printed} {figure.standing} [{sources.index(_source(figure)) + 1}]",
+        f"{result.printed} {result.standing} [{sources.index(_source(result)) + 1}]",
         word if ours is None else f"{word}: ours {ours:.2f}, margin {margin:.2f}",
     ]
 
 
-def _source(figure: Figure) -> str:
-    return f"{figure.source}: {STANDINGS[figure.standing]}. Statistic: {figure.statistic}."
+def _source(result: PublishedResult) -> str:
+    return f"{result.source}: {STANDINGS[result.standing]}. Statistic: {result.statistic}."
 
 
 def _sentence(remark: Remark) -> str:
@@ -165,12 +165,12 @@ def _method_notes(table: Table) -> list[str]:
         return []
     seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
     precisions = " or ".join(sorted({str(run.conditions.get("precision")) for run in runs}))
-    judges = " or ".join(sorted({"test" if run.best_on_test else "held-out" for run in runs}))
+    splits = " or ".join(sorted({"test" if run.best_on_test else "held-out" for run in runs}))
     method = (
         f"Mean ± standard deviation on the test split, over seeds {seeds}, trained in "
-        f"{precisions}. The best epoch is chosen on the {judges} split. Δ is the difference from "
+        f"{precisions}. The best epoch is chosen on the {splits} split. Δ is the difference from "
         "the baseline, paired by seed, with Student's interval."
     )
     if stages := sorted({stage for run in runs for stage in run.stage_epochs}):
         method += f" Epochs include {' and '.join(stages)}."
-    return [method, RULE] if any(cell.figures for cell in table.cells) else [method]
+    return [method, RULE] if any(cell.published for cell in table.cells) else [method]

@@ -55,9 +55,9 @@ def _plots(table: Table, metric: Metric) -> Iterator[Plot]:
 
 def _line(ablation: Ablation, metric: Metric) -> Plot:
     axes, cells = _axes(6.4, 3.6), list(ablation.cells.values())
-    mean, deviation = np.array([_spread(cell) for cell in cells]).T
+    mean, std = np.array([_spread(cell) for cell in cells]).T
     axes.plot(mean, "o-", color=COLOURS[0])
-    axes.fill_between(range(len(cells)), mean - deviation, mean + deviation, alpha=0.2, linewidth=0)
+    axes.fill_between(range(len(cells)), mean - std, mean + std, alpha=0.2, linewidth=0)
     for x, cell in enumerate(cells):
         axes.plot([x] * len(cell.runs), list(cell.by_seed().values()), ".", color=COLOURS[0], ms=3)
     baseline = cells[0].baseline
@@ -66,7 +66,7 @@ def _line(ablation: Ablation, metric: Metric) -> Plot:
         axes.legend([line], [_wrapped(baseline.row)], loc="lower right", bbox_to_anchor=(1, 1))
     _ticks(axes, [level for (level,) in ablation.cells])
     axes.set(xlabel=ablation.factors[0], ylabel=metric_in_words(metric.name))
-    caption = "Last epoch: the mean, a band of one deviation, and a dot for each seed."
+    caption = "Last epoch: the mean, a band of one standard deviation, and a dot for each seed."
     return _plot(axes, ablation.title, caption)
 
 
@@ -149,7 +149,7 @@ def _in_order(ablation: Ablation, factor: int) -> list[str]:
 
 def _spread(cell: Cell) -> tuple[float, float]:
     summary = cell.summary()
-    return (summary.mean, summary.deviation or 0.0) if summary else (np.nan, np.nan)
+    return (summary.mean, summary.std or 0.0) if summary else (np.nan, np.nan)
 
 
 def _axes(width: float, height: float) -> Axes:

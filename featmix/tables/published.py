@@ -1,4 +1,4 @@
-"""A published figure, and whether our runs agree with it."""
+"""A published result, and whether our runs agree with it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,12 +11,12 @@ STANDINGS = {
     "replication": "someone else's run of the authors' code or recipe",
     "second-hand": "from a summary of the paper, and not checked against the paper",
 }
-# In points. The margin grows with the seeds' spread, so one bad run would agree with any figure.
+# In points. The margin grows with the seeds' spread, so one bad run would agree with any result.
 WIDEST_MARGIN = 5
 RULE = (
-    "A figure agrees if it is within the margin of the same statistic of our runs. The margin is "
-    "the 95 % prediction interval from our seeds, t × s × sqrt(1/n + 1/m) for a mean of m runs "
-    "(otherwise m = 1), plus half of the figure's last digit. "
+    "A published result agrees if it is within the margin of the same statistic of our runs. The "
+    "margin is the 95 % prediction interval from our seeds, t × s × sqrt(1/n + 1/m) for a mean of "
+    "m runs (otherwise m = 1), plus half of the result's last digit. "
     f"Within a margin of over {WIDEST_MARGIN} points, there is no verdict."
 )
 
@@ -28,7 +28,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figure:
+class PublishedResult:
     printed: str  # as text, since its digits tell how it was rounded
     source: str
     standing: str
@@ -37,8 +37,8 @@ class Figure:
     mean_of: int = 1
     best_of: int = 1
 
-    def judge(self, values: Sequence[float], direction: str) -> Verdict:
-        """`values` are our runs' at this figure's epoch."""
+    def compare(self, values: Sequence[float], direction: str) -> Verdict:
+        """`values` are our runs' at this result's epoch."""
         if len(values) < (needed := max(FEWEST_FOR_VERDICT, self.best_of)):
             return Verdict(f"none: needs {needed} seeds")
         ours = mean_best_of(values, self.best_of, direction)

@@ -18,7 +18,7 @@ FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def records(tables: Sequence[Table]) -> list[list[Any]]:
-    """A line for each cell, and a further one for each further published figure."""
+    """A line for each cell, and a further one for each further published result."""
     return [
         list(map((_own_fields(table, cell) | published).get, FIELDS))
         for table in tables
@@ -57,10 +57,10 @@ def _own_fields(table: Table, cell: Cell) -> dict[str, Any]:
 
 
 def _published_fields(cell: Cell) -> Iterator[dict[str, Any]]:
-    for figure in cell.figures:
-        origin = {name: getattr(figure, name) for name in ("standing", "statistic", "source")}
-        verdict = dict(zip(("verdict", "ours", "margin"), cell.verdict(figure), strict=True))
-        yield {"published": float(figure.printed), **origin, **verdict}
+    for result in cell.published:
+        origin = {name: getattr(result, name) for name in ("standing", "statistic", "source")}
+        verdict = dict(zip(("verdict", "ours", "margin"), cell.verdict(result), strict=True))
+        yield {"published": float(result.printed), **origin, **verdict}
 
 
 def _no_formula(value: Any) -> Any:

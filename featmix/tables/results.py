@@ -23,7 +23,7 @@ def check_metric(asked: str, own: str, subject: object) -> None:
     """An error in per cent can also be shown as an accuracy."""
     if asked not in ("", own, own.replace("_error", "_accuracy")):
         raise FeatmixError(
-            f"The table's metric is {asked}, but {subject} is judged by {own}. "
+            f"The table's metric is {asked}, but {subject} is scored by {own}. "
             "Name that, or for an error its _accuracy."
         )
 

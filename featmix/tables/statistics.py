@@ -1,4 +1,4 @@
-"""Means over seeds, paired differences, and the rule for agreeing with a published figure."""
+"""Means over seeds, paired differences, and the rule for agreeing with a published result."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 CONFIDENCE = 0.95
-# With two runs Student's t is 12.7, and nearly any figure would agree.
+# With two runs Student's t is 12.7, and nearly any result would agree.
 FEWEST_FOR_VERDICT = 3
 
 
 class Summary(NamedTuple):
     mean: float
-    deviation: float | None  # the sample's, with n − 1; one run has none
+    std: float | None  # the sample's, with n − 1; one run has none
     n: int
 
 
@@ -24,8 +24,8 @@ class Difference(NamedTuple):
 
 
 def summarise(values: Sequence[float]) -> Summary:
-    deviation = float(np.std(values, ddof=1)) if len(values) > 1 else None
-    return Summary(float(np.mean(values)), deviation, len(values))
+    std = float(np.std(values, ddof=1)) if len(values) > 1 else None
+    return Summary(float(np.mean(values)), std, len(values))
 
 
 def paired_difference(
@@ -35,10 +35,10 @@ def paired_difference(
     differences = [ours[seed] - baseline[seed] for seed in ours if seed in baseline]
     if not differences:
         return None
-    mean, deviation, n = summarise(differences)
-    if deviation is None:
+    mean, std, n = summarise(differences)
+    if std is None:
         return Difference(mean, None, n)
-    half = _student_t(n) * deviation / math.sqrt(n)
+    half = _student_t(n) * std / math.sqrt(n)
     return Difference(mean, (mean - half, mean + half), n)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from featmix.registry import METHODS
-from featmix.tables.published import Figure, Verdict
+from featmix.tables.published import PublishedResult, Verdict
 from featmix.tables.results import Metric, RunResult, differing
 from featmix.tables.statistics import Difference, Summary, paired_difference, summarise
 
@@ -24,7 +24,7 @@ class Cell:
     column: str
     runs: list[RunResult]  # one a seed, all under the same conditions
     baseline: "Cell | None" = None
-    figures: list[Figure] = field(default_factory=list)
+    published: list[PublishedResult] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
 
     @property
@@ -42,16 +42,16 @@ class Cell:
             return None
         return paired_difference(self.by_seed(), self.baseline.by_seed())
 
-    def verdict(self, figure: Figure) -> Verdict:
+    def verdict(self, result: PublishedResult) -> Verdict:
         if not self.runs:
             return Verdict("none: not run")
         for tag in (REDUCED, GUESS):
             if any(remark.tag == tag for remark in self.all_remarks()):
                 return Verdict(f"none: {tag}")
-        if figure.epoch is None:
+        if result.epoch is None:
             return Verdict("none: statistic not stated")
-        return figure.judge(
-            list(self.by_seed(figure.epoch).values()), self.runs[0].metric.direction
+        return result.compare(
+            list(self.by_seed(result.epoch).values()), self.runs[0].metric.direction
         )
 
     def all_remarks(self) -> list[Remark]:
@@ -63,8 +63,8 @@ class Cell:
             remarks.append(Remark(REDUCED, f"The data is incomplete. {' '.join(run.shortfalls)}"))
         for prefix, where in (("", ""), ("pretraining.", " in pre-training")):
             splits = (f"{prefix}batch_split.{way}" for way in ("accumulation", "devices"))
-            if (parts := math.prod(run.conditions.get(key, 1) for key in splits)) > 1:
-                text = f"BatchNorm and mixing saw 1/{parts} of a batch{where}."
+            if (micro_batches := math.prod(run.conditions.get(key, 1) for key in splits)) > 1:
+                text = f"BatchNorm and mixing saw 1/{micro_batches} of a batch{where}."
                 remarks.append(Remark("split batch", text))
         if self.baseline is not None and self.baseline.runs:
             ours, theirs = run.conditions, self.baseline.runs[0].conditions

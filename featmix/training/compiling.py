@@ -1,6 +1,6 @@
 """torch.compile, block by block.
 
-Methods act between the blocks, so no draw, rate or coin can cause a recompilation. Equal blocks
+Methods act between the blocks, so no draw or learning rate can cause a recompilation. Equal blocks
 share their code. Evaluation, and an epoch's short last batch, run uncompiled.
 """
 

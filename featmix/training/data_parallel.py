@@ -25,7 +25,7 @@ class _Calling(nn.Module):
 
 @contextmanager
 def data_parallel(trainer: Trainer, sample: Any) -> Iterator[None]:
-    """Within this, the trainer's steps are shared. `sample` is a batch to dry_run with."""
+    """Within this, the trainer's steps run under DDP. `sample` is a batch for dry runs."""
     net, ranks = trainer.net, trainer.runtime.ranks
     assert isinstance(ranks, ProcessGroup)
     # Such as the norm in a classifier that another head has replaced.
@@ -52,7 +52,7 @@ def data_parallel(trainer: Trainer, sample: Any) -> Iterator[None]:
 
 
 def broadcast_buffers(trainer: Trainer) -> None:
-    """Each rank's BatchNorm has seen other images last. The checkpoint holds the leader's."""
+    """Each rank's BatchNorm has seen other images last. The checkpoint holds rank 0's."""
     if isinstance(ranks := trainer.runtime.ranks, ProcessGroup):
         group = ranks.for_tensors_on(trainer.runtime.device)
         with torch.no_grad():

@@ -42,7 +42,7 @@ def will_compile(trainer: Trainer, samples: Samples, images: int, began: bool | 
             say(f"This run keeps runtime.compile={str(began).lower()}, with which it began.")
         return began
     if runtime.compile == "auto":
-        # A timing's verdict may change from one start to the next, and with it the rounding.
+        # A timing's outcome may change from one start to the next, and with it the rounding.
         may_try = not runtime.deterministic
         return may_try and repays_compiling(trainer, samples()[0], images) and "auto"
     return bool(runtime.compile)
@@ -100,7 +100,7 @@ def _try_compiling(
     try:
         compiled = trial.verified(eager, lambda: compiler.compile(eager, samples), False)
         if setting == "auto":
-            # A graph hides the host's share of a step, so each form is timed at its best.
+            # A graph hides the host's time in a step, so each form is timed at its best.
             speedup = _best_speedup(trial, compiled, samples) / _best_speedup(trial, eager, samples)
     except Rejected as rejection:
         reason = str(rejection)
@@ -111,8 +111,8 @@ def _try_compiling(
     if setting != "auto":
         return compiled
     is_kept = ranks.broadcast(speedup >= LEAST_COMPILED_SPEEDUP)
-    verdict = "so they stay" if is_kept else "so the run goes on without them"
-    say(f"Compiled blocks are {speedup:.2f} times as fast here, {verdict}.")
+    outcome = "so they stay" if is_kept else "so the run goes on without them"
+    say(f"Compiled blocks are {speedup:.2f} times as fast here, {outcome}.")
     return compiled if is_kept else None
 
 

@@ -101,7 +101,7 @@ class _Loop:
         except torch.OutOfMemoryError as error:
             remedy = (
                 "Set runtime.recompute=true, which changes no result; or raise "
-                f"{self.training.accumulation_key}, which splits each batch into parts."
+                f"{self.training.accumulation_key}, which splits each batch into micro-batches."
             )
             if self.record.cuda_graph:
                 remedy = "Set runtime.cuda_graph=false: a graph keeps a step's memory to itself."
@@ -190,7 +190,7 @@ class _Loop:
             for name, split in self.training.splits.items():
                 scores[name] = evaluate(net, task, split, self.trainer.runtime)
                 if not all(map(math.isfinite, scores[name].values())):
-                    self.diverged(f"The {name} figures are not finite after step {record.step}")
+                    self.diverged(f"The {name} metrics are not finite after step {record.step}")
         task.end_epoch(net.eval(), epoch)
         row = record.close_epoch(*self.schedule.epoch_totals(epoch), scores)
         assert record.held_row is not None

@@ -17,7 +17,7 @@ from torch import Tensor, distributed
 from featmix.ranks import Ranks, T
 
 MEETING_TIMEOUT = timedelta(minutes=10)
-# The leader may wait this long for another job's stage. A rank that dies is noticed at once,
+# Rank 0 may wait this long for another job's stage. A rank that dies is noticed at once,
 # by its closed connections.
 WAITING_TIMEOUT = timedelta(days=20)
 
@@ -48,7 +48,7 @@ class ProcessGroup(Ranks):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Only the leader is heard. An exception leaves the ranks out of step for good."""
+        """Only rank 0 prints. An exception leaves the ranks out of step for good."""
         try:
             with ExitStack() as stack:
                 if not self.is_main:

@@ -38,7 +38,7 @@ class Record:
         return row
 
     def result(self, metric: Metric) -> dict[str, Any]:
-        """The best epoch is the first with the best held-out figure, or else test figure."""
+        """The best epoch is the first with the best held-out metric, or else test metric."""
         scored = [row for row in self.history if f"test/{metric.name}" in row]
         split = "val" if f"val/{metric.name}" in scored[-1] else "test"
         choose = min if metric.direction == "min" else max

@@ -16,8 +16,8 @@ class TrainSettings(Settings):
     batch_size: int = setting(64, "Images to an optimiser step.", minimum=1)
     accumulation: int = setting(
         1,
-        "Split each batch into this many parts, to fit a small card. BatchNorm and mixing see "
-        "one part at a time, so this changes the run's hash.",
+        "Split each batch into this many micro-batches, to fit a small card. BatchNorm and mixing "
+        "see one at a time, so this changes the run's hash.",
         minimum=1,
         in_recipe=False,
     )
@@ -31,15 +31,15 @@ class TrainSettings(Settings):
 def check_devices(section: str, batch_size: int, accumulation: int, devices: int) -> None:
     if devices > 1 and batch_size < 2 * accumulation * devices:
         raise FeatmixError(
-            f"runtime.devices={devices} leaves parts of fewer than two images. Use fewer, or raise "
-            f"{section}.batch_size, which counts the images of all devices together."
+            f"runtime.devices={devices} leaves micro-batches of fewer than two images. Use fewer, "
+            f"or raise {section}.batch_size, which counts the images of all devices together."
         )
 
 
 def check_accumulation(section: str, batch_size: int, accumulation: int) -> None:
     if accumulation > 1 and batch_size < 2 * accumulation:
         raise FeatmixError(
-            f"{section}.accumulation={accumulation} leaves parts of fewer than two images. "
+            f"{section}.accumulation={accumulation} leaves micro-batches of fewer than two images. "
             f"Use at most {max(1, batch_size // 2)}, or raise {section}.batch_size."
         )
 
@@ -51,7 +51,7 @@ class OptimSettings(Settings):
     lr: float = setting(0.1, "Peak learning rate.", above=0)
     new_lr: float | None = setting(
         None,
-        "Rate of the layers that the starting weights lack. Default: `lr`.",
+        "Learning rate of the layers that the starting weights lack. Default: `lr`.",
         above=0,
         needs_weights=True,
     )
@@ -63,7 +63,7 @@ class OptimSettings(Settings):
     )
     milestones: list[float] = setting(
         [0.5, 0.75],
-        "Shares of the run at which `step` lowers the rate, rounded up to whole epochs.",
+        "Fractions of the run at which `step` lowers the learning rate, rounded up to epochs.",
         above=0,
         below=1,
     )

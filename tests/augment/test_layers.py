@@ -150,7 +150,7 @@ def test_names_resolve_inside_a_wrapped_backbone():
     assert "stem" not in two and two["right.stem"] == "right.patch_embed"
 
 
-def test_moments_for_pictures_are_channels_first():
+def test_moments_for_plots_are_channels_first():
     model, images = network("timm swin"), batch(3, 32, 32)[0]
     mean, std = MoEx().moments_at_layer(model, images)
     features = model.patch_embed(images)

@@ -86,7 +86,7 @@ def test_an_ablation_moves_only_its_moment(which):
 
 @every_case
 @pytest.mark.parametrize("which", ["both", "mean", "std"])
-def test_a_coin_that_is_off_is_exact_both_ways(options, which):
+def test_an_exchange_that_is_off_is_exact_both_ways(options, which):
     x = features(8, 3, 3).requires_grad_()
     out = Moments(**options).exchange(x, PERM, which, on=torch.tensor(False))
     out.backward(x.detach().flip(0))

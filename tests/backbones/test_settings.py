@@ -43,7 +43,7 @@ def test_refusals(values, message):
         BackboneSettings(**values).check()
 
 
-def test_recipe_leaves_out_paths_and_idle_keys():
+def test_recipe_leaves_out_paths_and_inactive_keys():
     own = BackboneSettings(name="cifar_resnet", depth=8, alpha=3, pretrained=True, weights="a.pt")
     own.check()
     assert own.recipe() == {"name": "cifar_resnet", "depth": 8}

@@ -97,7 +97,7 @@ def test_a_damaged_image_stops_the_run_by_name(tmp_path, capsys, image, workers)
     assert image in capsys.readouterr().out
 
 
-def test_fine_tuning_another_run_with_a_frozen_part_and_two_rates(tmp_path, birds):
+def test_fine_tuning_another_run_with_a_frozen_part_and_two_lrs(tmp_path, birds):
     first = train(tmp_path / "first", base=birds)
     tuning = (f"backbone.weights={first}", "backbone.freeze=stage2", "optim.new_lr=0.02")
     tuned = train(tmp_path / "tuned", *tuning, base=[o for o in birds if "pretrained" not in o])
@@ -130,14 +130,14 @@ def test_check_and_download_say_what_they_found(tmp_path, birds, capsys):
     assert "CUB_200_2011.tgz" in capsys.readouterr().err
 
 
-def test_preview_writes_one_picture_and_no_run(tmp_path, birds, monkeypatch, capsys):
+def test_preview_writes_one_plot_and_no_run(tmp_path, birds, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     with drawn_tiles() as tiles:
         assert main(["preview", "aug=[cutmix,moex]"]) == 0
     assert len(tiles) >= 4 and not any(map(is_blank, tiles))
     assert [path.name for path in tmp_path.iterdir()] == ["preview.png"]
-    with Image.open("preview.png") as picture:
-        assert picture.format == "PNG"
+    with Image.open("preview.png") as plot:
+        assert plot.format == "PNG"
     assert main(["preview", *birds, "-o", "nowhere/p.png"]) == 1
     assert "folder that exists" in capsys.readouterr().err
     assert not folders(tmp_path)

@@ -84,7 +84,7 @@ def test_earlier_runs_do_not_hide_that_the_new_ones_failed(tmp_path):
 
 def test_a_plan_refuses_a_metric_that_the_runs_will_not_have(tmp_path, capsys):
     assert reproduce(tmp_path, f"metric: accuracy\n{ONE_ROW}", "--plan") == 1
-    assert "digits is judged by top1_error" in words(capsys)
+    assert "digits is scored by top1_error" in words(capsys)
 
 
 def test_jobs_that_ran_elsewhere_in_another_precision_are_not_sent_again(tmp_path, capsys):

@@ -185,7 +185,7 @@ def test_a_users_own_experiment(tmp_path, resave):
         ("# @package _global_\nseed: 1\nseed: 2\n", "duplicate key seed"),
     ],
 )
-def test_a_faulty_experiment_names_its_fault(tmp_path, capsys, text, words):
+def test_an_invalid_experiment_names_its_error(tmp_path, capsys, text, words):
     (tmp_path / "experiment").mkdir()
     (tmp_path / "experiment" / "mine.yaml").write_text(text)
     assert main(["train", "--config-dir", str(tmp_path), "experiment=mine"]) == 1

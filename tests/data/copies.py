@@ -1,4 +1,4 @@
-"""Tiny copies of each dataset. A picture's grey level tells its class, so labels can be checked."""
+"""Tiny copies of each dataset. An image's grey level tells its class, so labels can be checked."""
 
 import os
 import pickle
@@ -33,7 +33,7 @@ def opened(name, root, **settings):
     return open_dataset(replace(default_config().dataset, name=name, root=str(root), **settings))
 
 
-def picture(path, label=0, size=(8, 6)):
+def write_image(path, label=0, size=(8, 6)):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.new("RGB", size, (SHADE_STEP * label,) * 3).save(path, "PNG")
     return path
@@ -47,7 +47,7 @@ def names(images):
     return [images.name(index) for index in range(len(images))]
 
 
-def assert_labels_match_pictures(dataset):
+def assert_labels_match_images(dataset):
     for images in dataset.splits().values():
         assert images.labels.tolist() == shades(images)
 
@@ -73,7 +73,7 @@ def litter(root):
         for name in ("._a.jpg", ".DS_Store", "Thumbs.db", "a.jpg:Zone.Identifier", "README.txt"):
             (folder / name).write_bytes(b"\0\5\26\7")
         for name in (".ipynb_checkpoints", "__MACOSX", "@eaDir"):
-            picture(folder / name / "a.jpg")
+            write_image(folder / name / "a.jpg")
 
 
 def settle(root):
@@ -89,7 +89,7 @@ def snapshot(root):
 def class_folders(root, classes, each=2, size=(8, 6)):
     for label, name in enumerate(classes):
         for number in range(each if name else 0):
-            picture(root / name / f"{number}.jpg", label, size)
+            write_image(root / name / f"{number}.jpg", label, size)
     return root
 
 
@@ -138,7 +138,7 @@ def cub(folder):
     ids = range(1, 13)
     paths = {image: f"{BIRDS[(image - 1) // 4]}/bird {image}.jpg" for image in ids}
     for image, path in paths.items():
-        picture(folder / "images" / path, (image - 1) // 4, size=(20, 10))
+        write_image(folder / "images" / path, (image - 1) // 4, size=(20, 10))
     write_lines(folder / "images.txt", (f"{image} {paths[image]}" for image in ids))
     write_lines(folder / "image_class_labels.txt", (f"{i} {(i - 1) // 4 + 1}" for i in ids))
     write_lines(folder / "train_test_split.txt", (f"{i} {int(i % 4 > 0)}" for i in ids))
@@ -147,7 +147,7 @@ def cub(folder):
 
 
 def aircraft(folder):
-    """Pictures of 10 × 30 pixels, whose bottom 20 rows are a white banner."""
+    """Images of 10 × 30 pixels, whose bottom 20 rows are a white banner."""
     data = folder / "data"
     (data / "images").mkdir(parents=True)
     write_lines(data / "variants.txt", VARIANTS)
@@ -167,7 +167,7 @@ def imagenet(folder, flat=False):
     rows = ["ImageId,PredictionString"]
     for number, label in enumerate((2, 0, 1, 0), start=1):
         image, wnid = f"ILSVRC2012_val_{number:08d}", WNIDS[label]
-        picture(folder / "val" / ("" if flat else wnid) / f"{image}.JPEG", label)
+        write_image(folder / "val" / ("" if flat else wnid) / f"{image}.JPEG", label)
         rows.append(f"{image},{wnid} 1 2 3 4 {wnid} 2 3 4 5 ")
     if flat:
         write_lines(Path(folder, "LOC_val_solution.csv"), rows)

@@ -23,7 +23,7 @@ def test_a_sound_copy(tmp_path):
     assert checked("digits", tmp_path).ok
 
 
-def test_every_faulty_file_is_listed_whatever_the_subset(tmp_path):
+def test_every_damaged_file_is_listed_whatever_the_subset(tmp_path):
     files = sorted(copies.cub(tmp_path).rglob("*.jpg"))
     files[0].unlink()
     files[3].unlink()
@@ -31,13 +31,13 @@ def test_every_faulty_file_is_listed_whatever_the_subset(tmp_path):
     files[9].write_bytes(files[9].read_bytes()[:45])
     report = checked("cub", tmp_path, train_size=1, test_size=1)
     assert not report.ok
-    faults = dict(line.split(": ", 1) for line in report.lines() if ".jpg" in line)
-    assert set(faults) == {str(files[place]) for place in (0, 3, 4, 9)}
-    assert (faults[str(files[3])], faults[str(files[4])]) == ("it is missing", "it is empty")
+    errors = dict(line.split(": ", 1) for line in report.lines() if ".jpg" in line)
+    assert set(errors) == {str(files[place]) for place in (0, 3, 4, 9)}
+    assert (errors[str(files[3])], errors[str(files[4])]) == ("it is missing", "it is empty")
     assert report.lines()[-1] == "Missing or unreadable files: 4"
 
 
-def test_faults_are_found_in_every_batch_and_split(tmp_path):
+def test_errors_are_found_in_every_batch_and_split(tmp_path):
     for split in ("train", "val", "test"):
         copies.class_folders(tmp_path / split, "ab", each=40 if split == "train" else 1)
     broken = [tmp_path / name for name in ("train/b/9.jpg", "val/a/0.jpg", "test/b/0.jpg")]
@@ -47,7 +47,7 @@ def test_faults_are_found_in_every_batch_and_split(tmp_path):
     assert [problem.split(": ")[0] for problem in problems] == list(map(str, broken))
 
 
-def test_every_faulty_cifar_batch_is_listed(tmp_path):
+def test_every_damaged_cifar_batch_is_listed(tmp_path):
     copies.cifar(tmp_path)
     (tmp_path / "data_batch_2").unlink()
     (tmp_path / "test_batch").write_bytes(b"")

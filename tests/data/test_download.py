@@ -99,7 +99,7 @@ def test_large_sets_are_not_fetched_unasked(serve, root):
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
+    ("failure", "message"),
     [
         ({"body": b"half"}, "broke off"),
         ({"body": b"half", "length": None}, "md5"),
@@ -107,10 +107,10 @@ def test_large_sets_are_not_fetched_unasked(serve, root):
         ({"status": 404, "body": b"", "length": 0}, "Not Found"),
     ],
 )
-def test_a_failed_download_leaves_nothing_and_can_be_repeated(serve, root, fault, message):
+def test_a_failed_download_leaves_nothing_and_can_be_repeated(serve, root, failure, message):
     server = serve("cifar10")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(FeatmixError, match=message):
-        for key, value in fault.items():
+        for key, value in failure.items():
             patch.setattr(server, key, value)
         opened("cifar10", root)
     assert contents(root) == set()

@@ -7,18 +7,18 @@ import pytest
 
 from featmix.data.file_images import FileImages, list_images
 from featmix.errors import FeatmixError
-from tests.data.copies import litter, names, picture, shades
+from tests.data.copies import litter, names, shades, write_image
 
 
 @pytest.fixture
 def images(tmp_path):
     files = ["a/1.jpg", "b/a longer name.jpg", "é/鳥.jpg"]
     for label, name in enumerate(files):
-        picture(tmp_path / "set" / name, label)
+        write_image(tmp_path / "set" / name, label)
     return FileImages.from_names(tmp_path / "set", files, [0, 1, 2])
 
 
-def test_a_subset_keeps_names_labels_and_pictures_together(images):
+def test_a_subset_keeps_names_labels_and_images_together(images):
     part = pickle.loads(pickle.dumps(images.subset(np.array([2, 0]))))
     assert names(part) == ["é/鳥.jpg", "a/1.jpg"]
     assert part.labels.tolist() == shades(part) == [2, 0]
@@ -70,7 +70,7 @@ def test_a_file_that_vanishes_later_is_named(images):
 def test_list_images_is_sorted_and_leaves_junk_out(tmp_path, capsys):
     files = ["A.JPG", "a/deep/b.png", "a/z.jpeg", "m.webp"]
     for name in files:
-        picture(tmp_path / name)
+        write_image(tmp_path / name)
     litter(tmp_path)
     found = list_images(tmp_path)
     assert names(found) == files
@@ -79,8 +79,8 @@ def test_list_images_is_sorted_and_leaves_junk_out(tmp_path, capsys):
 
 
 def test_list_images_follows_links_without_looping(tmp_path):
-    pool = picture(tmp_path / "pool" / "a" / "1.jpg").parents[1]
-    other = picture(tmp_path / "other" / "2.jpg").parent
+    pool = write_image(tmp_path / "pool" / "a" / "1.jpg").parents[1]
+    other = write_image(tmp_path / "other" / "2.jpg").parent
     (pool / "linked").symlink_to(other)
     (pool / "3.jpg").symlink_to(other / "2.jpg")
     (pool / "a" / "self").symlink_to(".")
@@ -91,7 +91,7 @@ def test_list_images_follows_links_without_looping(tmp_path):
 
 def test_a_name_that_is_not_utf8_loads(tmp_path):
     try:
-        picture(tmp_path / os.fsdecode(b"caf\xe9.jpg"), 3)
+        write_image(tmp_path / os.fsdecode(b"caf\xe9.jpg"), 3)
     except OSError:
         pytest.skip("this file system takes only UTF-8 names")
     assert shades(list_images(tmp_path)) == [3]
@@ -102,8 +102,8 @@ def test_list_images_names_what_it_cannot_use(tmp_path, capsys):
         list_images(tmp_path / "nowhere")
     with pytest.raises(FeatmixError, match="no images"):
         list_images(tmp_path)
-    picture(tmp_path / "a.jpg")
-    picture(tmp_path / "no_suffix")
+    write_image(tmp_path / "a.jpg")
+    write_image(tmp_path / "no_suffix")
     assert len(list_images(tmp_path)) == 1
     assert "no_suffix" in capsys.readouterr().err
     (tmp_path / "b.jpg").symlink_to("gone.jpg")

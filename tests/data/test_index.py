@@ -8,7 +8,7 @@ import pytest
 from featmix.data import index
 from featmix.data.listing import scan
 from featmix.files import cache_folder
-from tests.data.copies import class_folders, picture, settle, snapshot
+from tests.data.copies import class_folders, settle, snapshot, write_image
 
 
 @pytest.fixture
@@ -45,9 +45,9 @@ def test_a_tree_is_walked_once_and_not_written_to(tree, scans):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda root: picture(root / "a" / "new.jpg"),
-        lambda root: picture(root / "c" / "deep" / "new.jpg"),
-        lambda root: picture(root / "new" / "0.jpg"),
+        lambda root: write_image(root / "a" / "new.jpg"),
+        lambda root: write_image(root / "c" / "deep" / "new.jpg"),
+        lambda root: write_image(root / "new" / "0.jpg"),
         lambda root: (root / "b" / "0.jpg").unlink(),
         lambda root: (root / "b" / "0.jpg").rename(root / "b" / "9.jpg"),
         lambda root: (root / "b").rename(root / "z"),
@@ -63,7 +63,7 @@ def test_a_change_is_noticed(tree, change):
 
 def test_a_change_is_noticed_though_the_folders_date_was_set_back(tree):
     changed_at = index.listing_of(tree).stamps[:, 1].max()
-    picture(tree / "a" / "new.jpg")
+    write_image(tree / "a" / "new.jpg")
     settle(tree)
     while (tree / "a").stat().st_ctime_ns <= changed_at:
         settle(tree)
@@ -74,7 +74,7 @@ def test_a_file_repaired_in_place_is_noticed_outside_the_spot_checks(tree, monke
     monkeypatch.setattr(index, "SPOT_CHECKS", 1)
     (tree / "b" / "1.jpg").write_bytes(b"")
     index.listing_of(tree)
-    picture(tree / "b" / "1.jpg")
+    write_image(tree / "b" / "1.jpg")
     assert_current(tree)
 
 

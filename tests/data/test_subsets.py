@@ -23,13 +23,13 @@ def test_subsets_are_balanced_ordered_and_nested(seed):
 
 @pytest.mark.parametrize("seed", range(8))
 @pytest.mark.parametrize("fraction", [0.1, 0.25, 0.5])
-def test_each_class_gives_its_share(seed, fraction):
+def test_each_class_gives_its_fraction(seed, fraction):
     labels = uneven_labels(seed)
     kept, held = stratified(labels, fraction)
     assert sorted([*kept, *held]) == list(range(len(labels)))
     assert len(held) == round(fraction * len(labels))
-    shares = np.bincount(labels[held], minlength=7) - fraction * np.bincount(labels, minlength=7)
-    assert np.abs(shares).max() <= 1
+    excess = np.bincount(labels[held], minlength=7) - fraction * np.bincount(labels, minlength=7)
+    assert np.abs(excess).max() <= 1
 
 
 def test_no_class_gives_its_last_image():

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tests.emulated_gpu.arguments import tensors_in
 from tests.emulated_gpu.kernels import compute, name_of
 
-# Made up, so that a trial's verdict follows from counts and not from this CPU.
+# Made up, so that a trial's outcome follows from counts and not from this CPU.
 SECONDS_TO_LAUNCH, SECONDS_IN_GRAPH = 20e-6, 8e-6
 
 

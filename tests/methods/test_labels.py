@@ -10,7 +10,7 @@ from tests.augment.nets import CLASSES, batch, run_forced, small_net
 
 
 def painted(height, width, size=5):
-    """Image i fills channel i, so a mixed image's channel means are its sources' shares."""
+    """Image i fills channel i, so a mixed image's channel means are its sources' weights."""
     images = torch.eye(size, dtype=torch.float64)[..., None, None].repeat(1, 1, height, width)
     return images, torch.arange(size)
 
@@ -21,7 +21,7 @@ def pixels_only(*methods):
 
 @pytest.mark.parametrize("sides", [(8, 64), (64, 8), (7, 7), (1, 1)])
 @pytest.mark.parametrize("methods", [[CutMix()], [Mixup(alpha=0.4)], [CutMix(), Mixup()]], ids=str)
-def test_label_weights_equal_pixel_shares(methods, sides):
+def test_label_weights_equal_pixel_fractions(methods, sides):
     net = pixels_only(*methods)
     images, labels = painted(*sides)
     for step in range(30):

@@ -60,7 +60,7 @@ def test_targets_keep_their_sums_and_shapes_at_any_batch_size(names):
         torch.testing.assert_close(inputs, before, atol=0, rtol=0)
         sums = result.targets.sum(1).reshape(len(images), -1)
         assert (result.targets >= 0).all()
-        if "snapmix" in names:  # two shares, each from 0 to 1
+        if "snapmix" in names:  # two weights, each from 0 to 1
             assert (sums <= 2).all()
         else:  # erasure lowers an attribute's sum, but never the last one's
             assert (sums <= 1 + 1e-6).all()
@@ -140,7 +140,7 @@ def test_nothing_is_read_back_from_the_device(names):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_apply_is_exact_when_the_coin_is_off(name):
+def test_apply_is_exact_when_the_method_is_off(name):
     net = stack([name])
     method = net.methods[name]
     images, _ = batch()
@@ -155,11 +155,11 @@ def test_apply_is_exact_when_the_coin_is_off(name):
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if hasattr(METHODS[name], "p")])
-def test_p_is_the_rate_of_the_coin(name):
+def test_p_is_the_probability_of_applying(name):
     (method,) = defaults([name])
     net = Augmented(residual_net(), [replace(method, p=0.25)], num_classes=CLASSES)
-    coins = [net.draw((step,), (4, 3, 8, 8)).draws[name]["on"] for step in range(600)]
-    assert torch.stack(coins).float().mean() == pytest.approx(0.25, abs=0.06)
+    applied = [net.draw((step,), (4, 3, 8, 8)).draws[name]["on"] for step in range(600)]
+    assert torch.stack(applied).float().mean() == pytest.approx(0.25, abs=0.06)
 
 
 @pytest.mark.parametrize(

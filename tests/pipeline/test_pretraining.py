@@ -146,7 +146,7 @@ def test_the_pretraining_follows_the_seed_network_and_root():
         ("pretraining.dataset=modelnet10", "gives point clouds"),
     ],
 )
-def test_a_faulty_pretraining_is_refused(override, message):
+def test_an_invalid_pretraining_is_refused(override, message):
     method = [] if override.startswith("pretraining.aug") else ["pretraining.aug=moex"]
     with pytest.raises(FeatmixError, match=f"(?s){message}"):
         config_from(["dataset=voc", *method, override])

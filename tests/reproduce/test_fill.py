@@ -31,7 +31,7 @@ def show(tmp_path):
     return lines
 
 
-def test_a_cell_has_its_figures_and_a_verdict_on_the_same_statistic(runs, show, capsys):
+def test_a_cell_has_its_results_and_a_verdict_on_the_same_statistic(runs, show, capsys):
     make_runs(runs, "aug=none", [*BASELINE, 90])  # seed 3 is not the table's
     make_runs(runs, "aug=moex", MOEX)
     make_runs(runs, "aug=selfnorm", [70, 70, 70])  # a method without settings is no baseline
@@ -106,7 +106,7 @@ def test_runs_under_other_conditions_are_never_pooled_in_silence(runs, show, oth
     assert f"their baseline's differ in {word}." in moex["notes"]
 
 
-def test_a_bad_seed_does_not_make_a_figure_agree(runs, show):
+def test_a_bad_seed_does_not_make_a_published_result_agree(runs, show):
     make_runs(runs, "aug=none", [60, 62, 64])
     make_runs(runs, "aug=moex", [19, 19, 64])
     assert [line["verdict"] for line in show()] == ["differs", "none: seeds too far apart"]
@@ -176,8 +176,8 @@ def test_attribute_mix_shows_accuracy_total_epochs_and_extra_data(runs, show, ca
     make_runs(runs, "aug=none", BASELINE)
     make_runs(runs, plus, MOEX, mining_epochs=30)
     _, line = show(f"metric: top1_accuracy\nrows:\n  Baseline: aug=none\n  Plus: {plus}")
-    figures = [float(line[key]) for key in ("last_mean", "best_mean", "difference", "epochs")]
-    assert figures == pytest.approx([80.8, 81.8, 1, 33])
+    values = [float(line[key]) for key in ("last_mean", "best_mean", "difference", "epochs")]
+    assert values == pytest.approx([80.8, 81.8, 1, 33])
     assert line["direction"] == "max" and line["notes"].startswith("Extra data")
     assert "top-1 accuracy (%), higher is better" in capsys.readouterr().out
 
@@ -218,7 +218,7 @@ def test_cells_that_an_override_makes_equal_say_so(show):
         ("rows: {A: }", "optim.lr=0.1,0.2", "a table sweeps only"),
         ("rows: {A: }", "seed=range(1000000000000)", "1 to 1,000 whole numbers"),
         ("rows: {A: }", "seed=-1", "whole numbers from 0"),
-        ("rows: {A: aug=none}\nmetric: map", "seed=0", "judged by top1_error"),
+        ("rows: {A: aug=none}\nmetric: map", "seed=0", "scored by top1_error"),
     ],
 )
 def test_what_cannot_be_meant_is_refused(tmp_path, runs, capsys, text, typed, words):

@@ -84,7 +84,7 @@ def test_tables_share_their_common_runs():
 
 
 @pytest.mark.parametrize(
-    ("name", "row", "column", "rate", "batch", "drops"),
+    ("name", "row", "column", "lr", "batch", "drops"),
     [
         ("moex/cifar", "WRN-28-10", "CIFAR-10", 0.1, 128, [60, 120, 160]),
         ("moex/cifar", "PyramidNet-200", "CIFAR-10", 0.25, 64, [150, 225]),
@@ -94,9 +94,9 @@ def test_tables_share_their_common_runs():
         ("attribute_mix/main", "SnapMix", "Cars", 0.001, 16, [80, 150, 180]),
     ],
 )
-def test_a_cell_has_its_sources_schedule(name, row, column, rate, batch, drops):
+def test_a_cell_has_its_sources_schedule(name, row, column, lr, batch, drops):
     config = cells(name)[row, column].config
-    assert (config.optim.lr, config.train.batch_size) == (rate, batch)
+    assert (config.optim.lr, config.train.batch_size) == (lr, batch)
     assert config.dataset.name == (
         "imagenet" if "epochs" in column else column.lower().replace("-", "")
     )

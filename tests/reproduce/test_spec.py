@@ -47,13 +47,13 @@ def test_a_file_as_people_save_or_type_it(tmp_path, content):
     assert spec(tmp_path, content) == spec(tmp_path, CLEAN)
 
 
-def test_labels_and_figures_stay_as_they_were_typed(tmp_path):
+def test_labels_and_published_results_stay_as_they_were_typed(tmp_path):
     labels = ["no", "0.10", "0.1", "null", "1e3", "010", "2026-01-01", "=1+1", "<b>", "${x}"]
     rows = "".join(f"  {label}:\n" for label in labels)
     assert list(spec(tmp_path, f"rows:\n{rows}").rows) == labels
     assert spec(tmp_path, f"rows:\n{rows}baselines: null").baselines == ["null"]
-    (figure,) = spec(tmp_path, CLEAN).published["λ", ""]
-    assert (figure.printed, figure.epoch, figure.mean_of, figure.best_of) == ("21.40", "best", 3, 1)
+    (result,) = spec(tmp_path, CLEAN).published["λ", ""]
+    assert (result.printed, result.epoch, result.mean_of, result.best_of) == ("21.40", "best", 3, 1)
 
 
 @pytest.mark.parametrize(

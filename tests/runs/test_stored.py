@@ -1,6 +1,6 @@
 """Folders that a released featmix wrote. The archives are never written again.
 
-format-1 holds the four stages of `COMMAND`, without pictures and with relative paths. The student
+format-1 holds the four stages of `COMMAND`, without plots and with relative paths. The student
 was stopped between its third step and that epoch's evaluation; unbroken, it had `LOSSES`.
 """
 

@@ -1,4 +1,4 @@
-"""Run folders with made-up figures and real recipes, without training."""
+"""Run folders with made-up metrics and real recipes, without training."""
 
 import csv
 from copy import deepcopy

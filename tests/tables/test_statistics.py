@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from featmix.tables.published import Figure
+from featmix.tables.published import PublishedResult
 from featmix.tables.statistics import mean_best_of, paired_difference, prediction_margin, summarise
 
 
-def figure(printed, **statistic):
-    return Figure(printed=printed, source="", standing="", statistic="", epoch="best", **statistic)
+def published(printed, **statistic):
+    return PublishedResult(
+        printed=printed, source="", standing="", statistic="", epoch="best", **statistic
+    )
 
 
 @pytest.mark.parametrize("n", [2, 3, 5, 30])
@@ -50,16 +52,18 @@ def test_the_best_of_some_runs_is_averaged_over_every_choice(direction, best, ru
 )
 def test_a_true_replication_agrees_about_19_times_in_20(statistic, theirs):
     trials = np.random.default_rng(0).normal(15, 0.2, (3000, 2, 3))
-    verdicts = [figure(f"{theirs(a):.6f}", **statistic).judge(b, "min").word for a, b in trials]
+    verdicts = [
+        published(f"{theirs(a):.6f}", **statistic).compare(b, "min").word for a, b in trials
+    ]
     assert 0.935 < verdicts.count("agrees") / len(trials) < 0.975
 
 
-def test_a_figure_has_the_room_of_its_rounding():
+def test_a_published_result_has_the_room_of_its_rounding():
     ours = [20.94, 20.94, 20.94]
-    assert figure("20.9").judge(ours, "min").word == "agrees"
-    assert figure("20.90").judge(ours, "min").word == "differs"
+    assert published("20.9").compare(ours, "min").word == "agrees"
+    assert published("20.90").compare(ours, "min").word == "differs"
 
 
 def test_too_few_seeds_get_no_verdict():
-    assert figure("1").judge([1, 1], "min").word == "none: needs 3 seeds"
-    assert figure("1", best_of=5).judge([1, 1, 1], "min").word == "none: needs 5 seeds"
+    assert published("1").compare([1, 1], "min").word == "none: needs 3 seeds"
+    assert published("1", best_of=5).compare([1, 1, 1], "min").word == "none: needs 5 seeds"

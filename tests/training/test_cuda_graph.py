@@ -87,7 +87,7 @@ def test_a_default_run_is_replayed_and_is_the_eager_one(tmp_path, eager, always_
 
 
 @pytest.mark.parametrize(
-    ("fault", "reason"),
+    ("defect", "reason"),
     [
         (reading_back, "it failed (called a synchronizing"),
         (invalidating, "it failed (CUDA error"),
@@ -100,8 +100,8 @@ def test_a_default_run_is_replayed_and_is_the_eager_one(tmp_path, eager, always_
         (counting_twice, "it differs from the plain step in its running statistics"),
     ],
 )
-def test_after_a_faulty_graph_the_run_is_the_eager_one(tmp_path, eager, capsys, fault, reason):
-    with while_capturing(fault):
+def test_after_a_bad_graph_the_run_is_the_eager_one(tmp_path, eager, capsys, defect, reason):
+    with while_capturing(defect):
         run = train(tmp_path, base=ON_GPU)
     (line,) = (each for each in capsys.readouterr().out.splitlines() if "No CUDA graph" in each)
     assert reason in line and line.endswith("so the run trains eagerly.")
@@ -130,7 +130,7 @@ def test_a_slower_graph_is_dropped(tmp_path, eager, capsys):
 
 
 @pytest.mark.parametrize(("jobs", "replayed"), [(1, True), (4, False)])
-def test_a_graph_must_fit_into_the_jobs_share_of_the_card(always_faster, jobs, replayed):
+def test_a_graph_must_fit_into_the_jobs_fraction_of_the_card(always_faster, jobs, replayed):
     run = prepare_run(config_from([*ON_GPU, f"runtime.jobs_per_gpu={jobs}"]))
     training, quarter = run.training(), torch.cuda.get_device_properties(0).total_memory // 4
     samples = list(training.loader.batches(training.schedule.shards(0)[0].micro_batches, 0))

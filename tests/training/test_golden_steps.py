@@ -20,7 +20,7 @@ GOLDEN = np.load(Path(__file__).parents[1] / "golden" / "pyramidnet_steps.npz")
 MEAN, STD = np.array([125.3, 123.0, 113.9]), np.array([63.0, 62.1, 66.7])
 
 
-# At this rate a change of 1e-7 grows to 1e-3 or more by step six, so float32 is held to three.
+# At this lr a change of 1e-7 grows to 1e-3 or more by step six, so float32 is held to three.
 @pytest.mark.parametrize(
     ("device", "dtype", "steps", "tolerance", "fast_path"),
     [
@@ -70,8 +70,8 @@ def test_steps_match_the_authors(device, dtype, steps, tolerance, fast_path):
     with runtime.configured(), fast_paths(trainer, lambda: [batch(0)], compile) as in_use:
         assert in_use.compiled == compile
         for step in range(steps):
-            coin, perm = bool(GOLDEN["exchanged"][step]), torch.from_numpy(GOLDEN["perm"][step])
-            plan = draw((), batch(step).images.shape, coin=coin, perm=perm)
+            on, perm = bool(GOLDEN["exchanged"][step]), torch.from_numpy(GOLDEN["perm"][step])
+            plan = draw((), batch(step).images.shape, coin=on, perm=perm)
             net.draw = lambda *_, plan=plan: plan
             loss, _ = trainer.step([batch(step)], [1.0], step, 0.0)
             assert agrees(loss, "loss", step)

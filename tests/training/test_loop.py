@@ -86,7 +86,7 @@ def test_a_signal_saves_and_stops(tmp_path, unbroken, number, target, call, save
         ("backbone=timm", "backbone.name=test_resnet", "+backbone.options.drop_rate=0.5"),
         pytest.param(("runtime.device=cuda", "runtime.deterministic=true"), marks=pytest.mark.gpu),
     ],
-    ids=["adamw in parts", "loss scaling", "dropout", "cuda"],
+    ids=["adamw in micro-batches", "loss scaling", "dropout", "cuda"],
 )
 def test_resume_is_exact_with_other_state(tmp_path, overrides):
     base = ("dataset.train_size=33", "dataset.test_size=10", "train.batch_size=16", "aug=moex")

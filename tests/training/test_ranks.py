@@ -61,7 +61,10 @@ def test_steps_on_three_ranks_are_those_on_one(tmp_path, accumulation):
         ((0, STEP, 3, signal.SIGKILL), [-9, 1, 1]),
         ((2, STEP, 6, signal.SIGKILL), [1, 1, -9]),
         ((1, STEP, 2, signal.SIGTERM), [143] * 3),
-        ((0, "featmix.tasks.classification.task.judge", 1, signal.SIGUSR2), [140] * 3),
+        (
+            (0, "featmix.tasks.classification.task.Classification.eval_step", 1, signal.SIGUSR2),
+            [140] * 3,
+        ),
     ],
 )
 def test_a_broken_run_ends_as_an_unbroken_one(unbroken, tmp_path, fate, codes):
@@ -125,6 +128,9 @@ def test_parameters_without_a_gradient_do_not_stall_the_ranks(tmp_path):
     assert on_ranks(2, arguments) == [0, 0]
 
 
-def test_a_batch_too_small_to_share_is_refused(tmp_path, capfd):
+def test_a_batch_too_small_to_shard_is_refused(tmp_path, capfd):
     assert main(command(tmp_path, "runtime.devices=2", "train.batch_size=3")) == 1
-    assert capfd.readouterr().err.count("runtime.devices=2 leaves parts of fewer than two") == 1
+    assert (
+        capfd.readouterr().err.count("runtime.devices=2 leaves micro-batches of fewer than two")
+        == 1
+    )

@@ -24,7 +24,7 @@ def schedule(epochs, examples=100, batch=10, accumulation=1, seed=0, cycles=1, *
         (1, [0.5, 0.75], []),
     ],
 )
-def test_the_rate_drops_at_the_recipes_epochs(epochs, milestones, drops):
+def test_the_lr_drops_at_the_recipes_epochs(epochs, milestones, drops):
     plan = schedule(epochs, milestones=milestones)
     expected = [0.1 ** sum(step // 10 >= at for at in drops) for step in range(plan.steps)]
     assert [plan.lr_factor(step) for step in range(plan.steps)] == pytest.approx(expected)
@@ -47,33 +47,38 @@ def test_an_epoch_shows_each_image_once(seed):
     examples, batch = np.random.default_rng(seed).integers(1, 60, 2).tolist()
     accumulation = max(1, batch // 5)
     steps = [
-        share.micro_batches for share in schedule(2, examples, batch, accumulation, seed).shards(0)
+        shard.micro_batches for shard in schedule(2, examples, batch, accumulation, seed).shards(0)
     ]
-    assert sorted(np.concatenate([part for step in steps for part in step])) == [*range(examples)]
+    assert sorted(np.concatenate([indices for step in steps for indices in step])) == [
+        *range(examples)
+    ]
     assert all(sum(map(len, step)) == batch for step in steps[:-1])
-    assert all(0 < len(part) <= -(-batch // accumulation) for step in steps for part in step)
+    assert all(0 < len(indices) <= -(-batch // accumulation) for step in steps for indices in step)
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_ranks_share_out_the_batches_of_one_device(seed):
+def test_the_ranks_shard_the_batches_of_one_device(seed):
     examples, batch, size = np.random.default_rng(seed).integers([1, 16, 2], [60, 20, 5]).tolist()
     plan = schedule(2, examples, batch, 2, seed)
     by_rank = [plan.shards(0, SimpleNamespace(rank=rank, size=size)) for rank in range(size)]
-    for whole, *shares in zip(plan.shards(0), *by_rank, strict=True):
+    for whole, *shards in zip(plan.shards(0), *by_rank, strict=True):
         counted = [
-            part for share in shares if any(share.loss_weights) for part in share.micro_batches
+            indices
+            for shard in shards
+            if any(shard.loss_weights)
+            for indices in shard.micro_batches
         ]
         assert np.concatenate(counted).tolist() == np.concatenate(whole.micro_batches).tolist()
-        assert {share.batch_weight for share in shares} == {sum(map(len, counted))}
-        assert all(shares[0].loss_weights) and all(
-            len(part) for share in shares for part in share.micro_batches
+        assert {shard.batch_weight for shard in shards} == {sum(map(len, counted))}
+        assert all(shards[0].loss_weights) and all(
+            len(indices) for shard in shards for indices in shard.micro_batches
         )
 
 
 def test_the_order_depends_on_the_seed_and_the_epoch_alone():
     def order(epoch, **settings):
-        steps = [share.micro_batches for share in schedule(5, **settings).shards(epoch)]
-        return np.concatenate([part for step in steps for part in step]).tolist()
+        steps = [shard.micro_batches for shard in schedule(5, **settings).shards(epoch)]
+        return np.concatenate([indices for step in steps for indices in step]).tolist()
 
     assert order(1) == order(1, batch=32, accumulation=4)
     assert order(1) != order(2)

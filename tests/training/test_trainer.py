@@ -31,12 +31,14 @@ def convolution(*between):
     return nn.Sequential(nn.Conv2d(3, 8, 3), *between, nn.Flatten(), nn.Linear(32, 4))
 
 
-def test_uneven_parts_give_the_step_of_the_whole_batch():
+def test_uneven_micro_batches_give_the_step_of_the_whole_batch():
     model, whole = convolution(), batch(7)
     one, split = trainer(model), trainer(model)
-    parts = [Batch(*(field[rows] for field in whole[:3])) for rows in (slice(5), slice(5, 7))]
+    micro_batches = [
+        Batch(*(field[rows] for field in whole[:3])) for rows in (slice(5), slice(5, 7))
+    ]
     torch.testing.assert_close(
-        split.step(parts, [5 / 7, 2 / 7], 0, 0), one.step([whole], [1.0], 0, 0)
+        split.step(micro_batches, [5 / 7, 2 / 7], 0, 0), one.step([whole], [1.0], 0, 0)
     )
     torch.testing.assert_close(split.net.state_dict(), one.net.state_dict())
 
@@ -94,7 +96,7 @@ def test_a_step_never_waits_for_the_device(precision):
     ours.step([data], [1.0], 0, 0)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        figures = ours.step([data], [1.0], 1, 0)
+        values = ours.step([data], [1.0], 1, 0)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert figures.isfinite().all()
+    assert values.isfinite().all()

@@ -14,7 +14,7 @@ backbone:
 train:
   epochs: 6
   eval_every: 6
-# These weights have small features, so a new head needs ten times the usual rate.
+# These weights have small features, so a new head needs ten times the usual learning rate.
 optim:
   lr: 0.01
   new_lr: 0.1

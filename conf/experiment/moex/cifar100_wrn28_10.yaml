@@ -1,5 +1,5 @@
 # @package _global_
-# The Wide ResNet authors' schedule: the rate falls to a fifth at epochs 60, 120 and 160. They pad
+# The Wide ResNet authors' schedule: the lr falls to a fifth at epochs 60, 120 and 160. They pad
 # by reflection, and featmix with zeros. MoEx's λ and p are ours.
 defaults:
   - override /dataset: cifar100

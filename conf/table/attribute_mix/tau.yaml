@@ -20,4 +20,4 @@ published:
     statistic: not stated
     figures: {No pool: 88.4, τ 1.5: 89.4}
 notes:
-  - The figure for τ 1.5 is from a pool with added noise.
+  - The result for τ 1.5 is from a pool with added noise.

@@ -52,6 +52,6 @@ published:
       ResNet-50* + Cutout: {300 epochs: 22.93}
       ResNet-50* + CutMix: {300 epochs: 21.40}
 notes:
-  - "* With CutMix's recipe in place of MoEx's: batch 256, Nesterov momentum, a tenth of the rate
-    every 75 epochs, colour jitter and lighting noise."
+  - "* With CutMix's recipe in place of MoEx's: batch 256, Nesterov momentum, a tenth of the
+    learning rate every 75 epochs, colour jitter and lighting noise."
   - MoEx's authors split each batch over 8 GPUs, and CutMix's over 4.

@@ -73,7 +73,7 @@ class PoolSettings(MethodSettings):
     tau: float = setting(1.5, "τ: an image with more bits of entropy is dropped.", minimum=0)
     keep: float | None = setting(
         None,
-        "In place of τ, keep this share of the pool, lowest entropy first; 1 is no filter.",
+        "In place of τ, keep this fraction of the pool, lowest entropy first; 1 is no filter.",
         above=0,
         maximum=1,
     )

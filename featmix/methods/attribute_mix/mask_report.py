@@ -1,6 +1,6 @@
 """How mined masks meet a dataset's boxes and part locations. Nothing else reads annotations.
 
-Objects are mostly centred, so each figure stands beside that of centred discs of the same area.
+Objects are mostly centred, so each value stands beside that of centred discs of the same area.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from featmix.data.dataset import Annotation
 def mask_report(
     masks: np.ndarray, k: int, annotations: Sequence[Annotation] | None
 ) -> dict[str, Any]:
-    """Shares in per cent; a list has an entry for each attribute."""
+    """Percentages; a list has an entry for each attribute."""
     counts = np.stack([np.bincount(mask.ravel(), minlength=k + 1)[1:] for mask in masks])
     report: dict[str, Any] = {
         "area": (100 * counts.mean(0) / masks[0].size).tolist(),
@@ -26,16 +26,16 @@ def mask_report(
 
 
 def describe(report: dict[str, Any]) -> str:
-    def shares(key: str) -> str:
-        return " / ".join(f"{share:.0f}" for share in np.atleast_1d(report[key])) + " %"
+    def percent(key: str) -> str:
+        return " / ".join(f"{value:.0f}" for value in np.atleast_1d(report[key])) + " %"
 
-    lines = [f"The masks cover {shares('area')} of an image."]
+    lines = [f"The masks cover {percent('area')} of an image."]
     for key, words in (
         ("inside_box", "Inside the object's box"),
         ("parts", "Visible parts covered"),
     ):
         if key in report:
-            lines.append(f"{words}: {shares(key)} (centred discs: {shares(f'{key}_centred')}).")
+            lines.append(f"{words}: {percent(key)} (centred discs: {percent(f'{key}_centred')}).")
     return "\n".join(lines)
 
 

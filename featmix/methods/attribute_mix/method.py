@@ -54,13 +54,13 @@ class AttributeMix(AttributeMixSettings, Augmentation):
         draw, perm, x, t = context.draw, context.perm, batch.images, batch.targets
         x_b, mask = align(x, batch.masks, perm, draw["slot"])
         blended = draw["on"] & draw["blended"] & mask.flatten(1).any(1)
-        share = blended * (1 - draw["lam"])
-        x = torch.lerp(x, x_b, (mask * share.to(x.dtype)[:, None, None])[:, None])
-        label_share = share.to(t.dtype)[:, None, None]
+        weight = blended * (1 - draw["lam"])
+        x = torch.lerp(x, x_b, (mask * weight.to(x.dtype)[:, None, None])[:, None])
+        label_weight = weight.to(t.dtype)[:, None, None]
         if self.labels == "slot":
             slots = torch.arange(self.k, device=t.device)
-            label_share = label_share * (slots == draw["slot"][:, None, None])
-        t = torch.lerp(t, t[perm], label_share)
+            label_weight = label_weight * (slots == draw["slot"][:, None, None])
+        t = torch.lerp(t, t[perm], label_weight)
         # After the blend, so that an erased sample still lends its partner the whole image.
         x, t = erase(x, t, batch.masks, draw["depth"] * draw["on"])
         return replace(batch, images=x, targets=t).marked(perm, blended)

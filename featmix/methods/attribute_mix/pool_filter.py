@@ -70,10 +70,10 @@ class PoolChoice:
         raise FeatmixError(
             f"{settings.path(key)}={getattr(settings, key)} keeps none of the {len(self.kept):,} "
             f"pool images. Their entropy quantiles, in bits, are {shown}.\n"
-            f"Raise it, or keep a share with {settings.path('keep')}=0.25. The stages are reused."
+            f"Raise it, or keep a fraction with {settings.path('keep')}=0.25. Stages are reused."
         )
 
-    def figures(self) -> dict[str, float]:
+    def summary(self) -> dict[str, float]:
         counts = {"images": len(self.kept), "duplicates": int(self.duplicate.sum())}
         return {**counts, "kept": int(self.kept.sum()), "tau": self.tau}
 

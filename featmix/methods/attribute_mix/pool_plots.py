@@ -35,13 +35,13 @@ def draw_entropy(path: Path, entropy: np.ndarray, kept: np.ndarray, tau: float) 
 def draw_extremes(
     path: Path, pool: ImageSet, entropy: np.ndarray, kept: np.ndarray, top_class: Sequence[str]
 ) -> None:
-    verdicts = np.where(kept, "kept", "dropped")
+    outcomes = np.where(kept, "kept", "dropped")
 
     def tiles(indices: np.ndarray) -> list[Tile]:
         return [
             Tile(
                 thumbnail(pool, index),
-                f"{top_class[index]}\nH {entropy[index]:.2f}, {verdicts[index]}",
+                f"{top_class[index]}\nH {entropy[index]:.2f}, {outcomes[index]}",
             )
             for index in indices
         ]

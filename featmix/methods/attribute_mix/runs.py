@@ -92,10 +92,10 @@ class StudentRun(AttributeRun):
         return {**teacher.stages, "teacher": job, "pool": labelling}
 
     def check_stage_inputs(self) -> None:
-        if not self.stages["pool"].reusable and (faults := unreadable_files([self._pool])):
-            more = f" and {len(faults) - 1:,} more" if len(faults) > 1 else ""
+        if not self.stages["pool"].reusable and (unreadable := unreadable_files([self._pool])):
+            more = f" and {len(unreadable) - 1:,} more" if len(unreadable) > 1 else ""
             raise FeatmixError(
-                f"Cannot use the pool image {faults[0]}{more}. Replace or remove such files; "
+                f"Cannot use the pool image {unreadable[0]}{more}. Replace or remove such files; "
                 "`featmix data check` with the same settings lists them all."
             )
 
@@ -125,12 +125,12 @@ class StudentRun(AttributeRun):
     def work(self, folder: RunFolder, tracker: Tracker) -> Result:
         if self.context.runtime.ranks.is_main:
             self._choice.write_csv(folder.path / "pool.csv")
-        figures = self._choice.figures()
+        summary = self._choice.summary()
         say(
-            f"Pool: {figures['kept']:,} of {figures['images']:,} images kept; "
-            f"{figures['duplicates']:,} are copies of held-out images."
+            f"Pool: {summary['kept']:,} of {summary['images']:,} images kept; "
+            f"{summary['duplicates']:,} are copies of held-out images."
         )
-        return super().work(folder, tracker) | {"pool": figures}
+        return super().work(folder, tracker) | {"pool": summary}
 
     @cached_property
     def _pool(self) -> FileImages:

@@ -16,10 +16,10 @@ class MiningSettings(Settings):
         choices=("peak", "mean"),
     )
     threshold: float = setting(
-        0.5, "A peak's region is above this share of it.", above=0, maximum=1
+        0.5, "A peak's region is above this fraction of it.", above=0, maximum=1
     )
     area: float = setting(
-        0.08, "A peak's region is at most this share of the image.", above=0, maximum=1
+        0.08, "A peak's region is at most this fraction of the image.", above=0, maximum=1
     )
     epochs: int = setting(10, "Epochs in each of the k rounds.", minimum=1)
     batch_size: int = setting(64, "Images to a step.", minimum=1)
@@ -27,9 +27,9 @@ class MiningSettings(Settings):
     optimizer: str = setting(
         "sgd", "With Nesterov momentum 0.9, or AdamW.", choices=("sgd", "adamw")
     )
-    lr: float = setting(0.05, "Peak rate; it falls along a cosine in each round.", above=0)
+    lr: float = setting(0.05, "Peak learning rate; it falls along a cosine in each round.", above=0)
     new_lr: float | None = setting(
-        None, "Rate of the new layers. Default: `lr`.", above=0, needs_weights=True
+        None, "Learning rate of the new layers. Default: `lr`.", above=0, needs_weights=True
     )
 
     def inactive(self) -> dict[str, str]:

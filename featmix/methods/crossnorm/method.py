@@ -67,7 +67,7 @@ class CrossNorm(CrossNormSettings, Augmentation):
 
 
 def _draw_box(rng: np.random.Generator) -> np.ndarray:
-    """Top, bottom, left and right, as shares of the map's sides."""
+    """Top, bottom, left and right, as fractions of the map's sides."""
     while True:
         reach = math.sqrt(rng.random()) / 2
         y, x = rng.random(2)

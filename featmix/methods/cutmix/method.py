@@ -12,7 +12,7 @@ from featmix.methods.cutmix import CutMixSettings
 
 class CutMix(CutMixSettings, Augmentation):
     """x'_i = M ⊙ x_π(i) + (1 − M) ⊙ x_i, for one box M a batch. The partner's label weighs
-    mean(M): the share that was really pasted, after clipping."""
+    mean(M): the fraction that was really pasted, after clipping."""
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         height, width = image_sides(shape, self.key)
@@ -21,5 +21,5 @@ class CutMix(CutMixSettings, Augmentation):
     def apply(self, batch: Batch, context: Context) -> Batch:
         pasted = box_mask(context.draw["box"], *batch.images.shape[2:]) & context.draw["on"]
         images = torch.where(pasted, batch.images[context.perm], batch.images)
-        share = pasted.sum().to(batch.targets.dtype) / pasted.numel()
-        return batch.with_images(images).with_partners(context.perm, share)
+        weight = pasted.sum().to(batch.targets.dtype) / pasted.numel()
+        return batch.with_images(images).with_partners(context.perm, weight)

@@ -28,14 +28,14 @@ class ManifoldMixup(ManifoldMixupSettings, Augmentation):
 
     def apply(self, batch: Batch, context: Context) -> Batch:
         draw = context.draw
-        share = (1 - draw["lam"]) * draw["on"]
-        images = blend(batch.images, context.perm, share * ~draw["acts"].any(), self.key)
-        return batch.with_images(images).with_partners(context.perm, share)
+        weight = (1 - draw["lam"]) * draw["on"]
+        images = blend(batch.images, context.perm, weight * ~draw["acts"].any(), self.key)
+        return batch.with_images(images).with_partners(context.perm, weight)
 
     def layers(self, model: nn.Module) -> list[Layer]:
         names = [name for name in self.sites or stage_names(model, self.key) if name != INPUT]
         return find_sites(model, names, key=self.key, channels="first")
 
     def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
-        share = (1 - context.draw["lam"]) * context.acts_at(layer)
-        return blend(features, context.perm, share, self.key)
+        weight = (1 - context.draw["lam"]) * context.acts_at(layer)
+        return blend(features, context.perm, weight, self.key)

@@ -18,6 +18,6 @@ class Mixup(MixupSettings, Augmentation):
         return {"on": on, "lam": torch.tensor(lam, dtype=torch.float32)}
 
     def apply(self, batch: Batch, context: Context) -> Batch:
-        share = (1 - context.draw["lam"]) * context.draw["on"]
-        images = blend(batch.images, context.perm, share, self.key)
-        return batch.with_images(images).with_partners(context.perm, share)
+        weight = (1 - context.draw["lam"]) * context.draw["on"]
+        images = blend(batch.images, context.perm, weight, self.key)
+        return batch.with_images(images).with_partners(context.perm, weight)

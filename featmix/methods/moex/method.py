@@ -40,11 +40,11 @@ class MoEx(MoExSettings, Augmentation):
         if self.exchange == "none" or self.norm == "instance" or self.groups > 1:
             return
         layer = self._layer(model)
-        if fault := undoing_norm(model, images, layer):
+        if reason := undoing_norm(model, images, layer):
             block = block_without_norm(model, images, layer)
             other = f", or a block's output: {self.path('layer')}={block}" if block else ""
             warn_once(
-                f"{self.path('layer')}={self.layer} {fault}, which removes the moments that "
+                f"{self.path('layer')}={self.layer} {reason}, which removes the moments that "
                 f"{self.norm} exchanges: labels will be mixed, and hardly any features. "
                 f"Use {self.path('norm')}=instance{other}."
             )

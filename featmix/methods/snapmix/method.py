@@ -50,7 +50,7 @@ class SnapMix(SnapMixSettings, Augmentation):
 
 def semantic_maps(predict: Callable[[Tensor], Tensor], images: Tensor, targets: Tensor) -> Tensor:
     """S (B, H, W): the true class's activation map at the image's size, minus its minimum, scaled
-    to sum 1. A flat map gives each pixel the same share."""
+    to sum 1. A flat map gives each pixel the same weight."""
     classes = F.normalize(targets.reshape(*targets.shape[:2], -1).sum(2), p=1)
     maps = activation_maps(predict, images, classes)
     # Lowered first too: interpolation would turn a constant into rounding noise.

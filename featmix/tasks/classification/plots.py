@@ -32,7 +32,7 @@ class MixingPlot:
 
     @torch.no_grad()
     def draw(self, path: Path, batch: Batch, targets: Tensor) -> None:
-        """Every coin is forced on, and each sample's partner is the next one."""
+        """Every method is forced on, and each sample's partner is the next one."""
         net = self.net.eval()
         plan = _telling_plan(net, batch.images.shape)
         out = net.run(batch.images, targets, plan, batch.masks)

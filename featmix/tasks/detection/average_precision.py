@@ -21,7 +21,7 @@ class Detections(NamedTuple):
 
 
 def match(found: Detections, objects: Objects) -> dict[str, Tensor]:
-    """One image's verdict: which of its detections hit an object, and the objects' classes.
+    """One image's matches: which of its detections hit an object, and the objects' classes.
 
     From the highest score down, a detection goes to the object of its class that it overlaps most.
     It misses if that one is taken, even if another is free. On a difficult one, it is left out.
@@ -50,10 +50,10 @@ def match(found: Detections, objects: Objects) -> dict[str, Tensor]:
     }
 
 
-def average_precisions(verdicts: Sequence[dict[str, Tensor]]) -> dict[int, tuple[float, float]]:
+def average_precisions(matches: Sequence[dict[str, Tensor]]) -> dict[int, tuple[float, float]]:
     """By class, in the 11-point form of 2007 and the all-point form. A class without objects has
     no recall, and is left out."""
-    every = {key: torch.cat([verdict[key] for verdict in verdicts]) for key in verdicts[0]}
+    every = {key: torch.cat([each[key] for each in matches]) for key in matches[0]}
     order = every["scores"].argsort(descending=True, stable=True)
     classes, hits = every["classes"][order], every["hits"][order]
     return {

@@ -18,7 +18,7 @@ ROUNDING = 1.5
 class Boxes(NamedTuple):
     """One image's annotation."""
 
-    corners: np.ndarray  # (K, 4) left, top, right, bottom, as shares of the image's sides
+    corners: np.ndarray  # (K, 4) left, top, right, bottom, as fractions of the image's sides
     classes: np.ndarray  # (K,) int64
     difficult: np.ndarray  # (K,) bool
     size: tuple[int, int]  # the width and height that were annotated

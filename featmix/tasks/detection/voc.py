@@ -44,8 +44,8 @@ def read(settings: VocSettings) -> Dataset:
         if train != USUAL_TRAIN:
             notes.append(f"A year is missing: {_described(train, test)}.")
 
-    faults: list[Unreadable] = []
-    train_images, test_images = (_split(years, parts, faults) for parts in (train, test))
+    errors: list[Unreadable] = []
+    train_images, test_images = (_split(years, parts, errors) for parts in (train, test))
     shortfalls = []
     if seen := len(_names(train_images) & _names(test_images)):
         shortfalls.append(
@@ -65,7 +65,7 @@ def read(settings: VocSettings) -> Dataset:
         official=official,
         notes=notes,
         shortfalls=shortfalls,
-        faults=faults,
+        faults=errors,
     )
 
 
@@ -88,7 +88,7 @@ def _described(train: list[str], test: list[str]) -> str:
     return f"{'+'.join(train)} for training, {'+'.join(test)} for testing"
 
 
-def _split(years: list[Path], parts: list[str], faults: list[Unreadable]) -> BoxedImages:
+def _split(years: list[Path], parts: list[str], errors: list[Unreadable]) -> BoxedImages:
     sets, boxes = [], []
     for part in parts:
         folder, listed = _list_of(years, part)
@@ -103,8 +103,8 @@ def _split(years: list[Path], parts: list[str], faults: list[Unreadable]) -> Box
             try:
                 boxes.append(read_boxes(annotation, folder / "JPEGImages" / f"{stem}.jpg"))
                 names.append(f"{stem}.jpg")
-            except Unreadable as fault:
-                faults.append(fault)
+            except Unreadable as error:
+                errors.append(error)
         sets.append(FileImages.from_names(folder / "JPEGImages", names, np.zeros(len(names))))
     images = BoxedImages(JoinedImages(sets), boxes)
     for name, count in Counter(map(images.name, range(len(images)))).most_common(1):

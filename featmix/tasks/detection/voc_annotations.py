@@ -15,7 +15,7 @@ CLASSES = (  # noqa: SIM905
     "person pottedplant sheep sofa train tvmonitor"
 ).split()
 MAX_BYTES = 10 << 20
-# As a share of the image's side. Boxes that overshoot by less are clipped.
+# As a fraction of the image's side. Boxes that overshoot by less are clipped.
 MOST_OVERSHOOT = 0.1
 
 
@@ -63,9 +63,9 @@ def _class(element: ElementTree.Element) -> int:
 def _corners(element: ElementTree.Element, width: int, height: int) -> np.ndarray:
     stated = [_number(element, f"bndbox/{edge}") for edge in ("xmin", "ymin", "xmax", "ymax")]
     # The file counts pixels from 1, and includes both ends.
-    shares = np.subtract(stated, (1, 1, 0, 0)) / (width, height, width, height)
-    clipped = shares.clip(0, 1)
-    if (clipped[2:] <= clipped[:2]).any() or np.abs(shares - clipped).max() > MOST_OVERSHOOT:
+    fractions = np.subtract(stated, (1, 1, 0, 0)) / (width, height, width, height)
+    clipped = fractions.clip(0, 1)
+    if (clipped[2:] <= clipped[:2]).any() or np.abs(fractions - clipped).max() > MOST_OVERSHOOT:
         box = ", ".join(f"{edge:g}" for edge in stated)
         raise ValueError(f"the box ({box}) is empty, or not inside {width} × {height} pixels")
     return clipped

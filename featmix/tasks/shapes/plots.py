@@ -19,7 +19,7 @@ TURN, TILT = np.radians(35), np.radians(20)
 
 @torch.no_grad()
 def draw_shapes(path: Path, net: Augmented, batch: Batch, classes: Sequence[str]) -> None:
-    """Every coin is forced on, and each sample's partner is the next one."""
+    """Every method is forced on, and each sample's partner is the next one."""
     perm = torch.arange(len(batch.labels)).roll(-1)
     plan = net.draw((0, 0), batch.images.shape, coin=True, perm=perm)
     out = net.eval().run(batch.images, batch.labels, plan)

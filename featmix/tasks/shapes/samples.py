@@ -31,7 +31,7 @@ class ShapeSet(SampleSet):
         return ShapeSet(self.root, [self.names[index] for index in indices], self.labels[indices])
 
     def fingerprint(self) -> str:
-        """Parses each mesh that is not cached yet, so a faulty one is found before training."""
+        """Parses each mesh that is not cached yet, so a damaged one is found before training."""
         if not self._fingerprint:
             digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
             with console.progress("Reading meshes", len(self)) as advance:

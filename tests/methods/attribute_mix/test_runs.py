@@ -26,7 +26,7 @@ STAGES = ("mining", "attribute_mix", "pool", "attribute_mix_plus")
 
 
 @pytest.fixture
-def no_pictures():
+def no_plots():
     """Laying out a sheet takes longer than these runs."""
     with (
         patch("featmix.methods.attribute_mix.mask_plots.save_sheet"),
@@ -86,7 +86,7 @@ def pool_rows(student):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_mining_finds_both_drawn_parts(tmp_path):
     parts = drawn.write_dataset(tmp_path / "data", each=24)
     train(
@@ -103,11 +103,11 @@ def test_mining_finds_both_drawn_parts(tmp_path):
     assert np.mean(found) >= 0.8
 
 
-def test_each_stage_has_its_folder_and_pictures(unbroken):
+def test_each_stage_has_its_folder_and_plots(unbroken):
     assert counts(unbroken) == [1, 1, 1, 1]
     mining, teacher, pool, student = (folders(unbroken, label)[0] for label in STAGES)
-    pictures = [{path.stem for path in each.glob("*.png")} for each in (mining, teacher, student)]
-    assert pictures == [{"masks"}, {"masks", "samples"}, {"masks", "samples", "entropy", "pool"}]
+    plots = [{path.stem for path in each.glob("*.png")} for each in (mining, teacher, student)]
+    assert plots == [{"masks"}, {"masks", "samples"}, {"masks", "samples", "entropy", "pool"}]
     assert result(student)["provenance"]["identity"]["stages"] == {
         "mining": result(mining)["hash"],
         "teacher": result(teacher)["hash"],
@@ -141,7 +141,7 @@ def test_a_kill_in_every_stage_changes_nothing(tmp_path, base, plus, unbroken):
         np.testing.assert_equal(arrays(tmp_path, label, name), arrays(unbroken, label, name))
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_labelling_goes_on_in_the_middle_of_the_pool(after_stages, base, plus, unbroken, capsys):
     shutil.rmtree(*folders(after_stages, "pool"))
     arguments = command(after_stages, *plus, base=base)
@@ -159,7 +159,7 @@ def test_labelling_goes_on_in_the_middle_of_the_pool(after_stages, base, plus, u
     assert (ours["masks"] == whole["masks"]).mean() > 0.99
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_kept_pool_images_are_trained_on_and_dropped_ones_are_not(tmp_path, base, plus):
     seen, loss = [], Attributes.train_step
 
@@ -191,7 +191,7 @@ def test_kept_pool_images_are_trained_on_and_dropped_ones_are_not(tmp_path, base
             assert mask.any() and np.array_equal(mask, stored["masks"][number])
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_sweeps_repeat_only_the_stages_that_read_the_setting(after_stages, base, plus):
     sweep = (*plus[:2], "-m", f"{PLUS}.tau=50,60", f"{PLUS}.temperature=1,2")
     assert main(command(after_stages, *sweep, base=base)) == 0
@@ -203,7 +203,7 @@ def test_sweeps_repeat_only_the_stages_that_read_the_setting(after_stages, base,
     assert counts(after_stages) == [3, 5, 1, 4]
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_an_empty_filter_stops_with_the_quantiles(after_stages, base, plus, capsys):
     assert main(command(after_stages, *plus[:2], f"{PLUS}.tau=0", base=base)) == 1
     assert "keeps none of the 5 pool images. Their entropy quantiles" in capsys.readouterr().err
@@ -211,7 +211,7 @@ def test_an_empty_filter_stops_with_the_quantiles(after_stages, base, plus, caps
     assert (student / "entropy.png").exists() and not (student / "checkpoint.pt").exists()
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_the_head_trains_with_other_methods_and_without_mixing(after_stages, base, capsys):
     control = train(after_stages, "aug.attribute_mix.mix=false", base=base)
     stack = train(after_stages, "aug=[attribute_mix,mixup,cutmix,moex,label_smoothing]", base=base)
@@ -222,7 +222,7 @@ def test_the_head_trains_with_other_methods_and_without_mixing(after_stages, bas
     assert f'"loss": {result(stack)["last"]["loss"]}' in capsys.readouterr().out
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_the_final_training_and_the_student_start_from_the_mined_weights(after_stages, base, plus):
     with at_call(STEP, 1, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
         main(command(after_stages, *plus, base=base))
@@ -280,7 +280,7 @@ def test_a_damaged_pool_image_is_found_before_mining(tmp_path, base, plus, capsy
     assert all(text in listed for text in ("Pool images: 6", "1.png", "3.png", "empty.jpg"))
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_fresh_redoes_a_stage_only_from_where_other_code_made_one(after_stages, base, plus):
     def replaced():
         return sorted(path.name.split("-")[2] for path in after_stages.glob(".replaced/*"))
@@ -295,7 +295,7 @@ def test_fresh_redoes_a_stage_only_from_where_other_code_made_one(after_stages, 
     assert replaced() == ["attribute_mix", "attribute_mix_plus", "pool"]
 
 
-@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.usefixtures("no_plots")
 def test_mining_is_its_own_run(tmp_path, base, capsys):
     """Neither the job that came first, nor annotations, nor the final training's draws reach it."""
     crops, loader = [], Attributes.build_loader

@@ -29,7 +29,7 @@ def effect(name, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "fault"),
+    ("name", "options", "reason"),
     [
         ("timm convnext", {}, "stem comes out of"),
         ("timm convnext", {"norm": "layer"}, "stem comes out of"),
@@ -41,9 +41,9 @@ def effect(name, **options):
         ("timm vit", {"layer": "stage2"}, "stage2 goes only into"),
     ],
 )
-def test_an_undone_exchange_is_warned_of_once(warning, name, options, fault):
+def test_an_undone_exchange_is_warned_of_once(warning, name, options, reason):
     (line,) = warning(name, **options).splitlines()
-    assert f"{fault} a LayerNorm" in line and "aug.moex.norm=instance" in line
+    assert f"{reason} a LayerNorm" in line and "aug.moex.norm=instance" in line
     undone = effect(name, **options)
     assert undone < 0.01 * effect(name, **options | {"norm": "instance"})
     for block in re.findall(r"block's output: aug.moex.layer=(\S+)\.$", line):

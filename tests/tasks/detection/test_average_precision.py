@@ -15,7 +15,7 @@ def square(place):
     return (100 * place, 0, 100 * place + 10, 10)
 
 
-def verdict(found, objects):
+def matches(found, objects):
     """`found` are (box, class, score), and `objects` (box, class, difficult)."""
 
     def tensors(listed, last_type):
@@ -36,7 +36,7 @@ def plain(*places):
 
 
 def ap(found, objects):
-    return average_precisions([verdict(found, objects)])[0]
+    return average_precisions([matches(found, objects)])[0]
 
 
 def test_a_duplicate_is_a_miss():
@@ -74,7 +74,7 @@ def test_a_recall_of_three_tenths_counts_at_its_point():
 
 
 def test_a_box_matches_only_in_its_image_and_class():
-    images = [verdict([(square(0), 1, 0.9)], plain(0)), verdict(ranked(0), [])]
+    images = [matches([(square(0), 1, 0.9)], plain(0)), matches(ranked(0), [])]
     assert average_precisions(images) == {0: (0, 0)}
 
 
@@ -87,13 +87,13 @@ def metrics(classes, outputs):
 def test_the_mean_leaves_out_classes_without_objects_and_keeps_those_never_found():
     objects = [*plain(0, 1), (square(2), 1, False), (square(3), 2, True)]
     found = [*ranked(0), (square(3), 2, 0.9), (square(4), 3, 0.9)]
-    scores = metrics(["cat", "dog", "cow", "bus"], [[verdict(found, objects)]])
+    scores = metrics(["cat", "dog", "cow", "bus"], [[matches(found, objects)]])
     expected = {"map07": 300 / 11, "map": 25, "ap07_cat": 600 / 11, "ap07_dog": 0}
     assert scores == pytest.approx(expected)
 
 
 def test_an_overflow_is_not_a_low_score():
-    scores = metrics(["cat"], [[verdict(ranked(0), plain(0))], [None]])
+    scores = metrics(["cat"], [[matches(ranked(0), plain(0))], [None]])
     assert np.isnan(scores["map07"])
 
 
@@ -128,7 +128,7 @@ def test_both_forms_agree_with_pycocotools_where_objects_lie_apart(seed):
         ]
         for _ in objects
     ]
-    ours = average_precisions([verdict(*image) for image in zip(found, objects, strict=True)])
+    ours = average_precisions([matches(*image) for image in zip(found, objects, strict=True)])
     assert len(ours) == 3
     for label, forms in ours.items():
         count = sum(each[1] == label for image in objects for each in image)

@@ -39,5 +39,5 @@ def test_an_overflow_anywhere_gives_no_score(task_data, layer):
     trainer, batch = trainer_and_batch(task_data)
     next(trainer.net.model.get_submodule(layer).parameters()).detach().fill_(math.inf)
     with torch.no_grad():
-        verdicts = trainer.task.eval_step(trainer.net.eval(), batch)
-    assert math.isnan(trainer.task.compute_metrics([verdicts])["map07"])
+        outputs = trainer.task.eval_step(trainer.net.eval(), batch)
+    assert math.isnan(trainer.task.compute_metrics([outputs])["map07"])

@@ -119,7 +119,7 @@ def test_another_annotation_is_another_set(data, old, new):
         pytest.param("</annotation>", " " * (10 << 20), "limit of 10 MiB", id="large"),
     ],
 )
-def test_a_faulty_annotation_is_named_with_its_fault(data, old, new, reason):
+def test_an_invalid_annotation_is_named_with_its_error(data, old, new, reason):
     edit(data / FIRST, old, new)
     with pytest.raises(FeatmixError, match=f"000005.xml: .*{reason}"):
         opened("voc", data)
@@ -131,7 +131,7 @@ def test_a_class_list_is_not_taken_for_a_split(data):
         opened("voc", data, train_split="2007/cat_train")
 
 
-def test_the_check_lists_every_faulty_file(data):
+def test_the_check_lists_every_invalid_file(data):
     (data / FIRST).unlink()
     Image.new("RGB", (32, 48)).save(data / "VOC2007/JPEGImages/000001.jpg")
     Image.new("RGB", (24, 16)).save(data / "VOC2007/JPEGImages/000002.jpg")  # resized: sound

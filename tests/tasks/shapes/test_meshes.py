@@ -75,7 +75,7 @@ def test_sampling_gives_trimeshs_points_and_computes_no_area(tmp_path):
         (cuboid(faces=[]), "no surface"),
     ],
 )
-def test_a_faulty_file_is_named_with_its_fault(tmp_path, text, reason):
+def test_a_damaged_file_is_named_with_its_error(tmp_path, text, reason):
     with pytest.raises(FeatmixError, match=f"mesh.off: .*{reason}"):
         load_mesh(saved(tmp_path, text))
 

@@ -62,12 +62,12 @@ def test_a_copy_of_points_is_told_from_one_of_meshes(tmp_path):
         opened("modelnet40", tmp_path)
 
 
-def test_the_check_lists_every_faulty_mesh(data):
-    faulty = [data / "bed/train/bed_0001.off", data / "table/test/table_0005.off"]
-    for path in faulty:
+def test_the_check_lists_every_damaged_mesh(data):
+    damaged = [data / "bed/train/bed_0001.off", data / "table/test/table_0005.off"]
+    for path in damaged:
         path.write_text(scenes.cuboid()[:60])
     report = check_dataset(DatasetSettings(name="modelnet10", root=str(data)))
-    assert [problem.partition(": ")[0] for problem in report.problems] == list(map(str, faulty))
+    assert [problem.partition(": ")[0] for problem in report.problems] == list(map(str, damaged))
 
 
 def test_training_points_depend_on_seed_epoch_and_shape_alone(data):

@@ -97,8 +97,8 @@ def test_moex_exchanges_each_channels_moments_over_the_first_levels_points(model
     model(points)
     out = net.run(points, labels, net.draw((0, 0), points.shape, coin=True, perm=perm))
     plain, mixed = seen[0], seen[-1]
-    mean, deviation = plain.mean(1, keepdim=True), (plain.var(1, keepdim=True) + 1e-5).sqrt()
-    torch.testing.assert_close(mixed, (plain - mean) / deviation * deviation[perm] + mean[perm])
+    mean, std = plain.mean(1, keepdim=True), (plain.var(1, keepdim=True) + 1e-5).sqrt()
+    torch.testing.assert_close(mixed, (plain - mean) / std * std[perm] + mean[perm])
     assert out.targets[0, [3, 7]].tolist() == pytest.approx([0.9, 0.1])
 
 

@@ -97,14 +97,14 @@ def _read_archive(folder: Path, archive: Archive, official: list[str]) -> _Copy:
     classes = official
     if (folder / archive.names).is_file():
         classes = cifar_archives.read_class_names(archive, folder / archive.names)
-    batches, faults = [], []
+    batches, errors = [], []
     for file in (*archive.train, archive.test):
         try:
             batches.append(cifar_archives.read_batch(archive, folder / file, len(classes)))
-        except FeatmixError as fault:
-            faults.append(str(fault))
-    if faults:
-        raise FeatmixError("\n".join(faults))
+        except FeatmixError as error:
+            errors.append(str(error))
+    if errors:
+        raise FeatmixError("\n".join(errors))
 
     relabel = np.arange(len(classes))
     label_of = numbered([plain(name) for name in official])

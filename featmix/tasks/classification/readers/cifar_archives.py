@@ -56,25 +56,25 @@ ARCHIVES = {
 def read_batch(archive: Archive, path: Path, classes: int) -> tuple[np.ndarray, np.ndarray]:
     """Pixels (N, 32, 32, 3) and labels (N,)."""
     if not path.is_file():
-        raise _faulty(path, "is missing")
+        raise _invalid(path, "is missing")
     if archive.kind == "python":
         pixels, labels = _unpickle(path, "data", f"{archive.label_key}s")
     else:
         raw, record = np.fromfile(path, dtype=np.uint8), archive.label_bytes + IMAGE_BYTES
         if len(raw) % record:
-            raise _faulty(path, f"is cut short: it does not hold whole records of {record} bytes")
+            raise _invalid(path, f"is cut short: it does not hold whole records of {record} bytes")
         rows = raw.reshape(-1, record)
         pixels, labels = rows[:, archive.label_bytes :], rows[:, archive.label_bytes - 1]
     if not pixels.size:
-        raise _faulty(path, "is empty")
+        raise _invalid(path, "is empty")
     if pixels.shape[1:] in ((IMAGE_BYTES,), (3, SIDE, SIDE)):
         pixels = pixels.reshape(-1, 3, SIDE, SIDE).transpose(0, 2, 3, 1)
     if pixels.shape[1:] != (SIDE, SIDE, 3) or pixels.dtype != np.uint8:
-        raise _faulty(path, f"holds {pixels.dtype} of shape {pixels.shape}, not CIFAR's images")
+        raise _invalid(path, f"holds {pixels.dtype} of shape {pixels.shape}, not CIFAR's images")
     if labels.shape != (len(pixels),):
-        raise _faulty(path, f"has {len(pixels):,} images but labels of shape {labels.shape}")
+        raise _invalid(path, f"has {len(pixels):,} images but labels of shape {labels.shape}")
     if not np.isin(labels, np.arange(classes)).all():
-        raise _faulty(path, f"has labels outside 0 to {classes - 1}")
+        raise _invalid(path, f"has labels outside 0 to {classes - 1}")
     return pixels, labels.astype(np.int64)
 
 
@@ -85,8 +85,8 @@ def read_class_names(archive: Archive, path: Path) -> list[str]:
     return [_text(name) for name in names.ravel().tolist()]
 
 
-def _faulty(path: Path, fault: str) -> FeatmixError:
-    return FeatmixError(f"{path} {fault}. Restore it, or move its folder away to download CIFAR.")
+def _invalid(path: Path, reason: str) -> FeatmixError:
+    return FeatmixError(f"{path} {reason}. Restore it, or move its folder away to download CIFAR.")
 
 
 def _text(value: Any) -> str:
@@ -101,9 +101,9 @@ def _unpickle(path: Path, *keys: str) -> list[np.ndarray]:
             entries = {_text(key): value for key, value in content.items()}
             return [np.asarray(entries[key]) for key in keys]
         except KeyError as error:
-            raise _faulty(path, f"has no entry {error}") from error
+            raise _invalid(path, f"has no entry {error}") from error
         except Exception as error:  # a damaged pickle can raise anything
-            raise _faulty(path, f"is damaged or not CIFAR's ({error})") from error
+            raise _invalid(path, f"is damaged or not CIFAR's ({error})") from error
 
 
 _NUMPY_BUILDERS = {

@@ -101,7 +101,7 @@ def _val_wnids(
             if listed not in (None, home):
                 raise FeatmixError(
                     f"{val.root / name} is {listed} according to {solution_file}. Sort val/ "
-                    "again by that file, or remove the file if it is the one at fault."
+                    "again by that file, or remove the file if it is the one that is wrong."
                 )
             wnids[name] = home
         elif listed:

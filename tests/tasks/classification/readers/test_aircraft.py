@@ -20,7 +20,7 @@ def test_ids_keep_their_zeros_and_names_their_spaces_and_slashes(data):
         assert dataset.classes == ["707-320", "Cessna 172", "F/A-18"]
         assert copies.names(dataset.train) == ["0000010.jpg", "0000011.jpg", "0000012.jpg"]
         assert dataset.per_class_metric
-        copies.assert_labels_match_pictures(dataset)
+        copies.assert_labels_match_images(dataset)
 
 
 def test_the_banner_is_cut_by_default(data):
@@ -61,7 +61,7 @@ def test_train_and_val_stand_in_for_trainval(data):
         ("variants.txt", "707", "\n".join(map(str, range(98))) + "\n707", "101 lines"),
     ],
 )
-def test_faulty_lists_are_refused(data, file, old, new, message):
+def test_invalid_lists_are_refused(data, file, old, new, message):
     edit(data / file, old, new)
     with pytest.raises(FeatmixError, match=message):
         opened("aircraft", data)

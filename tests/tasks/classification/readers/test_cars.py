@@ -29,7 +29,7 @@ def devkit(folder):
     for split, file in (("train", "devkit/cars_train_annos.mat"), ("test", WITH_LABELS)):
         rows = []
         for number, label in enumerate(LABELS[split], start=1):
-            copies.picture(folder / f"cars_{split}" / f"{number:05d}.jpg", label)
+            copies.write_image(folder / f"cars_{split}" / f"{number:05d}.jpg", label)
             rows.append({**BOX, "class": label + 1, "fname": f"{number:05d}.jpg"})
         save(folder / file, rows)
     save(folder / "devkit/cars_test_annos.mat", [{**BOX, "fname": "00001.jpg"}])
@@ -42,7 +42,7 @@ def merged(folder):
     for split, labels in LABELS.items():
         for label in labels:
             path = f"car_ims/{len(rows) + 1:06d}.jpg"
-            copies.picture(folder / path, label)
+            copies.write_image(folder / path, label)
             is_test = split == "test"
             rows.append({"relative_im_path": path, **BOX, "class": label + 1, "test": is_test})
     save(folder / "cars_annos.mat", rows, class_names=CLASS_NAMES)
@@ -77,7 +77,7 @@ def test_layouts(tmp_path, make, moves):
     dataset = opened("cars", tmp_path)
     assert {split: part.labels.tolist() for split, part in dataset.splits().items()} == LABELS
     assert dataset.classes == CLASS_NAMES.tolist()
-    copies.assert_labels_match_pictures(dataset)
+    copies.assert_labels_match_images(dataset)
     np.testing.assert_allclose(
         annotations(dataset)[dataset.train.name(0)].box, [0.25, 0, 0.75, 0.5]
     )

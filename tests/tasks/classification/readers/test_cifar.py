@@ -165,8 +165,8 @@ def test_class_folders_under_other_names(tmp_path, rename):
     np.testing.assert_array_equal([found[label] for label in labels], pixels)
 
 
-def test_faulty_class_folders_are_named(tmp_path):
-    copies.picture(copies.cifar(tmp_path, layout="folders") / "test" / "cat" / "large.png")
+def test_invalid_class_folders_are_named(tmp_path):
+    copies.write_image(copies.cifar(tmp_path, layout="folders") / "test" / "cat" / "large.png")
     with pytest.raises(FeatmixError, match=r"large\.png: it has 8 × 6"):
         opened("cifar10", tmp_path)
     shutil.rmtree(tmp_path / "test")

@@ -12,7 +12,7 @@ from tests.data.copies import edit, opened, write_lines
 @pytest.mark.parametrize("below", ["", "CUB_200_2011", "cub/CUB_200_2011/CUB_200_2011"])
 def test_the_lists_decide(tmp_path, below):
     folder = copies.cub(tmp_path / below)
-    copies.picture(folder / "images" / copies.BIRDS[0] / "bird 1_rgb.jpg")
+    copies.write_image(folder / "images" / copies.BIRDS[0] / "bird 1_rgb.jpg")
     copies.litter(tmp_path)
     dataset = opened("cub", tmp_path)
     assert (len(dataset.train), dataset.classes) == (9, list(copies.BIRDS))
@@ -21,7 +21,7 @@ def test_the_lists_decide(tmp_path, below):
         "002.Auklet/bird 8.jpg",
         "003.Blackbird/bird 12.jpg",
     ]
-    copies.assert_labels_match_pictures(dataset)
+    copies.assert_labels_match_images(dataset)
 
 
 @pytest.mark.parametrize("how", copies.RESAVED)

@@ -5,7 +5,7 @@ import pytest
 
 from featmix.errors import FeatmixError
 from tests.data import copies
-from tests.data.copies import class_folders, opened, picture
+from tests.data.copies import class_folders, opened, write_image
 
 CLASSES = ["=1+1", "cat", "great dane"]
 
@@ -24,13 +24,13 @@ def root(tmp_path):
 def test_layouts_with_junk(tmp_path, capsys, train, test):
     class_folders(tmp_path / train, CLASSES)
     class_folders(tmp_path / test, CLASSES, each=1)
-    picture(tmp_path / train / "cat" / "more" / "A.JPG", 1)
+    write_image(tmp_path / train / "cat" / "more" / "A.JPG", 1)
     (tmp_path / train / "an empty folder").mkdir()
     copies.litter(tmp_path)
     dataset = opened("folder", tmp_path)
     assert (dataset.classes, dataset.counts(), dataset.val) == (CLASSES, (7, 3, 3), None)
     assert dataset.train.name(4) == "cat/more/A.JPG"
-    copies.assert_labels_match_pictures(dataset)
+    copies.assert_labels_match_images(dataset)
     assert dataset.shortfalls == [] and capsys.readouterr().err == ""
 
 
@@ -45,7 +45,7 @@ def test_with_both_val_is_held_out_and_test_is_tested(root):
 @pytest.mark.parametrize("unlabelled", ["test", "test/images"])
 def test_an_unlabelled_test_folder_gives_way_to_val(root, capsys, unlabelled):
     (root / "test").rename(root / "val")
-    picture(root / unlabelled / "a.jpg")
+    write_image(root / unlabelled / "a.jpg")
     dataset = opened("folder", root)
     assert (len(dataset.test), dataset.val) == (3, None)
     assert "val is the test set" in capsys.readouterr().err
@@ -56,15 +56,15 @@ def test_one_class_map_for_all_splits(root, split):
     shutil.rmtree(root / split / CLASSES[0])
     dataset = opened("folder", root)
     assert dataset.classes == CLASSES
-    copies.assert_labels_match_pictures(dataset)
+    copies.assert_labels_match_images(dataset)
 
 
 def test_an_accent_is_the_same_from_macos_and_linux(root):
     for split, form in (("train", "NFC"), ("test", "NFD")):
-        picture(root / split / unicodedata.normalize(form, "héron") / "a.jpg", 3)
+        write_image(root / split / unicodedata.normalize(form, "héron") / "a.jpg", 3)
     dataset = opened("folder", root)
     assert dataset.classes == [*CLASSES, "héron"]
-    copies.assert_labels_match_pictures(dataset)
+    copies.assert_labels_match_images(dataset)
 
 
 @pytest.mark.parametrize("spelling", ["Great Dane", "great_dane", "great dane "])
@@ -87,7 +87,7 @@ def test_one_class_under_two_spellings_is_refused(root, spelling):
 )
 def test_other_trees_are_refused(tmp_path, files, message):
     for file in files:
-        picture(tmp_path / file)
+        write_image(tmp_path / file)
     with pytest.raises(FeatmixError, match=message):
         opened("folder", tmp_path)
 
@@ -102,7 +102,7 @@ def test_a_linked_class_counts_and_a_dead_link_is_named(root):
 
 
 def test_no_test_image_is_skipped_in_silence(root, capsys):
-    picture(root / "test" / "cat" / "download")
+    write_image(root / "test" / "cat" / "download")
     opened("folder", root)
     assert "test/cat/download" in capsys.readouterr().err
     (root / "test" / "cat" / "empty.heic").touch()

@@ -15,7 +15,7 @@ FIRST = "ILSVRC2012_val_00000001.JPEG"
 def assert_is_whole(dataset):
     assert dataset.classes == sorted(WNIDS)
     assert (len(dataset.train), dataset.test.labels.tolist()) == (6, [0, 0, 1, 2])
-    copies.assert_labels_match_pictures(dataset)
+    copies.assert_labels_match_images(dataset)
 
 
 @pytest.mark.parametrize("flat", [False, True])
@@ -32,7 +32,7 @@ def test_kaggles_layout_from_any_of_its_folders(tmp_path):
     images = copies.imagenet(tmp_path / "imagenet/ILSVRC/Data/CLS-LOC", flat=True)
     (images / SOLUTION).rename(tmp_path / "imagenet" / SOLUTION)
     (tmp_path / "imagenet/ILSVRC/Annotations/CLS-LOC/train").mkdir(parents=True)
-    copies.picture(images / "test" / "unlabelled.JPEG")
+    copies.write_image(images / "test" / "unlabelled.JPEG")
     for root in (images, *images.parents[:4]):
         assert_is_whole(opened("imagenet", root))
 
@@ -83,7 +83,7 @@ def test_the_csv_as_people_save_it(tmp_path, change):
         (WNIDS[2], WNIDS[1], "line 2"),
     ],
 )
-def test_a_faulty_csv_is_refused(tmp_path, old, new, message):
+def test_an_invalid_csv_is_refused(tmp_path, old, new, message):
     edit(copies.imagenet(tmp_path, flat=True) / SOLUTION, old, new)
     with pytest.raises(FeatmixError, match=message):
         opened("imagenet", tmp_path)
@@ -92,7 +92,7 @@ def test_a_faulty_csv_is_refused(tmp_path, old, new, message):
 @pytest.mark.parametrize("val", ["val", "val/images", "val/490"])
 def test_a_val_without_labels_is_refused_with_the_remedy(tmp_path, val):
     copies.class_folders(tmp_path / "train", WNIDS)
-    copies.picture(tmp_path / val / FIRST)
+    copies.write_image(tmp_path / val / FIRST)
     copies.write_lines(tmp_path / "ILSVRC2012_validation_ground_truth.txt", ["490"])
     with pytest.raises(FeatmixError, match=f"without labels.*{SOLUTION}"):
         opened("imagenet", tmp_path)
@@ -102,15 +102,18 @@ def test_a_val_without_labels_is_refused_with_the_remedy(tmp_path, val):
     ("change", "message"),
     [
         (lambda root: (root / "val" / FIRST).unlink(), f"{FIRST}: it is missing"),
-        (lambda root: copies.picture(root / "val" / WNIDS[0] / FIRST), f"is {WNIDS[2]} according"),
-        (lambda root: copies.picture(root / "val" / WNIDS[2] / FIRST), "one image twice"),
+        (
+            lambda root: copies.write_image(root / "val" / WNIDS[0] / FIRST),
+            f"is {WNIDS[2]} according",
+        ),
+        (lambda root: copies.write_image(root / "val" / WNIDS[2] / FIRST), "one image twice"),
         (lambda root: (root / "train" / "n01443537.tar").touch(), "still packed"),
-        (lambda root: copies.picture(root / "train" / "490" / "a.JPEG"), "not named by a WNID"),
-        (lambda root: copies.picture(root / "train" / "a.JPEG"), "outside any class folder"),
+        (lambda root: copies.write_image(root / "train" / "490" / "a.JPEG"), "not named by a WNID"),
+        (lambda root: copies.write_image(root / "train" / "a.JPEG"), "outside any class folder"),
         (lambda root: shutil.rmtree(root / "val"), "no val/"),
     ],
 )
-def test_faulty_trees_are_refused(tmp_path, change, message):
+def test_invalid_trees_are_refused(tmp_path, change, message):
     change(copies.imagenet(tmp_path, flat=True))
     with pytest.raises(FeatmixError, match=message):
         opened("imagenet", tmp_path)
@@ -121,7 +124,7 @@ def test_a_class_missing_from_one_split_shifts_no_label(tmp_path, capsys, split,
     shutil.rmtree(copies.imagenet(tmp_path, flat) / split / WNIDS[0])
     dataset = opened("imagenet", tmp_path)
     assert dataset.classes == list(WNIDS)
-    copies.assert_labels_match_pictures(dataset)
+    copies.assert_labels_match_images(dataset)
     assert ("without training images" in capsys.readouterr().err) == (split == "train")
 
 
