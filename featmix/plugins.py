@@ -12,8 +12,9 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module, metadata
 from importlib.abc import MetaPathFinder, SourceLoader
 from importlib.machinery import ModuleSpec
@@ -54,9 +55,7 @@ _FINDER = _FromMemory()
 
 def load_plugins() -> None:
     """Does nothing for those that are loaded already."""
-    paths = [
-        Path(each).expanduser() for each in os.environ.get(VARIABLE, "").split(os.pathsep) if each
-    ]
+    paths = [Path(each) for each in os.environ.get(VARIABLE, "").split(os.pathsep) if each]
     if paths and paths[0].name == SNAPSHOT:
         stored = json.loads(paths.pop(0).read_bytes())
         _sources.update({name: Source(*each) for name, each in stored["sources"].items()})
@@ -74,6 +73,7 @@ def load_plugins() -> None:
     for module, label in _plugins.items():
         with _naming(label):
             import_module(module)
+            _read_imports(list(_sources))  # again, since a plugin may have extended sys.path
 
 
 def snapshot(folder: Path) -> dict[str, str]:
@@ -92,20 +92,20 @@ def config_dirs() -> list[Path]:
     return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
 
 
-def source_digest(target: Any) -> str:
-    """Of the file or package that defines `target`, and of the user's own modules that it imports.
-    No path, file name or line ending counts."""
-    roots = [target.__module__.partition(".")[0]]
-    if roots[0] not in _sources:
-        _read_module(roots[0])
-    texts = []
+def source_digest(*modules: str) -> str | None:
+    """Of the modules' files or packages, and of the user's own modules that those import. No path,
+    file name or line ending counts. None if there is no source to read."""
+    roots, texts = list(dict.fromkeys(name.partition(".")[0] for name in modules)), []
     for root in roots:
-        for name in sorted(name for name in _sources if name.partition(".")[0] == root):
+        _read_module(root, only_own=root != roots[0])
+        for name in _modules_of(root):
             texts.append((name.partition(".")[2], _sources[name].text))
-            roots += [each for each in _imports(name) if each in _sources and each not in roots]
-    if not texts:
-        raise FeatmixError(f"The source of {target.__name__} cannot be read. Give it a `revision`.")
-    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12]
+            roots += [each for each in _imports(_sources[name]) if each not in roots]
+    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()[:12] if texts else None
+
+
+def _modules_of(root: str) -> list[str]:
+    return sorted(name for name in _sources if name.partition(".")[0] == root)
 
 
 def _read_path(path: Path) -> str:
@@ -113,46 +113,56 @@ def _read_path(path: Path) -> str:
     file = path / "__init__.py" if path.is_dir() else path
     if not file.is_file() or file.suffix != ".py":
         raise FeatmixError("It must be a .py file, or a folder with an __init__.py.")
-    name = "featmix_plugin_" + re.sub(
-        r"\W", "_", (file.parent if file.stem == "__init__" else file).stem
-    )
+    stem = file.parent.name if file.stem == "__init__" else file.stem
+    name = "featmix_plugin_" + re.sub(r"\W", "_", stem)
     if name in _sources and _sources[name].path != str(file):
         raise FeatmixError(f"{_sources[name].path} has the same name. Rename one of them.")
-    _read(name, file)
+    _read(name, [file.parent if file.stem == "__init__" else file])
     return name
 
 
 def _read_module(name: str, only_own: bool = False) -> None:
     """With `only_own`, not if it is part of Python or installed from a wheel."""
-    module = sys.modules.get(name)
-    spec = None if module else find_spec(name)
-    file = Path(getattr(module, "__file__", None) or getattr(spec, "origin", None) or "")
-    is_installed = file.is_relative_to(sysconfig.get_path("stdlib")) or any(
-        part in ("site-packages", "dist-packages") for part in file.parts
-    )
-    if file.suffix == ".py" and name != "featmix" and not (only_own and is_installed):
-        _read(name, file)
-
-
-def _read(root: str, file: Path) -> None:
-    if root in _sources:
+    if name == "featmix" or _modules_of(name):
         return
-    files = {root: file}
-    if file.name == "__init__.py":
-        for path in file.parent.rglob("*.py"):
-            parts = path.relative_to(file.parent).with_suffix("").parts
+    if module := sys.modules.get(name):
+        folders, file = vars(module).get("__path__"), vars(module).get("__file__")
+    else:
+        spec = find_spec(name)
+        folders, file = spec and spec.submodule_search_locations, spec and spec.origin
+    places = [Path(each) for each in folders or filter(None, [file])]
+    _read(name, [each for each in places if not (only_own and _is_installed(each))])
+
+
+def _is_installed(path: Path) -> bool:
+    is_standard = path.is_relative_to(sysconfig.get_path("stdlib"))
+    return is_standard or bool({"site-packages", "dist-packages"} & set(path.parts))
+
+
+def _read(root: str, places: Iterable[Path]) -> None:
+    """`places` are a module's file, or a package's folders."""
+    files = {}
+    for place in places if not _modules_of(root) else ():
+        if place.suffix == ".py":
+            files[root] = place
+        for path in place.rglob("*.py"):
+            parts = path.relative_to(place).with_suffix("").parts
             if all(map(str.isidentifier, parts)) and path.is_file():
                 files[".".join([root, *parts]).removesuffix(".__init__")] = path
     _sources.update({n: Source(str(p), decode_source(p.read_bytes())) for n, p in files.items()})
-    for name in files:
-        for imported in _imports(name):
-            _read_module(imported, only_own=True)
+    _read_imports(files)
 
 
-def _imports(module: str) -> list[str]:
-    """The top-level names, from anywhere in its source."""
+def _read_imports(modules: Iterable[str]) -> None:
+    for name in {each for module in modules for each in _imports(_sources[module])}:
+        _read_module(name, only_own=True)
+
+
+@cache
+def _imports(source: Source) -> list[str]:
+    """The top-level names, from anywhere in it."""
     names = []
-    for node in ast.walk(ast.parse(_sources[module].text, _sources[module].path)):
+    for node in ast.walk(ast.parse(source.text, source.path)):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:

@@ -6,6 +6,7 @@ Each folder of `featmix.methods` and `featmix.tasks` registers itself on import,
 import inspect
 import pkgutil
 import re
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -43,28 +44,32 @@ class Entry:
     group: str
     name: str
     target: Any  # a class or a function; or "module:name", to be imported on first use
-    task: str | None = None  # of a dataset, or of a backbone that suits only its inputs
+    task: str | None  # of a dataset, or of a backbone that suits only its inputs
+    origin: str  # the module that has registered it
 
     @property
     def is_builtin(self) -> bool:
-        return isinstance(self.target, str) or is_builtin(self.target)
+        return self.origin.startswith("featmix.")
 
     def load(self) -> Any:
-        path = (
-            self.target if isinstance(self.target, str) else vars(self.target).get("implementation")
-        )
-        return pkgutil.resolve_name(path) if path else self.target
+        target = self.target
+        path = target if isinstance(target, str) else vars(target).get("implementation")
+        return pkgutil.resolve_name(path) if path else target
 
     def revisions(self) -> dict[str, int | str]:
         """What an outside part adds to a run's hash."""
         if self.is_builtin:
             return {}
-        revision = vars(self.target).get("revision")
-        return {
-            f"{self.group}.{self.name}": source_digest(self.target)
-            if revision is None
-            else revision
-        }
+        key, target = f"{self.group}.{self.name}", self.load()
+        revision = vars(target).get("revision")
+        if revision is None:
+            revision = source_digest(self.origin, target.__module__)
+        if revision is None:
+            raise FeatmixError(f"The source of {key} cannot be read. Give it a `revision`.")
+        # A correction to one of featmix's classes reaches its subclasses too.
+        bases = filter(is_builtin, getattr(target, "__mro__", ()))
+        corrected = [str(base.revision) for base in bases if vars(base).get("revision", 1) != 1]
+        return {key: "+".join([str(revision), *corrected]) if corrected else revision}
 
     def create(self, settings: Settings) -> Any:
         """A method or task. Inactive settings are dropped, since a sweep sets them for all jobs."""
@@ -87,14 +92,13 @@ class Entry:
         takes_any = any(each.kind == each.VAR_KEYWORD for each in known.values())
         for name in () if takes_any else given.keys() - known.keys():
             raise FeatmixError(f"{self.name} has no option {name}.{did_you_mean(name, known)}")
+        function = getattr(self.target, "func", self.target)  # of a functools.partial
         for name, each in known.items():
+            is_starred = each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
             if name in given:
-                function = self.target.__init__ if inspect.isclass(self.target) else self.target
-                check_type(f"{key}.{name}", given[name], get_type_hints(function).get(name, Any))
-            elif each.default is each.empty and each.kind not in (
-                each.VAR_KEYWORD,
-                each.VAR_POSITIONAL,
-            ):
+                hints = get_type_hints(function.__init__ if inspect.isclass(function) else function)
+                check_type(f"{key}.{name}", given[name], hints.get(name, Any))
+            elif each.default is each.empty and not is_starred:
                 raise FeatmixError(f"{self.group}={self.name} needs +{key}.{name}=VALUE.")
 
 
@@ -104,7 +108,8 @@ class Registry(Mapping[str, Entry]):
         self.entries: dict[str, Entry] = {}
 
     def add(self, name: str, target: T, task: str | None = None) -> T:
-        entry = Entry(self.group, name, target, task)
+        """For the `register_…` decorators, whose caller is the entry's origin."""
+        entry = Entry(self.group, name, target, task, sys._getframe(2).f_globals["__name__"])
         if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             raise FeatmixError(
                 f"{name!r} cannot be a name for {self.group}=. Give lower-case letters, digits "

@@ -119,7 +119,8 @@ class Settings:
     def entries(self) -> Iterator[tuple[str, Any, Rule | None]]:
         """Each field's name, value and rule; a section has no rule."""
         for field in dataclasses.fields(self):
-            yield field.name, getattr(self, field.name), field.metadata.get("rule")
+            value, rule = getattr(self, field.name), field.metadata.get("rule", Rule(meaning=""))
+            yield field.name, value, None if isinstance(value, Settings) else rule
 
     def check(self) -> None:
         """Refuse a value out of range. Subclasses add the checks that span several fields."""
@@ -177,8 +178,6 @@ def _complete_fields(cls: type[Settings]) -> None:
             rule = fields[name].metadata.get("rule") if name in fields else None
             if not is_field:
                 setattr(cls, name, _field(value, rule or Rule(meaning="")))
-            elif "rule" not in value.metadata:
-                value.metadata = {"rule": Rule(meaning="")}
             if name not in annotations:
                 annotations[name] = fields[name].type
     cls.__annotations__ = annotations

@@ -119,7 +119,8 @@ def forget_plugins():
             for name in [name for name, entry in registry.items() if not entry.is_builtin]:
                 del registry.entries[name]
                 ConfigStore.instance().repo.get(registry.group, {}).pop(f"{name}.yaml", None)
-        for name in plugins._sources.keys() & sys.modules.keys():
+        roots = {name.partition(".")[0] for name in plugins._sources}
+        for name in (roots | plugins._sources.keys()) & sys.modules.keys():
             del sys.modules[name]
         plugins._sources.clear()
         plugins._plugins.clear()

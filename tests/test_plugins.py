@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from featmix import plugins
 from featmix.cli.main import main
+from featmix.config.compose import config_from
+from featmix.runs.identity import digest
 from tests import running
 from tests.data.copies import write_image
 from tests.running import TINY, command, folders, result, rows, same_weights, train, weights
@@ -201,8 +204,8 @@ def test_a_task_without_images_weights_tokens_alike_however_a_batch_is_split(tmp
 
 @pytest.mark.gpu
 def test_outside_methods_and_tasks_are_replayed(tmp_path):
-    plugins = using("gridmask.py", "feature_noise.py", "two_scale.py")
-    base = (*TINY[:-1], *plugins, "aug=[gridmask,feature_noise]", "task=two_scale")
+    loaded = using("gridmask.py", "feature_noise.py", "two_scale.py")
+    base = (*TINY[:-1], *loaded, "aug=[gridmask,feature_noise]", "task=two_scale")
     replayed, eager = (
         train(
             tmp_path / switch,
@@ -236,6 +239,12 @@ PAIRS = 'Dataset(name="mine", classes=["a"], train=(pairs := [{}]), test=pairs)'
         (METHOD.replace('"mine"', '"label"') + DRAW, "", "a name that featmix needs"),
         (METHOD.replace('"mine"', '"My-Method"') + DRAW, "", "lower-case letters"),
         (METHOD + DRAW + "    needs = {'gird'}", "", "Mine.needs must be a set of"),
+        (METHOD + DRAW + "    excludes = ('mixup')", "", "Mine.excludes must be a tuple"),
+        (
+            TASK + "    def fingerprint(_): return {'weights': 1}",
+            "task=mine",
+            "gives weights, a key",
+        ),
         (METHOD + DRAW + "    p: float", "", "Mine.p needs a default"),
         (METHOD + DRAW + "    order: int = setting(2)", "", "Mine.order is one of featmix's names"),
         (METHOD + DRAW + "    f: set[int] = setting(None)", "", "aug=mine do not fit a config"),
@@ -270,3 +279,67 @@ def test_a_plugin_that_is_not_there(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("FEATMIX_PLUGINS", str(tmp_path / "gone.py"))
     assert main(["train"]) == 1
     assert "gone.py cannot be loaded: It must be a .py file" in capsys.readouterr().err
+
+
+@pytest.fixture
+def hashed(tmp_path, monkeypatch, forget_plugins):
+    """The digest of a config with the plugin `source`, beside the files `others`."""
+
+    def digest_of(source, *overrides, others=()):
+        forget_plugins()
+        header = "import functools, sys, torch\nfrom featmix import *\n"
+        for name, text in {"mine.py": header + source, **dict(others)}.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.setenv("FEATMIX_PLUGINS", str(tmp_path / "mine.py"))
+        monkeypatch.setattr(sys, "path", list(sys.path))
+        plugins.load_plugins()
+        config = config_from(overrides)
+        return digest({"recipe": config.recipe(), "revisions": config.revisions()})
+
+    return digest_of
+
+
+@pytest.mark.parametrize("module", ["my_helper", "my_models.net"])
+def test_a_module_found_through_sys_path_is_in_the_hash(hashed, tmp_path, module):
+    source = f"sys.path.insert(0, {str(tmp_path)!r})\nimport {module}\n{METHOD}{DRAW}"
+    file = module.replace(".", "/") + ".py"
+    assert len({hashed(source, "aug=mine", others={file: f"W = {w}"}) for w in (1, 2, 1)}) == 2
+
+
+def test_the_registering_file_and_a_null_option_are_in_the_hash(hashed):
+    source = "def net(classes, width: int, drop: float | None = 0.5): pass\n"
+    source += "register_backbone('mine')(functools.partial(net, width={}))"
+    options = ("+backbone.options.drop=null", "+backbone.options.width=3", "seed=0")
+    digests = [hashed(source.format(16), "backbone=mine", option) for option in options]
+    assert len({*digests, hashed(source.format(64), "backbone=mine")}) == 4
+
+
+def test_a_setting_from_a_plain_dataclass_is_in_the_hash(hashed):
+    source = "import dataclasses\n@dataclasses.dataclass\nclass Common:\n    p: float = 0.5\n"
+    source += METHOD.replace("(Augm", "(Common, Augm") + DRAW
+    assert hashed(source, "aug=mine", "aug.mine.p=0.9") != hashed(source, "aug=mine")
+
+
+def test_a_correction_to_a_built_in_method_reaches_its_subclass(hashed, monkeypatch):
+    source = METHOD.replace("Augmentation", "CutMix") + "    revision = 1"
+    before = hashed(source, "aug=mine")
+    monkeypatch.setattr("featmix.methods.cutmix.CutMixSettings.revision", 2)
+    assert hashed(source, "aug=mine") != before
+
+
+def test_any_task_may_read_the_image_settings(hashed):
+    source, chosen = (
+        (EXAMPLES / "sequences.py").read_text(),
+        ("dataset=counting", "backbone=tagger"),
+    )
+    assert hashed(source, *chosen, "dataset.image_size=64") != hashed(source, *chosen)
+
+
+def test_scoring_with_an_edited_plugin_warns(tmp_path, gridmask, capsys, forget_plugins):
+    run = train(tmp_path, f"--plugin={gridmask}", "aug=gridmask", "train.epochs=1")
+    for is_edited in (False, True):
+        forget_plugins()
+        gridmask.write_text(gridmask.read_text() + "# edited\n" * is_edited)
+        assert main(["eval", str(run), f"--plugin={gridmask}"]) == 0
+        assert ("code of aug.gridmask has changed" in capsys.readouterr().err) == is_edited

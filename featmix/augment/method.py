@@ -112,6 +112,8 @@ class Augmentation(MethodSettings):
             raise FeatmixError(f"The method {cls.__name__} lacks draw(self, rng, shape, progress).")
         if not isinstance(cls.phase, Phase):
             raise FeatmixError(f"{cls.__name__}.phase must be a featmix.Phase, such as Phase.MIX.")
+        if isinstance(cls.excludes, str):
+            raise FeatmixError(f'{cls.__name__}.excludes must be a tuple: ("{cls.excludes}",).')
         if not isinstance(cls.needs, Set) or not cls.needs <= NEEDS:
             raise FeatmixError(f"{cls.__name__}.needs must be a set of {', '.join(sorted(NEEDS))}.")
 

@@ -23,6 +23,9 @@ from featmix.settings import Settings
 # These would hide a name of featmix's own: the label's, or the random stream of the partners.
 RESERVED = ("name", "partner")
 
+# Hydra copies the whole store for each job and each group in --help, and then again what it loads.
+ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
+
 
 def default_config() -> Config:
     """With the sections of all that is registered now."""

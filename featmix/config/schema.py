@@ -118,6 +118,17 @@ class Config(Settings):
         """The config without paths, logging, speed switches and inactive settings."""
         plumbing = ["pretraining", "runtime", "run", "wandb"]
         recipe = _without(super().recipe(), [*plumbing, *self.inactive_keys()])
+        for registry in (BACKBONES, DATASETS):
+            section = recipe[registry.group]
+            # The hash takes None for absent, and a plugin's option may have another default.
+            if (
+                (entry := registry.get(section["name"]))
+                and "options" in section
+                and entry.options()
+            ):
+                section["options"] = {
+                    k: "null" if v is None else v for k, v in section["options"].items()
+                }
         task = recipe.pop("task")
         if self.task.name != self.dataset.task or any(task.values()):
             recipe["task"] = {"name": self.task.name, **task}

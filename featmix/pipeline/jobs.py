@@ -12,14 +12,22 @@ from featmix.training.context import RunContext
 from featmix.training.settings import TrainSettings, check_devices
 from featmix.training.task import Task
 
+RESERVED_KEYS = frozenset(
+    {"recipe", "data", "weights", "precision", "revisions", "batch_split", "stages", "pretraining"}
+)
+
 
 def identity_of(
     task: Task, recipe: dict[str, Any], revisions: Mapping[str, int | str]
 ) -> dict[str, Any]:
     """A recipe, and what else moves its result."""
-    context = task.context
+    context, own = task.context, task.fingerprint()
+    for key in own.keys() & RESERVED_KEYS:
+        raise FeatmixError(
+            f"{type(task).__name__}.fingerprint gives {key}, a key of featmix's. Rename it."
+        )
     return {
-        **task.fingerprint(),
+        **own,
         "recipe": recipe,
         "data": context.dataset.fingerprint(),
         "weights": context.start.fingerprint,

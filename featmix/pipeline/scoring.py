@@ -24,7 +24,12 @@ def score_run(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, Any]
     checkpoint = read_checkpoint(folder.checkpoint)
     run = _prepare(config, checkpoint.get("mean"), checkpoint.get("std"), ranks)
     _refuse_other_classes(checkpoint.get("classes", []), run, folder.path)
-    if not folder.finished:
+    if folder.finished:
+        trained_with = folder.read_result()["provenance"]["identity"]["revisions"]
+        for name, now in (config.shared_revisions() | config.method_revisions()).items():
+            if trained_with.get(name, now) != now:
+                warn(f"The code of {name} has changed since this run, so its score may be wrong.")
+    else:
         step = checkpoint["record"]["step"]
         warn(f"This run has not finished: these are its weights after step {step}.")
     trainer = run.blank_trainer()

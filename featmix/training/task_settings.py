@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Set
 from typing import ClassVar, TypeVar
 
 from featmix.augment.settings import MethodSettings
+from featmix.data.settings import CROP_KEYS, PIXEL_KEYS
 from featmix.errors import FeatmixError
 from featmix.registry import TASKS, Component
 from featmix.settings import is_builtin
@@ -20,7 +21,7 @@ class TaskSettings(Component):
     # How often a training step calls each layer of its backbone.
     passes: ClassVar[int] = 1
     # The keys of `dataset` that it reads, beside those that all tasks read.
-    dataset_keys: ClassVar[tuple[str, ...]] = ()
+    dataset_keys: ClassVar[tuple[str, ...]] = (*PIXEL_KEYS, *CROP_KEYS)
     # Its own keys that `featmix eval` may change.
     eval_keys: ClassVar[tuple[str, ...]] = ()
     # How tables write its metrics' names.

@@ -1,8 +1,6 @@
 """One class for each image."""
 
-from typing import ClassVar
-
-from featmix.data.settings import CROP_KEYS, PIXEL_KEYS, register_dataset
+from featmix.data.settings import register_dataset
 from featmix.training.task_settings import TaskSettings, register_task
 
 
@@ -10,7 +8,6 @@ from featmix.training.task_settings import TaskSettings, register_task
 class ClassificationSettings(TaskSettings):
     implementation = "featmix.tasks.classification.task:Classification"
     provides = frozenset({"grid", "labels", "eval_hooks"})
-    dataset_keys: ClassVar[tuple[str, ...]] = (*PIXEL_KEYS, *CROP_KEYS)
 
 
 for _name in ("digits", "cifar10", "cifar100", "imagenet", "cub", "aircraft", "cars", "folder"):

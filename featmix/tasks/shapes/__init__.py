@@ -1,7 +1,5 @@
 """One class for each 3D shape: PointNet++ on ModelNet's meshes."""
 
-from typing import ClassVar
-
 from featmix.augment.settings import MethodSettings
 from featmix.backbones.settings import register_backbone
 from featmix.data.settings import DatasetSettings, register_dataset
@@ -20,7 +18,7 @@ class ShapesSettings(TaskSettings):
     provides = frozenset({"labels"})
     static_shapes = False
     sections = {"dataset": MeshSettings}
-    dataset_keys: ClassVar[tuple[str, ...]] = ("points",)
+    dataset_keys = ("points",)
     eval_keys = ("dataset.points",)
 
     def why_unsuitable(self, method: MethodSettings) -> str:
