@@ -40,15 +40,15 @@ def eager(tmp_path_factory):
 @contextmanager
 def while_capturing(action):
     """`action` gets the loss of a step that is being captured, and returns it."""
-    plain = Classification.loss
+    plain = Classification.train_step
 
     def loss(*arguments):
         found = plain(*arguments)
         if not torch.cuda.is_current_stream_capturing():
             return found
-        return found._replace(mean=action(found.mean, arguments[1], arguments[3]))
+        return found._replace(loss=action(found.loss, arguments[1], arguments[3]))
 
-    with patch.object(Classification, "loss", loss):
+    with patch.object(Classification, "train_step", loss):
         yield
 
 

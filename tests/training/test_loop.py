@@ -145,13 +145,13 @@ def test_any_number_of_images_trains(tmp_path, images):
 def test_a_loss_that_is_not_finite_stops_the_run(tmp_path, capsys, monkeypatch):
     from featmix.tasks.classification.task import Classification
 
-    loss, steps = Classification.loss, count(1)
+    train_step, steps = Classification.train_step, count(1)
 
     def poisoned(*arguments):
-        result = loss(*arguments)
-        return result._replace(mean=result.mean * (torch.nan if next(steps) == 8 else 1))
+        result = train_step(*arguments)
+        return result._replace(loss=result.loss * (torch.nan if next(steps) == 8 else 1))
 
-    monkeypatch.setattr(Classification, "loss", poisoned)
+    monkeypatch.setattr(Classification, "train_step", poisoned)
     assert main(command(tmp_path)) == 1
     (folder,) = folders(tmp_path)
     assert "nan at step 8" in capsys.readouterr().err
