@@ -22,7 +22,7 @@ smoke-tables: install
 	$(BIN)/python scripts/smoke_tables.py --data "$(DATA)" --pool "$(POOL)" $(TABLES)
 
 test: install
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: install

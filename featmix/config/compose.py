@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +67,19 @@ def to_config(*layers: DictConfig | dict[str, Any]) -> Config:
     with plain_config_errors():
         # Through plain containers, so that a key forced in with `+` is refused as well.
         plain = [OmegaConf.to_container(OmegaConf.create(layer)) for layer in layers]
-        config = OmegaConf.to_object(OmegaConf.merge(default_config(), *plain))
+        config = OmegaConf.to_object(OmegaConf.merge(_schema(type(default_config())), *plain))
     assert isinstance(config, Config)
     config.task.name = config.task.name or config.dataset.task
     config.pretraining = _resolved(config)
     config.check()
     config.make_paths_absolute()
     return config
+
+
+@cache
+def _schema(config_class: type[Config]) -> Any:
+    """Building it is half the cost of a merge, which copies it and leaves it as it is."""
+    return OmegaConf.structured(config_class())
 
 
 def _resolved(config: Config) -> PretrainingSettings:
