@@ -67,7 +67,8 @@ def to_config(*layers: DictConfig | dict[str, Any]) -> Config:
     with plain_config_errors():
         # Through plain containers, so that a key forced in with `+` is refused as well.
         plain = [OmegaConf.to_container(OmegaConf.create(layer)) for layer in layers]
-        config = OmegaConf.to_object(OmegaConf.merge(_schema(type(default_config())), *plain))
+        config_class: type = type(default_config())
+        config = OmegaConf.to_object(OmegaConf.merge(_schema(config_class), *plain))
     assert isinstance(config, Config)
     config.task.name = config.task.name or config.dataset.task
     config.pretraining = _resolved(config)
