@@ -7,7 +7,7 @@ import inspect
 import pkgutil
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -103,22 +103,40 @@ class Entry:
 
 
 class Registry(Mapping[str, Entry]):
-    def __init__(self, group: str) -> None:
-        self.group = group  # of the config
+    def __init__(self, group: str, noun: str, base: str = "") -> None:
+        self.group, self.noun = group, noun  # in the config, and in words
+        self.base = base  # the public class that its entries extend, if they are `Component`s
         self.entries: dict[str, Entry] = {}
 
-    def add(self, name: str, target: T, task: str | None = None) -> T:
-        """For the `register_…` decorators, whose caller is the entry's origin."""
-        entry = Entry(self.group, name, target, task, sys._getframe(2).f_globals["__name__"])
-        if not isinstance(name, str) or not re.fullmatch(r"[a-z][a-z0-9_]*", name):
+    def decorator(self, name: str, task: str | None = None) -> Callable[[T], T]:
+        """Registers what it is applied to. The module that applies it is the entry's origin."""
+        noun = self.noun
+        if not isinstance(name, str):
+            raise FeatmixError(f'Give the {noun} a name, as in @register_{noun}("my_{noun}").')
+
+        def register(target: Any) -> Any:
+            origin = sys._getframe(1).f_globals["__name__"]
+            if self.base and not is_builtin(target):
+                if not hasattr(target, "check_contract"):
+                    raise FeatmixError(f"{target.__name__} must be a subclass of {self.base}.")
+                target.check_contract()
+            self._add(Entry(self.group, name, target, task, origin))
+            if self.base:
+                target.key = f"{self.group}.{name}"
+            return target
+
+        return register
+
+    def _add(self, entry: Entry) -> None:
+        name = entry.name
+        if not re.fullmatch(r"[a-z][a-z0-9_]*", name):
             raise FeatmixError(
                 f"{name!r} cannot be a name for {self.group}=. Give lower-case letters, digits "
-                'and underscores, as in @register_…("my_name").'
+                f'and underscores, as in @register_{self.noun}("my_{self.noun}").'
             )
         if name in (self.entries if entry.is_builtin else self):
             raise FeatmixError(f"{self.group}={name} is registered twice. Choose another name.")
         self.entries[name] = entry
-        return target
 
     def __getitem__(self, name: str) -> Entry:
         _import_builtins()
@@ -129,7 +147,8 @@ class Registry(Mapping[str, Entry]):
         return iter(sorted(self.entries))
 
     def __len__(self) -> int:
-        return len(list(iter(self)))
+        _import_builtins()
+        return len(self.entries)
 
     def require(self, name: str) -> Entry:
         if name not in self:
@@ -140,8 +159,9 @@ class Registry(Mapping[str, Entry]):
         return self[name]
 
 
-METHODS, TASKS = Registry("aug"), Registry("task")
-BACKBONES, DATASETS = Registry("backbone"), Registry("dataset")
+METHODS = Registry("aug", "method", "featmix.Augmentation")
+TASKS = Registry("task", "task", "featmix.Task")
+BACKBONES, DATASETS = Registry("backbone", "backbone"), Registry("dataset", "dataset")
 REGISTRIES = (METHODS, BACKBONES, DATASETS, TASKS)
 
 

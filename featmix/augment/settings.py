@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from featmix.errors import FeatmixError
 from featmix.registry import METHODS, Component
-from featmix.settings import is_builtin, setting
+from featmix.settings import setting
 
 if TYPE_CHECKING:
     from featmix.pipeline.run import Run
@@ -62,19 +62,7 @@ Method = TypeVar("Method", bound=MethodSettings)
 
 def register_method(name: str) -> Callable[[type[Method]], type[Method]]:
     """Class decorator: makes a subclass of `Augmentation` the option `aug=NAME`."""
-
-    def register(cls: type[Method]) -> type[Method]:
-        if not is_builtin(cls):
-            if not (check_contract := getattr(cls, "check_contract", None)):
-                raise FeatmixError(f"{cls.__name__} must be a subclass of featmix.Augmentation.")
-            check_contract()
-        METHODS.add(name, cls)
-        cls.key = f"aug.{name}"
-        return cls
-
-    if not isinstance(name, str):
-        raise FeatmixError('Give the method a name, as in @register_method("my_method").')
-    return register
+    return METHODS.decorator(name)
 
 
 class SitesSettings(MethodSettings):

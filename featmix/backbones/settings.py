@@ -17,9 +17,7 @@ Factory = TypeVar("Factory")
 def register_backbone(name: str, task: str | None = None) -> Callable[[Factory], Factory]:
     """Decorator for `(num_classes, **options) -> nn.Module`: makes it the option `backbone=NAME`.
     With `task`, it is refused for tasks with other inputs."""
-    if not isinstance(name, str):
-        raise FeatmixError('Give the backbone a name, as in @register_backbone("my_net").')
-    return lambda factory: BACKBONES.add(name, factory, task)
+    return BACKBONES.decorator(name, task)
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,13 @@ RESERVED = ("name", "partner")
 ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
 
 
+def config_class() -> Any:
+    """A subclass of `Config`, with the sections of all that is registered now."""
+    return _config_class((*METHODS.values(), *TASKS.values()))
+
+
 def default_config() -> Config:
-    """With the sections of all that is registered now."""
-    return _config_class((*METHODS.values(), *TASKS.values()))()
+    return config_class()()
 
 
 def register_options() -> None:

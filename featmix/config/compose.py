@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from hydra import compose, initialize_config_dir
+from hydra._internal import defaults_list
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
-from featmix.config.assembly import default_config, register_options
+from featmix.config.assembly import config_class, default_config, register_options
 from featmix.config.locations import CONF_DIR
 from featmix.config.messages import plain_config_errors
 from featmix.config.overrides import parse, refuse_unused
@@ -61,14 +62,19 @@ ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]
     lambda config_text: _read_header(config_text.removeprefix("\ufeff"))
 )
 
+# Two dataset files may bring the same optional default. Only different choices conflict.
+_refuse_repeats = defaults_list.ensure_no_duplicates_in_list
+defaults_list.ensure_no_duplicates_in_list = lambda result: _refuse_repeats(
+    list({(each.config_path, each.override_key, each.is_self): each for each in result}.values())
+)
+
 
 def to_config(*layers: DictConfig | dict[str, Any]) -> Config:
     """Later layers win. Paths become absolute, so that config.yaml works from any folder."""
     with plain_config_errors():
         # Through plain containers, so that a key forced in with `+` is refused as well.
         plain = [OmegaConf.to_container(OmegaConf.create(layer)) for layer in layers]
-        config_class: type = type(default_config())
-        config = OmegaConf.to_object(OmegaConf.merge(_schema(config_class), *plain))
+        config = OmegaConf.to_object(OmegaConf.merge(_schema(config_class()), *plain))
     assert isinstance(config, Config)
     config.task.name = config.task.name or config.dataset.task
     config.pretraining = _resolved(config)
@@ -78,9 +84,9 @@ def to_config(*layers: DictConfig | dict[str, Any]) -> Config:
 
 
 @cache
-def _schema(config_class: type[Config]) -> Any:
+def _schema(kind: Any) -> Any:
     """Building it is half the cost of a merge, which copies it and leaves it as it is."""
-    return OmegaConf.structured(config_class())
+    return OmegaConf.structured(kind())
 
 
 def _resolved(config: Config) -> PretrainingSettings:

@@ -15,9 +15,7 @@ CROP_KEYS = ("crop", "padding", "crop_fraction", "squash", "color_jitter", "ligh
 
 def register_dataset(name: str, task: str = "classification") -> Callable[[Reader], Reader]:
     """Decorator for `(settings, **options) -> Dataset`: makes it the option `dataset=NAME`."""
-    if not isinstance(name, str):
-        raise FeatmixError('Give the dataset a name, as in @register_dataset("my_data").')
-    return lambda reader: DATASETS.add(name, reader, task)
+    return DATASETS.decorator(name, task)
 
 
 class DatasetSettings(Settings):

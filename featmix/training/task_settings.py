@@ -5,9 +5,7 @@ from typing import ClassVar, TypeVar
 
 from featmix.augment.settings import MethodSettings
 from featmix.data.settings import CROP_KEYS, PIXEL_KEYS
-from featmix.errors import FeatmixError
 from featmix.registry import TASKS, Component
-from featmix.settings import is_builtin
 
 
 class TaskSettings(Component):
@@ -39,16 +37,4 @@ AnyTask = TypeVar("AnyTask", bound=TaskSettings)
 
 def register_task(name: str) -> Callable[[type[AnyTask]], type[AnyTask]]:
     """Class decorator: makes a subclass of `Task` the option `task=NAME`."""
-
-    def register(cls: type[AnyTask]) -> type[AnyTask]:
-        if not is_builtin(cls):
-            if not (check_contract := getattr(cls, "check_contract", None)):
-                raise FeatmixError(f"{cls.__name__} must be a subclass of featmix.Task.")
-            check_contract()
-        TASKS.add(name, cls)
-        cls.key = f"task.{name}"
-        return cls
-
-    if not isinstance(name, str):
-        raise FeatmixError('Give the task a name, as in @register_task("my_task").')
-    return register
+    return TASKS.decorator(name)

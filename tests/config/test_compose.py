@@ -173,6 +173,15 @@ def test_a_users_own_experiment(tmp_path, resave):
     assert (config.aug.label, config.optim.lr) == ("moex", 0.001)
 
 
+def test_a_dataset_may_be_included_twice(tmp_path):
+    (tmp_path / "experiment").mkdir()
+    text = "# @package _global_\ndefaults:\n  - /dataset/cub\n"
+    (tmp_path / "experiment" / "mine.yaml").write_text(text)
+    twice = config_from(["dataset=cub", "experiment=mine", "aug=attribute_mix"], [tmp_path])
+    assert twice.recipe() == recipe("dataset=cub", "aug=attribute_mix")
+    assert recipe("dataset=[cub,cars]") == recipe("dataset=cars")
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
