@@ -63,6 +63,11 @@ class Dataset(Generic[Samples]):
     def fingerprint(self) -> dict[str, str]:
         return {name: images.fingerprint() for name, images in self.splits().items()}
 
+    def contents(self) -> dict[str, str]:
+        """The digest of each split's files, where it is known."""
+        digests = {name: images.contents() for name, images in self.splits().items()}
+        return {name: digest for name, digest in digests.items() if digest}
+
 
 def annotations(dataset: Dataset) -> dict[str, Annotation] | None:
     """Each training image's box and visible parts, as fractions of the loaded image, by name."""

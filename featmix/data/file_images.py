@@ -11,6 +11,7 @@ from PIL import Image
 
 from featmix import console
 from featmix.data.decode import UnreadableImage, decode, stored_size
+from featmix.data.file_cache import UNKNOWN, FileCache, file_digest
 from featmix.data.image_set import ImageSet
 from featmix.data.index import listing_of, spread
 from featmix.data.listing import MISSING, Listing, file_sizes, pack
@@ -104,6 +105,19 @@ class FileImages(ImageSet):
             except OSError as error:
                 raise UnreadableImage.at(self.path(index), str(error.strerror)) from error
         return digest.hexdigest()[:16]
+
+    def files(self) -> list["FileImages"]:
+        return [self]
+
+    def digest_cache(self) -> FileCache:
+        return FileCache("sha256", self.root, self.names, self.sizes)
+
+    def file_digests(self) -> np.ndarray | None:
+        cache = self.digest_cache()
+        if not cache.is_cheap(digests := cache.known()):
+            return None
+        digests = cache.completed(digests, file_digest)
+        return None if UNKNOWN in digests else digests
 
 
 def skipped_notes(root: Path, listing: Listing) -> list[str]:

@@ -1,12 +1,17 @@
 """Labelled images, in memory or on disk."""
 
+import hashlib
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from featmix.data.samples import SampleSet
+
+if TYPE_CHECKING:
+    from featmix.data.file_images import FileImages
 
 
 class ImageSet(SampleSet):
@@ -20,6 +25,21 @@ class ImageSet(SampleSet):
 
     @abstractmethod
     def subset(self, indices: np.ndarray) -> "ImageSet": ...
+
+    def files(self) -> list["FileImages"]:
+        """The sets of files that hold these images, in order; empty for other sources."""
+        return []
+
+    def digests(self) -> np.ndarray | None:
+        """(N,) uint64, of each file's bytes. None if more is unknown than a start may read."""
+        parts = [part.file_digests() for part in self.files()]
+        known = [part for part in parts if part is not None]
+        return np.concatenate(known) if known and sum(map(len, known)) == len(self) else None
+
+    def contents(self) -> str | None:
+        if (digests := self.digests()) is None:
+            return None
+        return hashlib.sha256(digests.astype("<u8").tobytes()).hexdigest()[:16]
 
 
 class JoinedImages(ImageSet):
@@ -51,6 +71,9 @@ class JoinedImages(ImageSet):
 
     def fingerprint(self) -> str:
         return "+".join(part.fingerprint() for part in self.parts)
+
+    def files(self) -> list["FileImages"]:
+        return [files for part in self.parts for files in part.files()]
 
     def require_files(self) -> None:
         for part in self.parts:

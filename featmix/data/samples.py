@@ -49,6 +49,11 @@ class SampleSet(ABC):
     def fingerprint(self) -> str:
         """A digest of the samples, their order and their labels, but not of their location."""
 
+    def contents(self) -> str | None:
+        """A digest of every file's bytes, in order, for a set whose fingerprint reads only some.
+        None where it is not known."""
+        return None
+
     def present_classes(self) -> np.ndarray:
         return np.unique(self.labels)
 

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from featmix.data.decode import UnreadableImage
+from featmix.data.file_images import FileImages
 from featmix.data.image_set import ImageSet
 
 # Of a resized copy's sides, in pixels.
@@ -64,6 +65,9 @@ class BoxedImages(ImageSet):
 
     def present_classes(self) -> np.ndarray:
         return np.unique(np.concatenate([each.classes for each in self.boxes]))
+
+    def files(self) -> list[FileImages]:
+        return self.images.files()
 
     def require_files(self) -> None:
         self.images.require_files()
