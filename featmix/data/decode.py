@@ -1,18 +1,28 @@
 """An image file as RGB pixels, whatever its name claims."""
 
-import os
+import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
+from featmix.data.listing import UNREADABLE_SUFFIXES, suffix_of
+from featmix.data.pixels import shown_rgb, stored_rgb
 from featmix.data.samples import Unreadable
 
 MAX_PIXELS = 250_000_000
-FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "JPEG2000")
+# Pillow only recognises these, or would run another program on the file.
+NOT_READ = {"BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+# By Pillow's name for the format: how its files begin, and what reads them.
+NEEDS_PACKAGE = {
+    "HEIF": (rb"....ftyp(hei|hev|mif1)", "pillow-heif"),
+    "JXL": (rb"\xff\n|....JXL ", "pillow-jxl-plugin"),
+    "AVIF": (rb"....ftypavi", "--upgrade pillow"),
+}
 
 # Pillow's own limit lies below a 200-megapixel photograph, and it only warns at first.
 if Image.MAX_IMAGE_PIXELS is not None:
@@ -24,30 +34,45 @@ class UnreadableImage(Unreadable):
     noun = "image"
 
 
-def decode(path: str | Path) -> Image.Image:
-    """The stored pixels. As in torchvision, EXIF orientation and transparency are ignored."""
-    with _opened(path) as image:
+def decode(path: str | Path, as_stored: bool = False) -> Image.Image:
+    """As a viewer shows it, or `as_stored`: as torchvision reads it."""
+    with opened(path) as image:
         image.load()
-        return image if image.mode == "RGB" else _to_rgb(image)
+        return stored_rgb(image) if as_stored else shown_rgb(image)
 
 
 def stored_size(path: str | Path) -> tuple[int, int]:
     """Width and height, from the header alone."""
-    with _opened(path) as image:
+    with opened(path) as image:
         return image.size
 
 
 @contextmanager
-def _opened(path: str | Path) -> Iterator[Image.Image]:
+def opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+    """Any error within names the file."""
     try:
+        # Pillow would take many RAW files for TIFF, and return their thumbnail.
+        if kind := UNREADABLE_SUFFIXES.get(suffix_of(str(path))):
+            raise ValueError(f"Pillow does not read {kind}; save it as PNG or JPEG")
         # Given a path, Pillow would map some formats into memory and keep others open.
         with open(path, "rb") as file:  # noqa: PTH123
-            image = Image.open(file, formats=FORMATS)
+            image = Image.open(file, formats=_formats())
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Exception as error:  # Pillow's decoders raise many kinds on damaged files.
         raise UnreadableImage.at(path, _reason(path, error)) from error
+
+
+@cache
+def _formats() -> tuple[str, ...]:
+    """Those of Pillow and its installed plugins, the usual ones first."""
+    Image.init()
+    with suppress(ImportError):
+        import_module("pillow_heif").register_heif_opener()
+    with suppress(ImportError):
+        import_module("pillow_jxl")
+    return tuple(name for name in dict.fromkeys(["JPEG", "PNG", *Image.ID]) if name not in NOT_READ)
 
 
 def _reason(path: str | Path, error: Exception) -> str:
@@ -56,17 +81,18 @@ def _reason(path: str | Path, error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "it is missing"
     if isinstance(error, UnidentifiedImageError):
-        if os.path.getsize(path) == 0:  # noqa: PTH202
-            return "it is empty"
-        return f"it is damaged, or none of {', '.join(FORMATS)}"
+        return _unidentified(path)
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    # Pillow's conversion clips wide samples at 255, which turns a 16-bit image white.
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise ValueError("its samples are signed or 32-bit, with no fixed range; save 8 or 16 bits")
-    image.info.pop("transparency", None)
-    return image.convert("RGB")
+def _unidentified(path: str | Path) -> str:
+    with Path(path).open("rb") as file:
+        head = file.read(132)
+    if not head:
+        return "it is empty"
+    for name, (signature, package) in NEEDS_PACKAGE.items():
+        if re.match(signature, head, re.DOTALL) and name not in _formats():
+            return f"it is {name}, which needs `pip install {package}`"
+    if head[128:] == b"DICM":
+        return "Pillow does not read DICOM; save it as PNG or JPEG"
+    return "it is damaged, or in no format that Pillow reads"

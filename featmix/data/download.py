@@ -4,7 +4,9 @@ import hashlib
 import http.client
 import shutil
 import tarfile
+import urllib.error
 import urllib.request
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 
 from filelock import FileLock, Timeout
@@ -70,8 +72,7 @@ def _install(source: Source, root: Path) -> None:
     work.mkdir()
     try:
         if not archive.exists():
-            _fetch(source, work / source.archive, root)
-            (work / source.archive).rename(archive)
+            _fetch(source, archive)
         elif _md5(archive) not in source.md5:
             raise FeatmixError(
                 f"{archive} is incomplete or not the official archive: its md5 is not "
@@ -84,25 +85,59 @@ def _install(source: Source, root: Path) -> None:
     console.say(f"Unpacked into {target}.")
 
 
-def _fetch(source: Source, path: Path, root: Path) -> None:
-    console.say(f"Downloading {source.url}")
-    remedy = f"Try again, or fetch {source.archive} on another machine and put it in {root}."
+def _fetch(source: Source, archive: Path) -> None:
+    """Goes on from what an earlier attempt left. The checksum decides whether that was right."""
+    part = archive.with_name(f".{archive.name}.download")
+    remedy = f"fetch {archive.name} on another machine and put it in {archive.parent}."
+    while True:
+        try:
+            is_resumed = _fetch_rest(source, part)
+        except (OSError, http.client.HTTPException) as error:
+            reason = getattr(error, "reason", error)
+            again = "Try again to go on from there" if part.exists() else "Try again"
+            raise FeatmixError(
+                f"Cannot download {source.url}: {reason}. {again}, or {remedy}"
+            ) from error
+        if (md5 := _md5(part)) in source.md5:
+            part.rename(archive)
+            return
+        part.unlink()
+        if not is_resumed:
+            raise FeatmixError(
+                f"{source.url} came with md5 {md5}, not {source.md5[0]}. Try again, or {remedy}"
+            )
+        console.say("The earlier part does not fit the server's file.")
+
+
+def _fetch_rest(source: Source, part: Path) -> bool:
+    """Completes `part`, and returns whether its earlier bytes were kept."""
+    done = part.stat().st_size if part.exists() else 0
+    console.say(f"Downloading {source.url}" + (f" from byte {done:,}" if done else ""))
     # Some of these hosts turn away urllib's default agent.
-    request = urllib.request.Request(source.url, headers={"User-Agent": "featmix"})
+    headers = {"User-Agent": "featmix"} | ({"Range": f"bytes={done}-"} if done else {})
     try:
-        with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
-            total = response.length
-            with path.open("wb") as file, console.progress(source.archive, total) as advance:
-                while chunk := response.read(CHUNK_BYTES):
-                    file.write(chunk)
-                    advance(len(chunk))
-    except (OSError, http.client.HTTPException) as error:
-        reason = getattr(error, "reason", error)
-        raise FeatmixError(f"Cannot download {source.url}: {reason}. {remedy}") from error
-    if total is not None and path.stat().st_size < total:
-        raise FeatmixError(f"The download of {source.url} broke off. {remedy}")
-    if (md5 := _md5(path)) not in source.md5:
-        raise FeatmixError(f"{source.url} came with md5 {md5}, not {source.md5[0]}. {remedy}")
+        request = urllib.request.Request(source.url, headers=headers)
+        response = urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS)
+    except urllib.error.HTTPError as error:
+        error.close()
+        if done and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+            return True  # there is no more
+        raise
+    if response.status != HTTPStatus.PARTIAL_CONTENT:  # the server ignores Range
+        done = 0
+    total = None if response.length is None else done + response.length
+    with (
+        response,
+        part.open("ab" if done else "wb") as file,
+        console.progress(source.archive, total, done) as advance,
+    ):
+        # `read` would lose what it holds when the connection fails.
+        while chunk := response.read1(CHUNK_BYTES):
+            file.write(chunk)
+            advance(len(chunk))
+    if total is not None and (size := part.stat().st_size) < total:
+        raise OSError(f"it broke off after {size:,} of {total:,} bytes")
+    return done > 0
 
 
 def _md5(path: Path) -> str:

@@ -1,8 +1,10 @@
 """Images that stay on disk until a loader asks for them."""
 
+import copy
 import hashlib
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -10,11 +12,13 @@ import numpy as np
 from PIL import Image
 
 from featmix import console
+from featmix.data import survey
 from featmix.data.decode import UnreadableImage, decode, stored_size
 from featmix.data.file_cache import UNKNOWN, FileCache, file_digest
 from featmix.data.image_set import ImageSet
 from featmix.data.index import listing_of, spread
-from featmix.data.listing import MISSING, Listing, file_sizes, pack
+from featmix.data.listing import IMAGE_SUFFIXES, MISSING, Listing, file_sizes, pack, suffix_of
+from featmix.data.survey import Finding
 from featmix.data.threads import batches
 from featmix.errors import FeatmixError
 
@@ -26,6 +30,9 @@ class FileImages(ImageSet):
     so each forked worker would slowly copy it."""
 
     on_disk = True
+    # Official sets are decoded as torchvision does it, and all others as a viewer shows them.
+    as_stored = False
+    _findings: np.ndarray | None = None
 
     def __init__(
         self,
@@ -63,14 +70,17 @@ class FileImages(ImageSet):
 
     def load(self, index: int) -> Image.Image:
         # A Path would intern each name, and so grow the worker's memory.
-        image = decode(f"{self.root}/{self.name(index)}")
+        image = decode(f"{self.root}/{self.name(index)}", self.as_stored)
         if self.cut_bottom:
             return image.crop((0, 0, *self._without_bottom(index, image.size)))
         return image
 
     def size(self, index: int) -> tuple[int, int]:
         """The width and height of `load(index)`, without decoding."""
-        return self._without_bottom(index, stored_size(self.path(index)))
+        width, height = stored_size(self.path(index))
+        if not self.as_stored and int(self.findings()[index]) & Finding.SIDEWAYS:
+            width, height = height, width
+        return self._without_bottom(index, (width, height))
 
     def _without_bottom(self, index: int, size: tuple[int, int]) -> tuple[int, int]:
         width, height = size
@@ -80,8 +90,42 @@ class FileImages(ImageSet):
         return width, height - self.cut_bottom
 
     def subset(self, indices: np.ndarray) -> Self:
-        chosen = self.names[indices], self.labels[indices], self.sizes[indices]
-        return type(self)(self.root, *chosen, self.cut_bottom)
+        part = copy.copy(self)
+        part.names, part.sizes = self.names[indices], self.sizes[indices]
+        part.labels = self.labels[indices]
+        part._findings = None if self._findings is None else self._findings[indices]
+        return part
+
+    def findings(self, check_dates: bool = False) -> np.ndarray:
+        """(N,) `Finding` flags. A file is looked at once, and again when it has changed."""
+        if self._findings is None or check_dates:
+            cache = FileCache(f"survey{survey.FORMAT}", self.root, self.names, self.sizes)
+            known = cache.known(check_dates)
+            look = partial(survey.survey, thorough=cache.is_cheap(known))
+            self._findings = cache.completed(known, look).astype(np.uint8)
+        return self._findings
+
+    def having(self, finding: Finding) -> np.ndarray:
+        """The indices of the files with this finding."""
+        return np.flatnonzero(self.findings() & finding.value)
+
+    def remarked(self) -> dict[str, np.ndarray]:
+        """The indices of the images that lose their content in decoding, or nearly, by cause."""
+        if self.as_stored:
+            return {}
+        found = {remark: self.having(finding) for finding, remark in survey.REMARKS.items()}
+        return {remark: indices for remark, indices in found.items() if len(indices)}
+
+    def warn_of_blanks(self) -> None:
+        for remark, indices in self.remarked().items():
+            console.warn(
+                f"{len(indices):,} of {len(self):,} images, such as {self.path(indices[0])}, are "
+                f"{remark}. `featmix data check` lists them."
+            )
+
+    def require_readable(self) -> None:
+        for index in [] if self.as_stored else np.flatnonzero(self.findings() == UNKNOWN):
+            self.load(int(index))  # raises, with the reason
 
     def require_files(self) -> None:
         invalid = np.flatnonzero(self.sizes <= 0)
@@ -92,7 +136,8 @@ class FileImages(ImageSet):
             raise UnreadableImage.at(self.path(invalid[0]), reason)
 
     def fingerprint(self) -> str:
-        """Sees every name, label and file size, and the bytes of an evenly spread sample."""
+        """Sees every name, label and file size, and the bytes of an evenly spread sample. The way
+        of decoding counts only where it changes a pixel."""
         digest = hashlib.sha256(f"{len(self)} {self.cut_bottom}".encode())
         for batch in batches(len(self), 50_000):
             digest.update(b"\0".join(self.names[batch.start : batch.stop].tolist()) + b"\0")
@@ -104,6 +149,8 @@ class FileImages(ImageSet):
                     digest.update(hashlib.file_digest(file, "sha256").digest())
             except OSError as error:
                 raise UnreadableImage.at(self.path(index), str(error.strerror)) from error
+        if not self.as_stored and len(self.having(Finding.ALTERED)):
+            digest.update(b"as a viewer shows them")
         return digest.hexdigest()[:16]
 
     def files(self) -> list["FileImages"]:
@@ -124,7 +171,9 @@ def skipped_notes(root: Path, listing: Listing) -> list[str]:
     if not len(listing.skipped):
         return []
     example = root / os.fsdecode(listing.skipped[0])
-    return [f"Left out {len(listing.skipped):,} files without an image suffix, such as {example}."]
+    is_twin = suffix_of(example.name) in IMAGE_SUFFIXES
+    why = "beside an image of the same name" if is_twin else "without an image suffix"
+    return [f"Left out {len(listing.skipped):,} files {why}, such as {example}."]
 
 
 def list_images(root: str | Path, unchecked: bool = False) -> FileImages:
@@ -140,4 +189,5 @@ def list_images(root: str | Path, unchecked: bool = False) -> FileImages:
     images = FileImages(root, listing.names[order], np.zeros(len(order)), listing.sizes[order])
     if not unchecked:
         images.require_files()
+        images.warn_of_blanks()
     return images

@@ -41,6 +41,13 @@ class ImageSet(SampleSet):
             return None
         return hashlib.sha256(digests.astype("<u8").tobytes()).hexdigest()[:16]
 
+    def prepared(self) -> SampleSet:
+        self.require_files()
+        for files in self.files():
+            files.require_readable()
+            files.warn_of_blanks()
+        return self
+
 
 class JoinedImages(ImageSet):
     """Several sets, one after another."""

@@ -14,7 +14,7 @@ from featmix.data.listing import Listing, file_sizes, scan, stamp
 from featmix.files import cache_folder, replacing
 
 # Raise it when a tree would be listed differently.
-FORMAT = 1
+FORMAT = 2
 # Rewriting a file leaves its folder's times alone, so this many files are looked at again.
 SPOT_CHECKS = 5000
 # Some file systems keep times in steps of two seconds, and would hide a second change.

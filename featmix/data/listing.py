@@ -4,7 +4,7 @@ import os
 import stat
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +16,26 @@ from featmix.errors import FeatmixError
 
 MISSING = -1  # in place of a file's size
 
-# Some of these cannot be decoded. They are listed all the same, to be refused and not skipped.
-IMAGE_SUFFIXES = frozenset(
+USUAL_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm pnm jp2 avif heic heif".split()  # noqa: SIM905
+)
+# These are listed all the same, to be refused and not skipped.
+UNREADABLE_SUFFIXES = {
+    suffix: kind
+    for kind, suffixes in {
+        "camera RAW": "3fr arw cr2 cr3 crw dng nef nrw orf pef raf raw rw2 srw",
+        "DICOM": "dcm dicom",
+        "NIfTI": "nii",
+        "HDR images": "exr hdr",
+        "vector graphics": "svg eps emf wmf",
+        "whole-slide images": "svs ndpi",
+    }.items()
+    for suffix in suffixes.split()
+}
+IMAGE_SUFFIXES = USUAL_SUFFIXES.union(
+    UNREADABLE_SUFFIXES,
+    "apng avifs blp dds dib fits hif icns ico j2c j2k jpc jpf jpx jxl mpo pcx".split(),  # noqa: SIM905
+    "pfm pjpeg psd qoi ras sgi tga xbm xpm".split(),  # noqa: SIM905
 )
 # Files that often lie beside images, and are left out without a word.
 COMPANION_SUFFIXES = frozenset(
@@ -38,7 +55,7 @@ class Listing:
     counts: np.ndarray  # (F,) images directly in each folder
     names: np.ndarray  # (N,) the images, folder by folder
     sizes: np.ndarray  # (N,) in bytes, or MISSING
-    skipped: np.ndarray  # files that are neither images nor their usual companions
+    skipped: np.ndarray  # files that are left out, other than images' usual companions
 
     def folder_names(self) -> list[str]:
         return [os.fsdecode(folder) for folder in self.folders]
@@ -54,6 +71,10 @@ class _Folder(NamedTuple):
 
 def is_junk(name: str) -> bool:
     return name.startswith(".") or name in SYSTEM_NAMES
+
+
+def suffix_of(name: str) -> str:
+    return name.rpartition(".")[2].lower()
 
 
 def pack(names: Iterable[str]) -> np.ndarray:
@@ -108,6 +129,16 @@ def scan(root: Path) -> Listing:
 def _read_folder(root: Path, relative: str) -> _Folder:
     folder, prefix = root / relative, f"{relative}/" if relative else ""
     names, sizes, skipped, subfolders = [], [], [], []
+
+    @cache
+    def usual_stems() -> set[str]:
+        parts = (entry.name.rpartition(".") for entry in entries)
+        return {stem for stem, _, suffix in parts if suffix.lower() in USUAL_SUFFIXES}
+
+    def is_twin(name: str) -> bool:
+        """As a camera's RAW file beside its JPEG: the same image again."""
+        return name.rpartition(".")[0] in usual_stems()
+
     try:
         before = stamp(folder)
         with os.scandir(folder) as unsorted:
@@ -115,11 +146,11 @@ def _read_folder(root: Path, relative: str) -> _Folder:
         for entry in entries:
             if is_junk(entry.name):
                 continue
-            suffix = entry.name.rpartition(".")[2].lower()
+            suffix = suffix_of(entry.name)
             if entry.is_dir():
                 if not (entry.is_symlink() and _leads_back(root, prefix + entry.name)):
                     subfolders.append(prefix + entry.name)
-            elif suffix in IMAGE_SUFFIXES:
+            elif suffix in USUAL_SUFFIXES or (suffix in IMAGE_SUFFIXES and not is_twin(entry.name)):
                 names.append(prefix + entry.name)
                 sizes.append(_size(entry.path))
             elif suffix not in COMPANION_SUFFIXES:

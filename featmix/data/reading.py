@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from featmix.data.dataset import Dataset
+from featmix.data.file_images import FileImages
 from featmix.data.samples import SampleSet
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
@@ -31,6 +32,9 @@ def read_dataset(settings: DatasetSettings) -> Dataset:
             )
             raise next(iter(dataset.faults), empty)
     if dataset.official:
+        for samples in dataset.splits().values():
+            if isinstance(samples, FileImages):
+                samples.as_stored = True  # as in the published results
         nouns = (f"training {plural}", f"test {plural}", "classes")
         dataset.shortfalls += [
             f"The copy has {found:,} {noun}; the official set has {official:,}."

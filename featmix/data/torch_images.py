@@ -10,6 +10,7 @@ from torch import Tensor
 from featmix.data.file_images import FINGERPRINTED_FILES
 from featmix.data.image_set import ImageSet
 from featmix.data.index import spread
+from featmix.data.pixels import flattened
 from featmix.errors import FeatmixError
 
 NO_TRANSFORM = "featmix crops, flips and normalises by itself, so give the dataset no transform."
@@ -53,7 +54,11 @@ class TorchImages(ImageSet):
                 f"{self.title} must give 8-bit PIL images, arrays (H, W, 3) or tensors (3, H, W), "
                 f"as uint8 or from 0 to 1. Its item {self.name(index)} does not. {NO_TRANSFORM}"
             )
-        return image.convert("RGB")
+        return (
+            flattened(image.convert("RGBA"))
+            if image.has_transparency_data
+            else image.convert("RGB")
+        )
 
     def subset(self, indices: np.ndarray) -> "TorchImages":
         return TorchImages(self.source, self.title, self.indices[indices], self.labels[indices])

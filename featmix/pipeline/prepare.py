@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 from featmix.config.schema import Config
+from featmix.console import warn
 from featmix.data.catalog import open_dataset
+from featmix.data.leaks import leak_warnings
 from featmix.pipeline.pretrained import PretrainedRun
 from featmix.pipeline.run import Run, seeded_start
 from featmix.ranks import ALONE, Ranks
@@ -31,6 +33,8 @@ def _open(config: Config, ranks: Ranks) -> RunContext:
         cuda_graph = runtime.cuda_graph and "auto"  # of single modules, at most
         runtime = replace(runtime, compile=False, cuda_graph=cuda_graph, fixed_shapes=False)
     dataset = open_dataset(config.dataset)
+    for leak in leak_warnings(dataset) if ranks.is_main else []:
+        warn(leak)
     start = seeded_start(config, dataset)
     mean = config.dataset.mean or start.mean or dataset.mean
     std = config.dataset.std or start.std or dataset.std

@@ -6,6 +6,8 @@ import pytest
 from PIL import Image
 
 from featmix.data import file_cache, file_images
+from featmix.data.check import check_dataset
+from featmix.data.settings import DatasetSettings
 from tests.data.copies import opened
 
 
@@ -77,3 +79,18 @@ def test_a_damaged_or_unwritable_cache_changes_nothing(tmp_path, monkeypatch, re
 
 def test_detection_has_contents(task_data):
     assert opened("voc", task_data).contents().keys() == {"train", "test"}
+
+
+@pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_BYTES"])
+def test_a_large_set_has_the_contents_that_a_check_recorded(tmp_path, monkeypatch, reads, limit):
+    small = opened("folder", bitmaps(tmp_path / "small")).contents()
+    reads.clear()
+    monkeypatch.setattr(file_cache, limit, 2)
+    root = bitmaps(tmp_path / "large")
+    assert opened("folder", root).contents() == {}
+    check_dataset(DatasetSettings(name="folder", root=str(root)))
+    assert opened("folder", root).contents() == small
+    swap(root)
+    check_dataset(DatasetSettings(name="folder", root=str(root)))
+    assert opened("folder", root).contents()["test"] != small["test"]
+    assert not reads

@@ -33,6 +33,7 @@ def noise():
         ("RGBA", "PNG", {}, COLOUR),
         ("P", "GIF", {}, COLOUR),
         ("P", "PNG", {"transparency": bytes([0, 128, 255])}, COLOUR),
+        *(("RGB", kind, {}, COLOUR) for kind in ("TGA", "PCX", "SGI", "JPEG2000")),
         ("L", "JPEG", {}, (127,) * 3),
         ("LA", "PNG", {}, (127,) * 3),
     ],
@@ -52,17 +53,16 @@ def test_sixteen_bits_are_scaled_not_clipped(tmp_path, kind):
     assert np.asarray(decode(tmp_path / "a.png"))[0].tolist() == [[0] * 3, [100] * 3, [255] * 3]
 
 
-def test_float_samples_are_refused(tmp_path):
-    Image.new("F", (2, 2), 0.5).save(tmp_path / "a.tif")
+@pytest.mark.parametrize(("mode", "value"), [("F", 2.0), ("F", -0.5), ("F", np.nan), ("I", 7)])
+def test_samples_without_a_known_range_are_refused(tmp_path, mode, value):
+    Image.new(mode, (2, 2), value).save(tmp_path / "a.tif")
     with pytest.raises(FeatmixError, match="no fixed range"):
         decode(tmp_path / "a.tif")
 
 
-def test_exif_orientation_is_ignored(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    noise().save(tmp_path / "a.jpg", exif=exif)
-    assert decode(tmp_path / "a.jpg").size == stored_size(tmp_path / "a.jpg") == (64, 48)
+def test_floats_run_from_black_at_0_to_white_at_1(tmp_path):
+    Image.fromarray(np.array([[0, 0.2, 1]], dtype=np.float32)).save(tmp_path / "a.tif")
+    assert np.asarray(decode(tmp_path / "a.tif"))[0, :, 0].tolist() == [0, 51, 255]
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "BMP", "GIF", "WEBP"])

@@ -27,11 +27,20 @@ MAKERS = {
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests += 1
-        self.send_response(self.server.status)
-        if self.server.length is not None:
-            self.send_header("Content-Length", str(self.server.length))
+        server = self.server
+        asked = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        server.asked.append(asked)
+        start = asked if server.takes_ranges else 0
+        if start and start >= server.length:
+            self.send_error(416)
+            return
+        self.send_response(206 if start else server.status)
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{server.length - 1}/{server.length}")
+        if server.length is not None:
+            self.send_header("Content-Length", str(server.length - start))
         self.end_headers()
-        self.wfile.write(self.server.body)
+        self.wfile.write(server.body[start:])
 
     def log_message(self, *arguments):
         pass
@@ -50,7 +59,7 @@ def serve(tmp_path, monkeypatch):
                 tar.addfile(member, io.BytesIO())
             tar.add(MAKERS[name](tmp_path / "original"), source.folder)
         server.body, server.length = buffer.getvalue(), buffer.tell()
-        server.status, server.requests = 200, 0
+        server.status, server.requests, server.asked, server.takes_ranges = 200, 0, [], True
         url = f"http://127.0.0.1:{server.server_port}/{source.archive}"
         md5 = ("0" * 32, hashlib.md5(server.body).hexdigest())
         monkeypatch.setitem(SOURCES, name, source._replace(url=url, md5=md5))
@@ -101,7 +110,6 @@ def test_large_sets_are_not_fetched_unasked(serve, root):
 @pytest.mark.parametrize(
     ("failure", "message"),
     [
-        ({"body": b"half"}, "broke off"),
         ({"body": b"half", "length": None}, "md5"),
         ({"body": b"<html>Log in</html>", "length": 19}, "md5"),
         ({"status": 404, "body": b"", "length": 0}, "Not Found"),
@@ -115,6 +123,46 @@ def test_a_failed_download_leaves_nothing_and_can_be_repeated(serve, root, failu
         opened("cifar10", root)
     assert contents(root) == set()
     assert len(opened("cifar10", root).train) == 10
+
+
+def break_off(server, root, body, length=None):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(FeatmixError, match="broke off"):
+        patch.setattr(server, "body", body)
+        patch.setattr(server, "length", length or server.length)
+        fetch("cifar10", root)
+    assert not (root / SOURCES["cifar10"].archive).exists()
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_an_interrupted_download_goes_on(serve, root, takes_ranges):
+    server, source = serve("cifar10"), SOURCES["cifar10"]
+    server.takes_ranges = takes_ranges
+    break_off(server, root, server.body[:100])
+    break_off(server, root, server.body[:250])
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(FeatmixError, match="Unavailable"):
+        patch.setattr(server, "takes_ranges", False)
+        patch.setattr(server, "status", 503)
+        fetch("cifar10", root)
+    fetch("cifar10", root)
+    assert server.asked == [0, 100, 250, 250]
+    assert (root / source.archive).read_bytes() == server.body
+    assert contents(root) == {source.archive, source.folder}
+
+
+@pytest.mark.parametrize("earlier", [100, 100_000])
+def test_a_part_of_another_file_is_dropped(serve, root, earlier):
+    server = serve("cifar10")
+    break_off(server, root, bytes(earlier), length=200_000)
+    fetch("cifar10", root)
+    assert server.asked == [0, earlier, 0]
+    assert (root / SOURCES["cifar10"].archive).read_bytes() == server.body
+
+
+def test_a_whole_part_is_not_fetched_again(serve, root):
+    server = serve("cifar10")
+    break_off(server, root, server.body, length=server.length + 1)
+    assert len(opened("cifar10", root).train) == 10
+    assert server.asked == [0, server.length]
 
 
 def test_an_interrupted_unpacking_is_repeated_from_the_archive(serve, root, monkeypatch):

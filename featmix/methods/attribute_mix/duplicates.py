@@ -2,6 +2,7 @@
 recoloured too."""
 
 from collections.abc import Iterable, Iterator
+from copy import copy
 
 import numpy as np
 from PIL import Image
@@ -9,6 +10,7 @@ from PIL import Image
 from featmix.console import progress
 from featmix.data.file_images import FileImages
 from featmix.data.image_set import ImageSet
+from featmix.data.survey import Finding
 from featmix.data.threads import batches, in_threads
 from featmix.runs.stop import stop_if_requested
 
@@ -21,7 +23,7 @@ LEAST_EDGE_CORRELATION = 0.9
 
 def find_duplicates(pool: ImageSet, held_out: Iterable[ImageSet]) -> np.ndarray:
     """(N,) bool. The pool is streamed; only the held-out thumbnails stay in memory."""
-    originals = [copy for images in held_out for copy in _with_and_without_banner(images)]
+    originals = [reading for images in held_out for reading in _readings(images)]
     known = np.concatenate([chunk for images in originals for chunk in _thumbnails(images)])
     known_edges = _edges(np.concatenate([known, known[:, :, ::-1]]))
     duplicate = []
@@ -32,10 +34,15 @@ def find_duplicates(pool: ImageSet, held_out: Iterable[ImageSet]) -> np.ndarray:
     return np.concatenate(duplicate)
 
 
-def _with_and_without_banner(images: ImageSet) -> list[ImageSet]:
-    if isinstance(images, FileImages) and images.cut_bottom:
-        return [images, FileImages(images.root, images.names, images.labels, images.sizes)]
-    return [images]
+def _readings(images: ImageSet) -> list[ImageSet]:
+    """A copy may have kept a banner that is cut off here, or have been decoded the other way."""
+    if not isinstance(images, FileImages):
+        return [images]
+    whole = copy(images)
+    whole.cut_bottom = 0
+    other = whole.subset(whole.having(Finding.ALTERED))
+    other.as_stored = not images.as_stored
+    return [images, other, whole] if images.cut_bottom else [images, other]
 
 
 def _thumbnails(images: ImageSet) -> Iterator[np.ndarray]:

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from featmix.data.decode import UnreadableImage
+from featmix.data.decode import UnreadableImage, stored_size
 from featmix.data.file_images import FileImages
 from featmix.data.image_set import ImageSet
+from featmix.data.survey import Finding
 
 # Of a resized copy's sides, in pixels.
 ROUNDING = 1.5
@@ -30,6 +31,16 @@ class Boxes(NamedTuple):
         areas = (self.corners[:, 2:] - self.corners[:, :2]).prod(1)
         return int(self.classes[areas.argmax()]) if len(areas) else 0
 
+    def fits(self, width: int, height: int) -> bool:
+        """Whether an image has the proportions that were annotated."""
+        return abs(width * self.size[1] - height * self.size[0]) <= ROUNDING * max(self.size)
+
+
+def drawn_as_stored(files: FileImages, boxes: Sequence[Boxes]) -> bool:
+    """Whether the labelling tool ignored EXIF orientation, as the sizes that it wrote tell."""
+    sideways = [(boxes[at], stored_size(files.path(at))) for at in files.having(Finding.SIDEWAYS)]
+    return any(each.fits(*size) and not each.fits(*size[::-1]) for each, size in sideways)
+
 
 class BoxedImages(ImageSet):
     on_disk = True
@@ -45,7 +56,7 @@ class BoxedImages(ImageSet):
         """A resized copy keeps its boxes. One that is cropped, padded or turned does not."""
         image, boxes = self.images.load(index), self.boxes[index]
         width, height = boxes.size
-        if abs(image.width * height - image.height * width) > ROUNDING * max(width, height):
+        if not boxes.fits(*image.size):
             raise UnreadableImage.at(
                 boxes.image,
                 f"it is {image.width} × {image.height} pixels, but its boxes were drawn on "

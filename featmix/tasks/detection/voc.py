@@ -13,7 +13,7 @@ from featmix.data.locate import absent, candidates, plain, root_of
 from featmix.data.samples import Unreadable
 from featmix.errors import FeatmixError
 from featmix.tasks.detection import VocSettings
-from featmix.tasks.detection.samples import BoxedImages
+from featmix.tasks.detection.samples import BoxedImages, drawn_as_stored
 from featmix.tasks.detection.voc_annotations import CLASSES, read_boxes
 
 USUAL_TRAIN, USUAL_TEST = ["2007/trainval", "2012/trainval"], ["2007/test"]
@@ -105,7 +105,10 @@ def _split(years: list[Path], parts: list[str], errors: list[Unreadable]) -> Box
                 names.append(f"{stem}.jpg")
             except Unreadable as error:
                 errors.append(error)
-        sets.append(FileImages.from_names(folder / "JPEGImages", names, np.zeros(len(names))))
+        files = FileImages.from_names(folder / "JPEGImages", names, np.zeros(len(names)))
+        is_official = len(files) == OFFICIAL_IMAGES.get(part)
+        files.as_stored = is_official or drawn_as_stored(files, boxes[len(boxes) - len(files) :])
+        sets.append(files)
     images = BoxedImages(JoinedImages(sets), boxes)
     for name, count in Counter(map(images.name, range(len(images)))).most_common(1):
         if count > 1:

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from featmix.data.decode import stored_size
+from featmix.data.decode import decode
 from featmix.data.samples import Unreadable
 from featmix.errors import did_you_mean
 from featmix.tasks.detection.samples import Boxes
@@ -43,7 +43,7 @@ def _boxes(root: ElementTree.Element, image: Path) -> Boxes:
         raise ValueError(f"it holds <{root.tag}>, not <annotation>")
     width, height = (round(_number(root, f"size/{side}", "0")) for side in ("width", "height"))
     if min(width, height) <= 0:  # as some labelling tools write it
-        width, height = stored_size(image)
+        width, height = decode(image).size
     # A person's head, hands and feet lie inside its <object>, and are no objects themselves.
     objects = root.findall("object")
     corners = np.array([_corners(each, width, height) for each in objects]).reshape(-1, 4)
