@@ -116,6 +116,10 @@ def test_images_that_lose_their_content_are_named(root, capsys):
     [
         (lambda path: tagged(path, 6, kind="JPEG"), True),
         (lambda path: tagged(path, 3), True),
+        (lambda path: tagged(path, 3, kind="JPEG"), True),
+        (lambda path: tagged(path, 2, UPRIGHT.repeat(8, 0).repeat(8, 1), "JPEG"), True),
+        (lambda path: tagged(path, 0, UPRIGHT, "JPEG"), False),  # as some phones write it
+        (lambda path: Image.fromarray(UPRIGHT).save(path, "JPEG", icc_profile=RED_FOR_BLUE), True),
         (lambda path: drawing(0, 0).save(path), True),
         (lambda path: Image.fromarray(UPRIGHT).save(path, icc_profile=RED_FOR_BLUE), True),
         (lambda path: tagged(path, 1, kind="JPEG"), False),
