@@ -36,7 +36,8 @@ def command(root, *overrides, base=TINY):
 def train(root, *overrides, base=TINY):
     """The folder of the run that was made or continued last."""
     assert main(command(root, *overrides, base=base)) == 0
-    return max(folders(root), key=lambda folder: (folder / "result.json").stat().st_mtime_ns)
+    results = [path for folder in folders(root) for path in folder.glob("result.json")]
+    return max(results, key=lambda path: path.stat().st_mtime_ns).parent
 
 
 def folders(root, label="*"):

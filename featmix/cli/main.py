@@ -10,6 +10,7 @@ from pathlib import Path
 
 from featmix import plugins
 from featmix.errors import FeatmixError, did_you_mean
+from featmix.files import naming_full_disk
 
 # Each command's module, and its line in the help.
 COMMANDS = {
@@ -38,7 +39,7 @@ def main(arguments: list[str] | None = None) -> int:
                 f"{command} is not a command.{did_you_mean(command, COMMANDS)} "
                 f"The commands are: {', '.join(COMMANDS)}."
             )
-        with _restoring(plugins.VARIABLE):
+        with _restoring(plugins.VARIABLE), naming_full_disk():
             rest = _take_plugins(rest)
             if command != "report":
                 plugins.load_plugins()

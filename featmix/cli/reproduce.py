@@ -65,6 +65,8 @@ def main(arguments: list[str]) -> int:
                 return 0 if show_plan(spec, cells, seeds) else 1
         sweep = None if options.no_train else Sweep(cells[0].overrides)
         try:
+            if sweep is None:
+                _match_own_files(cells, seeds)
             return 0 if sweep is None or _train(sweep, cells, seeds) else 1
         finally:
             _show(spec, cells, seeds, options.out, or_stored=options.no_train)
@@ -85,7 +87,8 @@ def _list_tables(folders: Sequence[Path]) -> None:
 def _train(sweep: Sweep, cells: Sequence[CellConfig], seeds: Sequence[int]) -> bool:
     """Returns whether every run is now finished."""
     distinct = {cell.key: cell for cell in cells}
-    finished = _finished(list(distinct.values()), seeds, sweep.is_local)
+    found = _finished(list(distinct.values()), seeds, sweep.is_local)
+    finished = {key: found.get(key, {}) for key in distinct}
     # Seed by seed, so that a table that is stopped early has every row.
     left = [(c, seed) for seed in seeds for c in distinct.values() if seed not in finished[c.key]]
     total = len(distinct) * len(seeds)
@@ -104,12 +107,21 @@ def _train(sweep: Sweep, cells: Sequence[CellConfig], seeds: Sequence[int]) -> b
     return sum(map(len, finished.values())) == total
 
 
+def _match_own_files(cells: Sequence[CellConfig], seeds: Sequence[int]) -> None:
+    """Where a cell's files are at hand, finds the runs that were made from them as they are now."""
+    at_hand = [c for c in cells if c.own_files and all(Path(p).exists() for p in c.own_files)]
+    finished = _finished(at_hand, seeds, here=False) if at_hand else {}
+    for cell in at_hand:
+        if cell.key in finished:
+            cell.hashes = set(finished[cell.key].values())
+
+
 def _finished(
     cells: Sequence[CellConfig], seeds: Sequence[int], here: bool
 ) -> dict[object, dict[int, str]]:
-    """For each cell, the hashes of its finished runs by seed."""
+    """For each cell that has runs and can be opened here, the hashes of its runs by seed."""
     runs, _ = read_runs(Path(cells[0].config.run.root))
-    finished: dict[object, dict[int, str]] = {cell.key: {} for cell in cells}
+    finished: dict[object, dict[int, str]] = {}
     with _each_warning_once():
         for cell in cells:
             if alike := [r for r in runs if r.settings == cell.settings and r.seed in seeds]:

@@ -22,6 +22,7 @@ from featmix.launch.ranks import on_ranks
 from featmix.launch.work import Notes
 from featmix.plugins import load_plugins
 from featmix.ranks import Ranks
+from featmix.runs.near_misses import name_stopped_near_misses
 from featmix.runs.sweep import Outcome
 
 # The sweeps in which this worker process trains no more.
@@ -79,7 +80,8 @@ def train(config: Config, ranks: Ranks, notes: Notes) -> None:
     from featmix.pipeline.prepare import prepare_run  # imports torch
 
     run = prepare_run(config, ranks)
-    final = run.job()
+    is_sweep = "status" in notes
+    final = run.job().in_sweep() if is_sweep else run.job()
     if len(set(ranks.gather(final.hash))) > 1:
         raise FeatmixError(
             "The ranks differ in their settings, data, weights or precision. Give every node the "
@@ -88,11 +90,15 @@ def train(config: Config, ranks: Ranks, notes: Notes) -> None:
     if not ranks.broadcast(final.reusable):
         if ranks.is_main:
             run.check_stage_inputs()
+            for job in (*run.stages.values(), final):
+                name_stopped_near_misses(job, by_settings=not is_sweep)
         for stage in run.stages.values():
             notes["folder"] = str(stage.folder.path)
             stage.finish(notes["command"], wait=True)
     notes["folder"] = str(final.folder.path)
     notes["status"] = "trained" if final.finish(notes["command"]) else "reused"
+    if not is_sweep:
+        final.folder.end_fresh_start()
     result = ranks.broadcast(final.folder.read_result() if ranks.is_main else {})
     name, last, best = result["metric"]["name"], result["last"], result["best"]
     notes |= {"detail": f"{name} {last[name]:.2f}", "objective": _objective(result)}

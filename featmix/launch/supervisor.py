@@ -16,6 +16,7 @@ from featmix.console import say
 from featmix.errors import FeatmixError
 from featmix.launch.launched import is_other_rank
 from featmix.launch.local_jobs import refuse_inactive_setting
+from featmix.runs.folder import RunFolder
 from featmix.runs.sweep import SUCCESSES, read_outcomes, summary
 
 BASIC = "hydra._internal.core_plugins.basic_"
@@ -79,4 +80,7 @@ class Supervisor(Callback):
         text = summary(outcomes)
         (sweep[0] / "summary.txt").write_text(text + "\n", encoding="utf-8")
         say(f"\nSweep summary ({sweep[0] / 'summary.txt'})\n{text}")
-        return all(outcome.status in SUCCESSES for outcome in outcomes)
+        all_well = all(outcome.status in SUCCESSES for outcome in outcomes)
+        for outcome in outcomes if all_well else ():
+            RunFolder(Path(outcome.folder)).end_fresh_start()
+        return all_well

@@ -1,19 +1,26 @@
 """A run's or a stage's identity, and the job that carries it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
+from featmix.config.schema import Config
 from featmix.errors import FeatmixError
+from featmix.registry import BACKBONES, DATASETS, METHODS, TASKS
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
+from featmix.runs.source import module_digests
 from featmix.runs.tracker import Tracker
+from featmix.training.checkpoint import read_checkpoint
 from featmix.training.context import RunContext
 from featmix.training.settings import TrainSettings, check_devices
 from featmix.training.task import Task
 
 RESERVED_KEYS = frozenset(
     {"recipe", "data", "weights", "precision", "revisions", "batch_split", "stages", "pretraining"}
+    | {"edited_files"}
 )
 
 
@@ -55,7 +62,9 @@ def make_job(
     label: str,
     identity: dict[str, Any],
     work: Callable[[RunFolder, Tracker], Result],
+    more_contents: Callable[[], dict[str, str]] = dict,
 ) -> Job:
+    """`more_contents` gives digests of the files that it depends on, besides the dataset's."""
     config, facts = context.config, {"data_shortfalls": context.dataset.shortfalls}
     return Job(
         kind=kind,
@@ -68,4 +77,22 @@ def make_job(
         wandb=config.wandb,
         work=lambda folder, tracker: facts | work(folder, tracker),
         ranks=context.runtime.ranks,
+        modules=module_digests([work.__module__, "featmix.pipeline.prepare", *_modules(config)]),
+        contents=cache(lambda: context.dataset.contents() | more_contents()),
+        can_resume=_can_resume,
     )
+
+
+def _modules(config: Config) -> Iterator[str]:
+    """Of the registered parts that a run uses, and of the classes that those extend."""
+    methods = (METHODS[name] for name in config.aug.chosen)
+    parts = (DATASETS[config.dataset.name], BACKBONES.get(config.backbone.name))
+    for entry in filter(None, (*parts, TASKS[str(config.task.name)], *methods)):
+        target = entry.load()
+        yield from (each.__module__ for each in getattr(target, "__mro__", [target]))
+
+
+def _can_resume(folder: RunFolder) -> bool:
+    with suppress(FeatmixError):
+        return not folder.checkpoint.exists() or bool(read_checkpoint(folder.checkpoint))
+    return False

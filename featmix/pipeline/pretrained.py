@@ -1,7 +1,5 @@
 """A run that starts from the backbone of a classification run, which is its stage."""
 
-import glob
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,11 +7,10 @@ from typing import Any
 
 from featmix.backbones.weights import load_backbone
 from featmix.console import warn
-from featmix.errors import FeatmixError
 from featmix.pipeline.run import Run, seeded_start
 from featmix.runs.folder import RunFolder
-from featmix.runs.identity import digest
 from featmix.runs.job import Job, Result
+from featmix.runs.near_misses import finished_near_misses
 from featmix.runs.tracker import Tracker
 from featmix.training.context import RunContext
 from featmix.training.trainer import Trainer
@@ -38,14 +35,18 @@ class PretrainedRun(Run):
             std=dataset.std or earlier.std,
         )
         run = cls(started, pretraining)
-        _warn_of_near_misses(run.stages[STAGE])
+        for path, differences in finished_near_misses(run.stages[STAGE]):
+            warn(
+                f"The pre-training will be trained again: {path} has its recipe, but other "
+                f"{differences}. To start from that run, give it as backbone.weights."
+            )
         return run
 
     @cached_property
     def stages(self) -> dict[str, Job]:
         job = self.pretraining.job()
         # It takes days and other tables show it, so only its own command trains it afresh.
-        return {STAGE: replace(job, run=replace(job.run, fresh=False))}
+        return {STAGE: replace(job, is_stage=True, run=replace(job.run, fresh=False))}
 
     def with_seed(self, seed: int) -> Run:
         return replace(super().with_seed(seed), pretraining=self.pretraining.with_seed(seed))  # type: ignore[call-arg]
@@ -58,6 +59,9 @@ class PretrainedRun(Run):
         stage = self.stages[STAGE].identity
         conditions = {key: stage[key] for key in stage if key not in ("recipe", "stages")}
         return super().identity() | {STAGE: conditions}
+
+    def contents(self) -> dict[str, str]:
+        return {f"pre-training {s}": each for s, each in self.stages[STAGE].contents().items()}
 
     def trainer(self) -> Trainer:
         context, folder = self.context, str(self.stages[STAGE].folder.path)
@@ -75,21 +79,3 @@ class PretrainedRun(Run):
         own, earlier = (run.context.dataset.shortfalls for run in (self, self.pretraining))
         shortfalls = [*own, *(f"Pre-training: {each}" for each in earlier)]
         return super().work(folder, tracker) | {"data_shortfalls": shortfalls}
-
-
-def _warn_of_near_misses(stage: Job) -> None:
-    if stage.reusable:
-        return
-    for path in sorted(Path(stage.run.root).glob(f"{glob.escape(stage.label)}-*")):
-        with suppress(FeatmixError, OSError, KeyError):  # unfinished or damaged
-            theirs = RunFolder(path).read_result()["provenance"]["identity"]
-            unlike = [
-                key.replace("batch_split", "devices or accumulation")
-                for key, value in stage.identity.items()
-                if digest({key: value}) != digest({key: theirs.get(key)})
-            ]
-            if "recipe" not in unlike:
-                warn(
-                    f"The pre-training will be trained again: {path} has its recipe, but other "
-                    f"{' and '.join(unlike)}. To start from that run, give it as backbone.weights."
-                )

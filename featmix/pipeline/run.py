@@ -18,6 +18,7 @@ from featmix.pipeline.jobs import batch_split, identity_of, make_job
 from featmix.registry import TASKS
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
+from featmix.runs.provenance import other_code
 from featmix.runs.tracker import Tracker
 from featmix.training.context import RunContext
 from featmix.training.loop import Training, train
@@ -89,11 +90,18 @@ class Run:
             training.trainer.task.plot_results(folder.path, training.trainer.net)
         # Results are copied off clusters without their stages, and tables must tell them apart.
         stages = {stage.hash: stage.identity for stage in self.stages.values()}
-        return result | ({"stages": stages} if stages else {})
+        changes = {
+            name: other_code(stage.folder.read_provenance() or {})
+            for name, stage in self.stages.items()
+        }
+        facts = {"stages": stages, "other_code": {n: text for n, text in changes.items() if text}}
+        return result | {key: fact for key, fact in facts.items() if fact}
 
     def identity(self) -> dict[str, Any]:
         config = self.context.config
+        edited = {n: d for stage in self.stages.values() for n, d in stage.edited_files().items()}
         return identity_of(self.blank_task(), config.recipe(), config.method_revisions()) | {
+            **({"edited_files": edited} if edited else {}),
             "batch_split": batch_split(self.context, "train", config.train),
             "stages": {name: stage.hash for name, stage in self.stages.items()},
         }
@@ -103,7 +111,11 @@ class Run:
         earlier = config.pretraining_config()
         task = f"{config.task.name}-" if config.task.name != config.dataset.task else ""
         label = task + config.aug.label + (f"-after_{earlier.aug.label}" if earlier else "")
-        return make_job(self.context, "train", label, self.identity(), self.work)
+        return make_job(self.context, "train", label, self.identity(), self.work, self.contents)
+
+    def contents(self) -> dict[str, str]:
+        """Digests of the files that it depends on, besides its dataset's."""
+        return {}
 
     def check_stage_inputs(self) -> None:
         """Slow checks of what a late stage reads, made before the first stage starts."""

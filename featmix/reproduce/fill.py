@@ -52,6 +52,13 @@ class Request:
     def label(self) -> str:
         return f"{self.row}, {self.column}" if self.column else self.row
 
+    @property
+    def own_files(self) -> list[str]:
+        """The user's weights, pools and image folders that it names. Their content may change."""
+        keys = [WEIGHTS, EARLIER + WEIGHTS, EARLIER + ROOT, *method_inputs()]
+        keys += [ROOT] * (self.settings["dataset.name"] == "folder")
+        return [self.setup[key] for key in keys if self.setup.get(key)]
+
     def made_or_found(self, run: RunResult) -> bool:
         return self.hashes is not None and run.hash in self.hashes
 

@@ -3,9 +3,10 @@
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import yaml
 from filelock import FileLock, Timeout
@@ -13,6 +14,7 @@ from filelock import FileLock, Timeout
 from featmix.console import say
 from featmix.errors import FeatmixError
 from featmix.files import write_text
+from featmix.runs.identity import digest
 
 FORMAT = 1
 
@@ -35,6 +37,8 @@ class RunFolder:
         self.checkpoint = path / "checkpoint.pt"
         self.result = path / "result.json"
         self.error = path / "error.txt"
+        self.provenance = path / "provenance.json"
+        # Exists until the command with run.fresh=true that began the run has finished.
         self.begun_afresh = path / ".begun-afresh"
         # Beside the folder, so that the lock outlives `set_aside`.
         self._lock = path.parent / ".locks" / f"{path.name}.lock"
@@ -58,12 +62,39 @@ class RunFolder:
     def write_result(self, result: dict[str, Any]) -> None:
         write_text(self.result, json.dumps({"format": FORMAT, **result}, indent=1) + "\n")
 
+    def read_provenance(self) -> dict[str, Any] | None:
+        """Of a finished run or a stopped one. None if the folder does not tell it."""
+        if self.finished:
+            return self.read_result()["provenance"]
+        try:
+            return json.loads(self.provenance.read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+
+    def save_times(self) -> list[int]:
+        """These change whenever work is saved."""
+        saves = sorted([*self.path.glob("*.pt"), *self.path.glob("*.npz")])
+        return [path.stat().st_mtime_ns for path in saves]
+
+    def array_digests(self) -> dict[str, str]:
+        """By file, of each .npz that can be read. The archive's own checksums serve."""
+        digests = {}
+        for path in sorted(self.path.glob("*.npz")):
+            with suppress(BadZipFile), ZipFile(path) as archive:
+                digests[path.name] = digest({e.filename: e.CRC for e in archive.infolist()})
+        return digests
+
     def begin(self, config: dict[str, Any]) -> None:
         """Make the folder ready for work, new or continued. The caller holds the lock."""
         self.path.mkdir(exist_ok=True)
         for leftover in (self.error, *self.path.glob(".*.partial")):
             leftover.unlink(missing_ok=True)
         write_text(self.config, yaml.safe_dump(config, sort_keys=False))
+
+    def end_fresh_start(self) -> None:
+        """From now on, run.fresh=true trains this run again."""
+        if self.begun_afresh.exists():
+            self.begun_afresh.unlink(missing_ok=True)
 
     def set_aside(self) -> None:
         if self.path.exists():
@@ -101,6 +132,14 @@ class RunFolder:
             yield held_before
         finally:
             lock.release()
+
+    @property
+    def is_running(self) -> bool:
+        try:
+            with FileLock(self._lock, timeout=0):
+                return False
+        except Timeout:
+            return True
 
     def _signed_by(self, command: str) -> bool:
         return self._last_command.exists() and self._last_command.read_text() == command

@@ -1,16 +1,26 @@
 """A piece of work with a folder of its own: done once, continued if stopped, then reused."""
 
+import json
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from featmix.console import say, warn
+from featmix.files import naming_full_disk, write_text
 from featmix.ranks import ALONE, Ranks
 from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
-from featmix.runs.provenance import code_provenance, other_code
+from featmix.runs.provenance import (
+    Provenance,
+    changed_contents,
+    changes_between,
+    code_provenance,
+    earlier_versions,
+    other_code,
+)
 from featmix.runs.settings import RunSettings, WandbSettings
 from featmix.runs.stop import stop_on_signals
 from featmix.runs.tracker import Tracker
@@ -30,6 +40,10 @@ class Job:
     wandb: WandbSettings
     work: Callable[[RunFolder, Tracker], Result]  # every rank calls it; rank 0's result counts
     ranks: Ranks = ALONE
+    is_stage: bool = False  # of another run, which the command has asked for
+    modules: dict[str, str] = field(default_factory=dict)  # digests of the code that it runs
+    contents: Callable[[], dict[str, str]] = dict  # digests of the files that it reads, by split
+    can_resume: Callable[[RunFolder], bool] = lambda folder: True
 
     @property
     def hash(self) -> str:
@@ -41,15 +55,29 @@ class Job:
 
     @property
     def reusable(self) -> bool:
-        return self.folder.finished and not self.run.fresh
+        return self.folder.finished and not self.run.fresh and not self._changed_inputs()
 
     def as_stage(self, after: "Job | None" = None) -> "Job":
         """Other runs share a stage, so `run.fresh` spares one that this very code has finished,
         unless the stage before it starts afresh."""
-        if not self.run.fresh or not self.folder.finished or (after and after.run.fresh):
-            return self
-        outdated = other_code(self.folder.read_result()["provenance"])
-        return replace(self, run=replace(self.run, fresh=bool(outdated)))
+        fresh = self.run.fresh
+        if fresh and self.folder.finished and not (after and after.run.fresh):
+            fresh = bool(self._other_code())
+        return replace(self, is_stage=True, run=replace(self.run, fresh=fresh))
+
+    def in_sweep(self) -> "Job":
+        """A stopped sweep with `run.fresh` keeps the runs that it has finished."""
+        folder = self.folder
+        if self.run.fresh and folder.finished and folder.begun_afresh.exists():
+            return replace(self, run=replace(self.run, fresh=bool(self._other_code())))
+        return self
+
+    def edited_files(self) -> dict[str, str]:
+        """The digests of a finished stage's arrays, where they are not as the stage wrote them."""
+        if not self.reusable or not (now := self.folder.array_digests()):
+            return {}
+        written = self.folder.read_result().get("arrays", {})
+        return {name: now[name] for name in now if written.get(name, now[name]) != now[name]}
 
     def finish(self, command: str, wait: bool = False) -> bool:
         """Bring the folder to its result. Returns whether there was work to do."""
@@ -60,26 +88,65 @@ class Job:
                     self.work(folder, Tracker())
             return has_work
         if not self.reusable:
-            with folder.claim(command, wait) as held_before:
-                # A fresh start that was stopped goes on, like any other run.
-                going_on = folder.begun_afresh.exists() and not folder.finished
-                if self.run.fresh and not held_before and not going_on:
+            with folder.claim(command, wait) as held_before, naming_full_disk(folder.path):
+                if self._starts_again(held_before):
                     folder.set_aside()
                 if not folder.finished:
                     self._work_in(folder)
                     return True
         self.ranks.broadcast(False)
         say(f"Already finished: {folder.path}")
-        if changes := other_code(folder.read_result()["provenance"]):
+        if changes := self._other_code():
             warn(f"Other code made that run ({changes}). run.fresh=true trains it afresh.")
         return False
+
+    def _other_code(self) -> str | None:
+        return other_code(self.folder.read_provenance() or {})
+
+    def _changed_inputs(self) -> list[str]:
+        """Edits that keep a file's name and size can escape the hash's fingerprints."""
+        seen = (self.folder.read_provenance() or {}).get("contents")
+        return changed_contents(seen, self.contents()) if seen else []
+
+    def _starts_again(self, held_before: bool) -> bool:
+        """Whether what the folder holds must make way."""
+        folder = self.folder
+        if changed := self._changed_inputs():
+            warn(
+                f"The {' and '.join(changed)} files have changed since {folder.path} read them, "
+                "so it is trained again."
+            )
+            return True
+        if folder.finished or held_before:
+            return self.run.fresh and not held_before
+        if self.run.fresh:
+            # A fresh start that was stopped goes on, if that is as good as another.
+            is_sound = folder.begun_afresh.exists() and not self._other_code()
+            return not (is_sound and self.can_resume(folder))
+        # Before its first step a run has only initial weights, which this code should draw.
+        has_no_step = folder.metrics.exists() and not folder.metrics.stat().st_size
+        return has_no_step and bool(self._other_code())
+
+    def _record_provenance(self) -> Provenance:
+        folder = self.folder
+        own = code_provenance(self.modules) | {"device": self.device}
+        earlier = earlier_versions(folder.read_provenance(), folder.save_times(), own)
+        if earlier and (changes := "; ".join(changes_between([*earlier, own]))):
+            warn(
+                f"Other code or another device began this run: {changes}. It goes on, and tables "
+                "will say so. run.fresh=true trains it afresh."
+            )
+            own["earlier"] = earlier
+        own |= {"identity": self.identity, "contents": self.contents()}
+        write_text(folder.provenance, json.dumps(own | {"save_times": folder.save_times()}))
+        return own
 
     def _work_in(self, folder: RunFolder) -> None:
         say(f"Run folder: {folder.path}")
         folder.begin(self.config)
         if self.run.fresh:
             folder.begun_afresh.touch()
-        provenance = {**code_provenance(), "device": self.device, "identity": self.identity}
+        provenance = self._record_provenance()
         tracker = Tracker()
         exit_code = 1
         try:
@@ -87,14 +154,16 @@ class Job:
             with stop_on_signals(self.ranks):
                 self.ranks.broadcast(True)
                 result = self.work(folder, tracker)
-                folder.write_result(
-                    {"kind": self.kind, "hash": self.hash, **result, "provenance": provenance}
-                )
+                facts = {"arrays": folder.array_digests(), "provenance": provenance}
+                folder.write_result({"kind": self.kind, "hash": self.hash, **result, **facts})
                 exit_code = 0
+                if self.is_stage:
+                    folder.end_fresh_start()
                 metrics = {key: result[key] for key in result if key not in ("history", "stages")}
                 tracker.summarise(metrics, sorted(folder.path.glob("*.png")))
         except Exception:
-            folder.error.write_text(traceback.format_exc(), encoding="utf-8")
+            with suppress(OSError):  # the disk may be full
+                folder.error.write_text(traceback.format_exc(), encoding="utf-8")
             raise
         finally:
             tracker.finish(exit_code)

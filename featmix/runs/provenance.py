@@ -1,42 +1,114 @@
-"""Which code made a run."""
+"""Which code made a run, and how two versions of it differ."""
 
-import hashlib
 import json
 import platform
 import shutil
 import subprocess
+from collections.abc import Sequence
 from functools import cache
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
-PACKAGE = Path(__file__).resolve().parents[1]
-LIBRARIES = ("featmix", "torch", "torchvision", "timm", "numpy", "pillow", "hydra-core")
+from featmix.runs.identity import digest
+from featmix.runs.source import PACKAGE, read_module
+
+Provenance = dict[str, Any]
+
+# Those that compute. The others are only recorded.
+COMPUTING = ("python", "torch", "torchvision", "timm", "numpy", "pillow")
+LIBRARIES = ("featmix", *COMPUTING[1:], "hydra-core")
+CODE_KEYS = ("versions", "commit", "source", "modules", "device")
+MOST_NAMED = 3
+
+
+def code_provenance(modules: dict[str, str]) -> Provenance:
+    """`modules` holds digests, which tell uncommitted edits and wheels apart as no commit can."""
+    source = {"source": digest(modules), "modules": modules}
+    return {"versions": _versions(), "commit": _commit(), **source}
+
+
+def other_code(provenance: Provenance) -> str | None:
+    """How the code that `provenance` describes differs from this, in words."""
+    modules = {name: read_module(name) for name in provenance.get("modules", {})}
+    ours = code_provenance({name: each.digest if each else "" for name, each in modules.items()})
+    changes = []
+    for theirs in every_version(provenance):
+        changes += [
+            f"{name} {version}"
+            for name, version in theirs.get("versions", {}).items()
+            if name in COMPUTING and ours["versions"][name] != version
+        ]
+        if source := source_changes([theirs, ours]):
+            changes.append(f"featmix from commit {_short_commit(theirs)}, with {source}")
+    return "; ".join(dict.fromkeys(changes)) or None
+
+
+def every_version(provenance: Provenance) -> list[Provenance]:
+    """Those that trained a run before it was resumed, and the last."""
+    return [*provenance.get("earlier", []), provenance]
+
+
+def earlier_versions(
+    stopped: Provenance | None, save_times: list[int], own: Provenance
+) -> list[Provenance]:
+    """Those other than `own` whose work a stopped run holds. `{}` is one that left no record."""
+    if not save_times:
+        return []
+    versions = every_version(stopped or {})
+    if stopped and stopped["save_times"] == save_times:
+        versions.pop()  # it saved nothing
+    codes = [{key: each[key] for key in CODE_KEYS if key in each} for each in versions]
+    return [code for code in codes if changes_between([code, own])]
+
+
+def changed_contents(one: dict[str, str], other: dict[str, str]) -> list[str]:
+    """The splits whose files differ, of those that both have a digest of."""
+    return [split for split in one if other.get(split, one[split]) != one[split]]
+
+
+def changes_between(versions: Sequence[Provenance]) -> list[str]:
+    """Each way in which these differ in code, libraries or device, in words."""
+    changes = []
+    if source := source_changes(versions):
+        commits = sorted({_short_commit(each) for each in versions})
+        changes.append(source + f" (commits {' and '.join(commits)})" * (len(commits) > 1))
+    for name in COMPUTING:
+        if len(found := {each.get("versions", {}).get(name) for each in versions} - {None}) > 1:
+            changes.append(f"{name} {' and '.join(sorted(found))}")
+    # The number of threads follows the comma.
+    if len(found := {each["device"].split(",")[0] for each in versions if "device" in each}) > 1:
+        changes.append(f"the devices {' and '.join(sorted(found))}")
+    return changes
+
+
+def source_changes(versions: Sequence[Provenance]) -> str:
+    """A module that only some of the runs go through, such as a method's, is no change."""
+    if len({each.get("source") for each in versions}) <= 1:
+        return ""
+    modules = [each.get("modules", {}) for each in versions]
+    edited = [
+        name
+        for name in sorted(set().union(*modules))
+        if len({each[name] for each in modules if name in each}) > 1
+    ]
+    if edited:
+        more = f" and {len(edited) - MOST_NAMED} more" * (len(edited) > MOST_NAMED)
+        return f"other source code in {', '.join(edited[:MOST_NAMED])}{more}"
+    # Some runs have only one digest, of the whole package.
+    is_comparable = all(modules) and len(set(map(frozenset, modules))) > 1
+    return "" if is_comparable else "other source code"
+
+
+def _short_commit(provenance: Provenance) -> str:
+    return (provenance.get("commit") or "unknown")[:10]
 
 
 @cache
-def code_provenance() -> dict[str, Any]:
-    versions = {name: metadata.version(name) for name in LIBRARIES}
-    return {
-        "versions": {"python": platform.python_version(), **versions},
-        "commit": _commit(),
-        "source": _source_digest(),
-    }
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {n: metadata.version(n) for n in LIBRARIES}
 
 
-def other_code(provenance: dict[str, Any]) -> str | None:
-    """How the code that `provenance` describes differs from this, in words."""
-    ours = code_provenance()
-    changes = [
-        f"{name} {version}"
-        for name, version in provenance["versions"].items()
-        if ours["versions"].get(name) != version
-    ]
-    if provenance["source"] != ours["source"]:
-        changes.append(f"featmix source from commit {(provenance['commit'] or 'unknown')[:10]}")
-    return ", ".join(changes) or None
-
-
+@cache
 def _commit() -> str | None:
     if (PACKAGE.parent / ".git").exists() and shutil.which("git"):
         head = ["git", "-C", str(PACKAGE.parent), "rev-parse", "HEAD"]
@@ -44,11 +116,3 @@ def _commit() -> str | None:
     # pip records the commit of an install from a git URL.
     origin = json.loads(metadata.distribution("featmix").read_text("direct_url.json") or "{}")
     return origin.get("vcs_info", {}).get("commit_id")
-
-
-def _source_digest() -> str:
-    """Tells uncommitted edits and wheels apart, which a commit cannot."""
-    digest = hashlib.sha256()
-    for path in sorted(PACKAGE.rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]

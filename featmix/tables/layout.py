@@ -1,5 +1,6 @@
 """A table as plain text in rows and columns, which every format only has to escape and frame."""
 
+import re
 from collections import Counter
 from itertools import count, groupby, product
 from string import ascii_lowercase
@@ -12,6 +13,8 @@ from featmix.tables.table import REDUCED, Cell, Remark, Table
 
 DASH = "–"
 TEXT_COLUMNS = ("", "Published", "Verdict", "Notes")
+# Control characters, and what else XML and UTF-8 cannot hold.
+UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
 
 
 class Block(NamedTuple):
@@ -60,7 +63,21 @@ def lay_out(table: Table) -> Sheet:
         *table.notes,
         *_method_notes(table),
     ]
-    return Sheet(title, [*overview, _details(table, marks, sources)], notes)
+    grids = [_printable_grid(grid) for grid in (*overview, _details(table, marks, sources))]
+    return Sheet(printable(title), grids, list(map(printable, notes)))
+
+
+def printable(text: str) -> str:
+    """With a space for each line break or tab, and an escape such as \\x07 for the like."""
+    return UNPRINTABLE.sub(lambda sign: " " if sign[0].isspace() else ascii(sign[0])[1:-1], text)
+
+
+def _printable_grid(grid: Grid) -> Grid:
+    blocks = [
+        Block(printable(heading), [list(map(printable, line)) for line in lines])
+        for heading, lines in grid.blocks
+    ]
+    return Grid(list(map(printable, grid.header)), blocks)
 
 
 def metric_in_words(name: str) -> str:

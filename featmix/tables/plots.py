@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from featmix.tables.layout import metric_in_words
+from featmix.tables.layout import metric_in_words, printable
 from featmix.tables.results import Metric
 from featmix.tables.table import Ablation, Cell, Table
 
@@ -65,7 +65,7 @@ def _line(ablation: Ablation, metric: Metric) -> Plot:
         line = axes.axhline(_spread(baseline)[0], color="black", linestyle="--", linewidth=1)
         axes.legend([line], [_wrapped(baseline.row)], loc="lower right", bbox_to_anchor=(1, 1))
     _ticks(axes, [level for (level,) in ablation.cells])
-    axes.set(xlabel=ablation.factors[0], ylabel=metric_in_words(metric.name))
+    axes.set(xlabel=printable(ablation.factors[0]), ylabel=metric_in_words(metric.name))
     caption = "Last epoch: the mean, a band of one standard deviation, and a dot for each seed."
     return _plot(axes, ablation.title, caption)
 
@@ -87,7 +87,7 @@ def _heat_map(ablation: Ablation, metric: Metric) -> Plot:
     _ticks(axes, columns)
     every = -(-len(rows) // MOST_TICKS)
     axes.set_yticks(range(0, len(rows), every), map(_wrapped, rows[::every]))
-    axes.set(ylabel=ablation.factors[0], xlabel=ablation.factors[1])
+    axes.set(ylabel=printable(ablation.factors[0]), xlabel=printable(ablation.factors[1]))
     return _plot(axes, ablation.title, "Last epoch, mean over seeds. Brighter is better.")
 
 
@@ -166,10 +166,10 @@ def _ticks(axes: Axes, labels: list[str]) -> None:
 
 
 def _wrapped(label: str, width: int = 30) -> str:
-    return textwrap.fill(label, width, max_lines=3, placeholder=" …")
+    return textwrap.fill(printable(label), width, max_lines=3, placeholder=" …")
 
 
 def _plot(axes: Axes, title: str, caption: str) -> Plot:
     svg = io.BytesIO()
     axes.figure.savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
-    return Plot(f"{title}. {caption}" if title else caption, svg.getvalue())
+    return Plot(f"{printable(title)}. {caption}" if title else caption, svg.getvalue())

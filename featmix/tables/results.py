@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ class RunResult:
     stage_epochs: dict[str, int]  # by stage, those that trained its network before
     shortfalls: list[str]
     provenance: dict[str, Any]
+    other_code: dict[str, str] = field(default_factory=dict)  # by stage, how its code differed
 
     @property
     def dataset(self) -> str:
@@ -150,6 +151,7 @@ def _run(folder: RunFolder, result: dict[str, Any]) -> RunResult:
         },
         shortfalls=list(map(str, result.get("data_shortfalls", []))),
         provenance=result["provenance"],
+        other_code=dict(result.get("other_code", {})),
     )
 
 

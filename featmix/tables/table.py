@@ -1,16 +1,18 @@
 """A table with its runs, before it takes any format."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import NamedTuple
 
 from featmix.registry import METHODS
+from featmix.runs.provenance import changed_contents, changes_between, every_version
 from featmix.tables.published import PublishedResult, Verdict
 from featmix.tables.results import Metric, RunResult, differing
 from featmix.tables.statistics import Difference, Summary, paired_difference, summarise
 
-REDUCED, GUESS = "reduced", "our guess"
+REDUCED, GUESS, MIXED_CODE = "reduced", "our guess", "other code or device"
 
 
 class Remark(NamedTuple):
@@ -66,7 +68,20 @@ class Cell:
             if (micro_batches := math.prod(run.conditions.get(key, 1) for key in splits)) > 1:
                 text = f"BatchNorm and mixing saw 1/{micro_batches} of a batch{where}."
                 remarks.append(Remark("split batch", text))
+        if edited := [key for key in run.conditions if key.startswith("edited_files.")]:
+            names = " and ".join(key.partition(".")[2] for key in edited)
+            remarks.append(Remark(REDUCED, f"Made with an edited {names}."))
+        stages = sorted({each for run in self.runs for each in run.other_code.items()})
+        for stage, changes in stages:
+            remarks.append(Remark(MIXED_CODE, f"Other code made its {stage} stage ({changes})."))
+        if own := _made_differently(self.runs):
+            remarks.append(Remark(MIXED_CODE, f"Its runs were not all made alike: {own}."))
         if self.baseline is not None and self.baseline.runs:
+            # A baseline that is mixed in itself has a remark of its own, and so has this cell.
+            together = _made_differently([*self.runs, *self.baseline.runs])
+            if together not in (own, _made_differently(self.baseline.runs)):
+                text = f"These runs and their baseline's were not made alike: {together}."
+                remarks.append(Remark("unlike its baseline", text))
             ours, theirs = run.conditions, self.baseline.runs[0].conditions
             # A method's revision, or its extra data, exists only where the method is used.
             keys = [key for key in differing([ours, theirs]) if key in ours and key in theirs]
@@ -103,6 +118,20 @@ class Table:
         for cell in self.cells:
             columns.setdefault(cell.column, []).append(cell)
         return columns
+
+
+def _made_differently(runs: Sequence[RunResult]) -> str:
+    """How runs differ in what their hashes do not hold: code, libraries, device, edited files."""
+    changes = changes_between([each for run in runs for each in every_version(run.provenance)])
+    edited = {
+        split
+        for one, other in combinations(runs, 2)
+        for split in changed_contents(*(run.provenance.get("contents", {}) for run in (one, other)))
+        # Other fingerprints have a remark of their own, or a setting that explains them.
+        if one.conditions.get(f"data.{split}") == other.conditions.get(f"data.{split}")
+        if one.conditions.get(split) == other.conditions.get(split)
+    }
+    return "; ".join([*changes, *(f"the {split} files were edited" for split in sorted(edited))])
 
 
 def method_remarks(methods: str) -> list[Remark]:

@@ -6,8 +6,10 @@ import sys
 from unittest.mock import patch
 
 import pytest
+import torch
 import wandb
 
+from featmix import create_backbone
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
@@ -208,3 +210,17 @@ def test_the_table_goes_to_wandb_and_a_failure_there_does_no_harm(tmp_path, monk
         assert "W&B failed" in capsys.readouterr().err
     finally:
         wandb.teardown()
+
+
+def test_no_train_shows_the_runs_of_the_weights_file_as_it_is_now(tmp_path):
+    def shown(*arguments):
+        assert reproduce(tmp_path, table, *arguments) == 0
+        (line,) = read_csv(tmp_path / "out")
+        return line["n"], "Reduced" in line["notes"]
+
+    table = ONE_ROW.replace("aug=none", f"backbone.weights={tmp_path}/w.pt").replace("[0]", "[0,1]")
+    torch.save(create_backbone("cifar_resnet", 10, depth=8).state_dict(), tmp_path / "w.pt")
+    assert shown() == shown("--no-train") == ("2", False)
+    torch.save(create_backbone("cifar_resnet", 10, depth=8).state_dict(), tmp_path / "w.pt")
+    assert shown("--no-train") == ("2", True)
+    assert shown("seed=0") == shown("--no-train") == ("1", False)

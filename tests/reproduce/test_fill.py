@@ -225,3 +225,38 @@ def test_what_cannot_be_meant_is_refused(tmp_path, runs, capsys, text, typed, wo
     make_runs(runs, "aug=none", [1])
     assert reproduce(tmp_path, text, "--no-train", typed) == 1
     assert words in capsys.readouterr().err
+
+
+MADE_WITH = {
+    "versions": {"torch": "2.13.0", "hydra-core": "1.3.2"},
+    "source": "first",
+    "modules": {"training.loop": "a"},
+    "device": "x86_64 CPU, 2 threads",
+    "contents": {"test": "a"},
+}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"source": "2", "modules": {"training.loop": "b"}}, "other source code in training.loop"),
+        ({"source": "of the whole package", "modules": {}}, "other source code"),
+        ({"versions": {"torch": "2.9.1"}}, "torch 2.13.0 and 2.9.1"),
+        ({"device": "NVIDIA H100"}, "the devices NVIDIA H100 and x86_64 CPU"),
+        ({"contents": {"test": "b"}}, "the test files were edited"),
+        ({"source": "2", "modules": {"training.loop": "a", "methods.moex": "c"}}, ""),
+        ({"versions": {"hydra-core": "1.4"}, "device": "x86_64 CPU, 8 threads", "commit": "2"}, ""),
+    ],
+)
+def test_runs_that_were_not_made_alike_are_noted(runs, show, change, words):
+    def made_with(folders, facts):
+        for folder in folders:
+            stored = folder.read_result()
+            folder.write_result(stored | {"provenance": stored["provenance"] | facts})
+
+    made_with(make_runs(runs, "aug=none", BASELINE), MADE_WITH)
+    made_with(moex := make_runs(runs, "aug=moex", MOEX), MADE_WITH)
+    for changed, subject in ((moex[:1], "Its runs were not all"), (moex, "baseline's were not")):
+        made_with(changed, change)
+        plain, note = (line["notes"] for line in show())
+        assert not plain and (f"{subject} made alike: {words}." in note if words else not note)

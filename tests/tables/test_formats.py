@@ -78,3 +78,14 @@ def test_latex_compiles(out):
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper"]
     done = subprocess.run(command, cwd=out, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stdout
+
+
+def test_control_characters_are_shown_as_escapes(tmp_path):
+    for lr in (1, 2):
+        make_runs(tmp_path / "runs", f"optim.lr={lr}", [20, 21 + lr])
+    table = {"factors": "f\x01", "rows": {"a\x07b": "optim.lr=1", "\x1b[2Jc\ufffe": "optim.lr=2"}}
+    assert reproduce(tmp_path, json.dumps(table), "--no-train") == 0
+    page, shown = (tmp_path / "out/report.html").read_text("utf-8"), [r"a\x07b", r"\x1b[2Jc\ufffe"]
+    assert first_column(page) == shown
+    for svg in re.findall(r'base64,([^"]*)', page):
+        assert shown[1] in ElementTree.fromstring(base64.b64decode(svg)).itertext()

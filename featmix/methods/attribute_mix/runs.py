@@ -19,7 +19,7 @@ from featmix.methods.attribute_mix.pool_filter import PoolChoice
 from featmix.methods.attribute_mix.pool_labelling import LABELS_FILE
 from featmix.methods.attribute_mix.pool_plots import draw_entropy, draw_extremes
 from featmix.methods.attribute_mix.settings import MiningSettings
-from featmix.methods.attribute_mix.stages import mining_job, pool_job
+from featmix.methods.attribute_mix.stages import mining_job, pool_contents, pool_job
 from featmix.methods.attribute_mix.task import Attributes
 from featmix.pipeline.assemble import augmentations, make_trainer
 from featmix.pipeline.run import Run, Workload
@@ -90,6 +90,9 @@ class StudentRun(AttributeRun):
         job = teacher.job().as_stage(after=teacher.stages["mining"])
         labelling = pool_job(context, job, self._pool).as_stage(after=job)
         return {**teacher.stages, "teacher": job, "pool": labelling}
+
+    def contents(self) -> dict[str, str]:
+        return pool_contents(self._pool)
 
     def check_stage_inputs(self) -> None:
         if not self.stages["pool"].reusable and (unreadable := unreadable_files([self._pool])):

@@ -74,6 +74,10 @@ def _annotations_of(dataset: Dataset, files: np.ndarray) -> list[Annotation] | N
     return [by_name[name] for name in files] if by_name else None
 
 
+def pool_contents(pool: ImageSet) -> dict[str, str]:
+    return {"pool": contents} if (contents := pool.contents()) else {}
+
+
 def pool_job(context: RunContext, teacher: Job, pool: ImageSet) -> Job:
     config, dataset = context.config, context.dataset
 
@@ -99,4 +103,4 @@ def pool_job(context: RunContext, teacher: Job, pool: ImageSet) -> Job:
         "pool": pool.fingerprint(),
         "revisions": dict(PoolSettings.stage_revisions),
     }
-    return make_job(context, "pool", "pool", identity, work)
+    return make_job(context, "pool", "pool", identity, work, lambda: pool_contents(pool))

@@ -334,3 +334,16 @@ def test_running_out_of_memory_in_pool_labelling_is_explained(after_stages, base
         assert main(command(after_stages, *plus, base=base)) == 1
     assert "ran out of memory while labelling the pool" in capsys.readouterr().err
     assert (folders(after_stages, "pool")[0] / "pool-unfinished.npz").exists()
+
+
+@pytest.mark.usefixtures("no_plots")
+def test_edited_masks_make_another_run(after_stages, base):
+    (first,), (mining,) = folders(after_stages, "attribute_mix"), folders(after_stages, "mining")
+    arrays = dict(np.load(mining / "masks.npz"))
+    np.savez(mining / "masks.npz", **arrays)  # saved again, and the same
+    assert train(after_stages, "aug=attribute_mix", base=base) and counts(after_stages)[1] == 1
+    np.savez(mining / "masks.npz", **arrays | {"masks": arrays["masks"][:, ::-1]})
+    second = train(after_stages, "aug=attribute_mix", base=base)
+    assert second != first and not same_weights(first, second)
+    assert main(["report", str(after_stages), "--out", str(after_stages / ".out")]) == 0
+    assert "Made with an edited masks.npz." in (after_stages / ".out/table.csv").read_text("utf-8")

@@ -1,0 +1,56 @@
+"""Digests of the modules of featmix that a run goes through."""
+
+import ast
+import hashlib
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+PACKAGE = Path(__file__).resolve().parents[1]
+# These decide no result, or only through the recipe, which the hash holds.
+IGNORED = (
+    *("cli", "config", "console", "errors", "files", "launch", "plotting", "plugins", "registry"),
+    *("reproduce", "runs", "settings", "tables", "testing", "data.check", "data.download"),
+)
+
+
+class Module(NamedTuple):
+    digest: str
+    imports: frozenset[str]
+
+
+def module_digests(roots: Iterable[str]) -> dict[str, str]:
+    """By name without `featmix.`: the modules `roots`, and all of featmix's that they import."""
+    digests: dict[str, str] = {}
+    waiting = set(roots)
+    while waiting:
+        package, _, name = waiting.pop().partition(".")
+        if package != "featmix" or name in digests or _is_ignored(name):
+            continue
+        if module := read_module(name):
+            digests[name] = module.digest
+            waiting |= module.imports
+    return dict(sorted(digests.items()))
+
+
+def _is_ignored(name: str) -> bool:
+    return name.endswith("plots") or any(f"{name}.".startswith(f"{each}.") for each in IGNORED)
+
+
+@cache  # a process goes on running what it has imported, whatever is edited meanwhile
+def read_module(name: str) -> Module | None:
+    """None if there is no such module. Comments, docstrings and formatting do not count."""
+    place = PACKAGE.joinpath(*name.split("."))
+    path = place / "__init__.py" if place.is_dir() else place.with_suffix(".py")
+    if not name or not path.is_file():
+        return None
+    tree, imports = ast.parse(path.read_bytes(), path), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            imports |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+        elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = node.body[ast.get_docstring(node, clean=False) is not None :]
+    return Module(hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:8], frozenset(imports))

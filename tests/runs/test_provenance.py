@@ -1,0 +1,180 @@
+"""Which code and which files made a run: what is recorded, and what a later command does."""
+
+import json
+import resource
+import shutil
+import signal
+
+import pytest
+
+from featmix.cli.main import main
+from featmix.config.compose import config_from
+from featmix.pipeline.prepare import prepare_run
+from featmix.runs import source
+from featmix.runs.provenance import code_provenance, other_code
+from tests.running import TINY, at_call, command, folders, result, same_weights, train
+from tests.tables.made_up import read_csv
+
+STEP = "featmix.training.trainer.Trainer.step"
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Changes one module of a copy of the source, which the digests are then taken from."""
+    package, read = tmp_path / "featmix", source.read_module
+
+    def edit(name, addition="\nSCALE = 2\n"):
+        path = package.joinpath(*name.split(".")).with_suffix(".py")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source.PACKAGE / path.relative_to(package), path)
+        path.write_text(path.read_text() + addition)
+        with monkeypatch.context() as moved:
+            moved.setattr(source, "PACKAGE", package)
+            edited = read.__wrapped__(name)
+        for module in ("source", "provenance"):
+            target = f"featmix.runs.{module}.read_module"
+            monkeypatch.setattr(target, lambda each: edited if each == name else read(each))
+
+    return edit
+
+
+def stop(root, *overrides, at=7):
+    with at_call(STEP, at, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(SystemExit):
+        main(command(root, *overrides))
+
+
+@pytest.fixture(scope="module")
+def with_moex():
+    return code_provenance(prepare_run(config_from([*TINY, "aug=moex"])).job().modules)
+
+
+@pytest.mark.parametrize(
+    ("module", "counts"),
+    [
+        *[(name, True) for name in ("methods.moex.method", "augment.moments", "training.loop")],
+        *[(name, True) for name in ("backbones.cifar_resnet", "data.transforms", "data.subsets")],
+        *[(f"tasks.classification.{name}", True) for name in ("task", "readers.digits")],
+        *[(f"tasks.classification.{name}", False) for name in ("plots", "readers.cub")],
+        *[(name, False) for name in ("methods.cutmix.method", "backbones.wide_resnet")],
+        *[(name, False) for name in ("tables.latex", "cli.report", "tasks.shapes.pointnet")],
+    ],
+)
+def test_only_an_edit_to_what_a_run_uses_is_other_code(with_moex, edit, module, counts):
+    edit(module)
+    assert (module in (other_code(with_moex) or "")) == bool(other_code(with_moex)) == counts
+
+
+def test_a_comment_is_not_other_code(with_moex, edit):
+    edit("training.loop", "\n\n# A thought.\n")
+    assert other_code(with_moex) is None
+
+
+def test_a_run_records_every_version_that_trained_it(tmp_path, edit, monkeypatch, capsys):
+    edit("training.loop")
+    stop(tmp_path / "runs")
+    monkeypatch.undo()
+    folder = train(tmp_path / "runs")
+    said = capsys.readouterr()
+    assert (
+        "Resuming" in said.out and "began this run: other source code in training.loop" in said.err
+    )
+    provenance = result(folder)["provenance"]
+    assert [each["source"] != provenance["source"] for each in provenance["earlier"]] == [True]
+    train(tmp_path / "runs")
+    assert "Other code made that run" in capsys.readouterr().err
+    assert main(["report", str(tmp_path / "runs"), "--out", str(tmp_path / "out")]) == 0
+    assert "other source code in training.loop" in read_csv(tmp_path / "out")[0]["notes"]
+
+
+def test_code_that_saved_nothing_is_not_recorded(tmp_path, edit, monkeypatch):
+    stop(tmp_path / "runs")
+    edit("training.loop")
+    with at_call(STEP, 1, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        main(command(tmp_path / "runs"))
+    monkeypatch.undo()
+    assert "earlier" not in result(train(tmp_path / "runs"))["provenance"]
+
+
+def test_initial_weights_of_other_code_are_drawn_again(tmp_path, edit, monkeypatch, capsys):
+    edit("backbones.cifar_resnet")
+    with at_call(STEP, 1, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        main(command(tmp_path / "runs"))
+    monkeypatch.undo()
+    assert "earlier" not in result(train(tmp_path / "runs"))["provenance"]
+    assert "Resuming" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("cause", ["other code", "damage"])
+def test_a_stopped_fresh_start_begins_again_after(tmp_path, edit, capsys, cause):
+    stop(root := tmp_path / "runs", "run.fresh=true")
+    if cause == "damage":
+        (folders(root)[0] / "checkpoint.pt").write_bytes(b"PK\3\4 cut short")
+    else:
+        edit("training.trainer")
+    assert "earlier" not in result(train(root, "run.fresh=true"))["provenance"]
+    assert "Resuming" not in capsys.readouterr().out and len(list(root.glob(".replaced/*"))) == 1
+
+
+def test_repeating_a_stopped_fresh_sweep_finishes_it(tmp_path, capsys):
+    sweep = ("-m", "seed=0,1", "train.epochs=1", "run.fresh=true")
+    stop(tmp_path, *sweep)
+    train(tmp_path, *sweep)
+    out = capsys.readouterr().out
+    assert "1 reused, 1 trained" in out and "Resuming" in out
+    assert not (tmp_path / ".replaced").exists()
+    train(tmp_path, *sweep)
+    assert len(list(tmp_path.glob(".replaced/*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("runtime.precision=bfloat16", "has its settings, but other precision."),
+        ("train.accumulation=2", "has its settings, but other devices or accumulation."),
+        ("optim.lr=0.05", "has another optim.lr."),
+    ],
+)
+def test_a_stopped_run_that_is_nearly_the_one_asked_for_is_named(tmp_path, capsys, change, words):
+    stop(tmp_path, at=1)
+    (stopped,) = folders(tmp_path)
+    stop(tmp_path, change, at=1)
+    assert f"the stopped run {stopped} {words}" in "".join(capsys.readouterr())
+
+
+def test_a_stopped_run_without_a_record_of_its_code(tmp_path, capsys):
+    stop(tmp_path)
+    (stopped,) = folders(tmp_path)
+    (stopped / "provenance.json").unlink()
+    stop(tmp_path, "runtime.precision=bfloat16", at=1)
+    assert f"{stopped} has its settings, but other data" in capsys.readouterr().err
+    assert result(train(tmp_path))["provenance"]["earlier"] == [{}]
+
+
+def test_edited_files_with_the_same_fingerprint_are_trained_again(tmp_path, capsys):
+    folder = train(tmp_path, "train.epochs=1")
+    stored = result(folder)
+    with pytest.MonkeyPatch.context() as files:
+        files.setattr("featmix.data.dataset.Dataset.contents", lambda self: {"test": "edited"})
+        stored["provenance"]["contents"] = {"test": "first"}
+        (folder / "result.json").write_text(json.dumps(stored))
+        assert train(tmp_path, "train.epochs=1") == folder
+        assert "The test files have changed" in capsys.readouterr().err
+        train(tmp_path, "train.epochs=1")
+        assert "Already finished" in capsys.readouterr().out
+    (kept,) = tmp_path.glob(".replaced/*")
+    assert result(kept) == stored
+
+
+def test_a_full_disk_is_one_line_and_loses_nothing(tmp_path, capsys):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    try:
+        with at_call(
+            STEP, 7, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**5, limits[1]))
+        ):
+            assert main(command(tmp_path / "full")) == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    _hydras_overrides, line = capsys.readouterr().err.splitlines()
+    assert f"Cannot write to {folders(tmp_path / 'full')[0]}: File too large" in line
+    assert same_weights(train(tmp_path / "full"), train(tmp_path / "roomy"))
+    assert "Resuming after step 5" in capsys.readouterr().out
