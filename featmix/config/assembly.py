@@ -23,9 +23,6 @@ from featmix.settings import Settings
 # These would hide a name of featmix's own: the label's, or the random stream of the partners.
 RESERVED = ("name", "partner")
 
-# Hydra copies the whole store for each job and each group in --help, and then again what it loads.
-ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
-
 
 def config_class() -> Any:
     """A subclass of `Config`, with the sections of all that is registered now."""
@@ -38,16 +35,15 @@ def default_config() -> Config:
 
 def register_options() -> None:
     """Tells Hydra the schema, and an option for each registered name that has no file in conf/."""
-    store = ConfigStore.instance()
     for entry in (entry for registry in REGISTRIES for entry in registry.values()):
         has_file = (CONF_DIR / entry.group / f"{entry.name}.yaml").exists()
         if has_file and not entry.is_builtin:
             raise FeatmixError(f"{entry.group}={entry.name} is featmix's own. Rename the plugin's.")
         if not has_file and not (entry.group == BACKBONES.group and entry.name in FAMILIES):
-            store.store(entry.name, _option(entry), entry.group, package=entry.group)
+            _store(entry.name, _option(entry), entry.group)
     # As plain data, so that launchers can unpickle it before the plugins are loaded. `to_config`
     # checks the types.
-    store.store("featmix_schema", asdict(default_config()))
+    _store("featmix_schema", asdict(default_config()))
     if plugins.config_dirs():
         Plugins.instance().register(_PluginConfigs)
 
@@ -71,6 +67,14 @@ class _PluginConfigs(SearchPathPlugin):
     def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
         for folder in plugins.config_dirs():
             search_path.append("plugin", f"file://{folder}")
+
+
+def _store(name: str, values: dict[str, Any], group: str | None = None) -> None:
+    """What is there already stays, and with it all that has been composed from it."""
+    store = ConfigStore.instance()
+    known = (store.repo.get(group, {}) if group else store.repo).get(f"{name}.yaml")
+    if known is None or repr(known.node) != repr(values):
+        store.store(name, values, group, package=group)
 
 
 def _option(entry: Entry) -> dict[str, Any]:

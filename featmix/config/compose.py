@@ -3,25 +3,32 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from hydra import compose, initialize_config_dir
-from hydra._internal import defaults_list
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
-from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig, OmegaConf
 
+from featmix.config import interpolation, patches  # noqa: F401 - `patches` acts on import
 from featmix.config.assembly import config_class, default_config, register_options
 from featmix.config.locations import CONF_DIR
 from featmix.config.messages import plain_config_errors
+from featmix.config.nodes import copied, merge_into, to_container, to_object
 from featmix.config.overrides import parse, refuse_unused
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
+from featmix.config.sources import reading
+from featmix.console import progress, say
 from featmix.errors import FeatmixError
-from featmix.registry import DATASETS
+from featmix.registry import BACKBONES, DATASETS
+
+MANY_JOBS = 100
+
+Job = TypeVar("Job")
 
 OmegaConf.register_new_resolver(
     "featmix.scaled_rate",
@@ -56,25 +63,16 @@ def _slurm_memory(gb_per_cpu: int, *, _parent_: Any) -> int | None:
 
 OmegaConf.register_new_resolver("featmix.slurm_memory", _slurm_memory, replace=True)
 
-# Behind the byte-order mark that some editors save, Hydra would miss a file's `# @package` line.
-_read_header = ConfigSource._get_header_dict
-ConfigSource._get_header_dict = staticmethod(  # type: ignore[method-assign]
-    lambda config_text: _read_header(config_text.removeprefix("\ufeff"))
-)
 
-# Two dataset files may bring the same optional default. Only different choices conflict.
-_refuse_repeats = defaults_list.ensure_no_duplicates_in_list
-defaults_list.ensure_no_duplicates_in_list = lambda result: _refuse_repeats(
-    list({(each.config_path, each.override_key, each.is_self): each for each in result}.values())
-)
-
-
-def to_config(*layers: DictConfig | dict[str, Any]) -> Config:
-    """Later layers win. Paths become absolute, so that config.yaml works from any folder."""
+def to_config(values: DictConfig | dict[str, Any]) -> Config:
+    """Paths become absolute, so that config.yaml works from any folder."""
     with plain_config_errors():
+        schema, defaults = _schema(config_class())
         # Through plain containers, so that a key forced in with `+` is refused as well.
-        plain = [OmegaConf.to_container(OmegaConf.create(layer)) for layer in layers]
-        config = OmegaConf.to_object(OmegaConf.merge(_schema(config_class()), *plain))
+        plain = to_container(values) if isinstance(values, DictConfig) else values
+        typed = copied(schema)
+        merge_into(typed, _changed(plain, defaults))
+        config = to_object(typed)
     assert isinstance(config, Config)
     config.task.name = config.task.name or config.dataset.task
     config.pretraining = _resolved(config)
@@ -84,9 +82,19 @@ def to_config(*layers: DictConfig | dict[str, Any]) -> Config:
 
 
 @cache
-def _schema(kind: Any) -> Any:
-    """Building it is half the cost of a merge, which copies it and leaves it as it is."""
-    return OmegaConf.structured(kind())
+def _schema(kind: Any) -> tuple[DictConfig, dict[str, Any]]:
+    return OmegaConf.structured(kind()), asdict(kind())
+
+
+def _changed(values: Any, defaults: Any) -> Any:
+    """Merging is slow, and most values are the defaults. `repr` tells 1 from 1.0 and True."""
+    if not (isinstance(values, dict) and isinstance(defaults, dict)):
+        return values
+    return {
+        key: _changed(value, defaults.get(key))
+        for key, value in values.items()
+        if key not in defaults or repr(value) != repr(defaults[key])
+    }
 
 
 def _resolved(config: Config) -> PretrainingSettings:
@@ -116,7 +124,8 @@ def _resolved(config: Config) -> PretrainingSettings:
 
 def job_config(composed: DictConfig) -> Config:
     """From a job's whole composition, with Hydra's own section."""
-    config = to_config(OmegaConf.masked_copy(composed, [str(k) for k in composed if k != "hydra"]))
+    sections = (str(key) for key in composed if key != "hydra")
+    config = to_config({key: to_container(composed._get_node(key)) for key in sections})
     refuse_chdir(composed)
     chosen, name = composed.hydra.runtime.choices.get("dataset"), config.dataset.name
     if chosen in DATASETS and chosen != name:
@@ -124,7 +133,20 @@ def job_config(composed: DictConfig) -> Config:
             f"dataset.name={name} would train with the recipe of dataset={chosen}. "
             f"Choose it as dataset={name}; in a config file, as `- override /dataset: {name}`."
         )
+    _refuse_hidden_network(composed.hydra.runtime.choices.get("backbone"), config.backbone.name)
     return config
+
+
+def _refuse_hidden_network(chosen: str | None, name: str) -> None:
+    """A plugin's network would stand in for the timm model of the same name."""
+    if name not in BACKBONES or BACKBONES[name].is_builtin:
+        return
+    file = CONF_DIR / "backbone" / f"{chosen}.yaml"
+    if chosen == "timm" or (file.exists() and OmegaConf.load(file).name == name):
+        raise FeatmixError(
+            f"backbone={chosen} asks for timm's {name}, and {BACKBONES[name].origin} registers a "
+            f"network of that name. For the plugin's, use backbone={name}; for timm's, rename it."
+        )
 
 
 def refuse_chdir(composed: DictConfig) -> None:
@@ -134,16 +156,19 @@ def refuse_chdir(composed: DictConfig) -> None:
 
 def stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """A run's config.yaml for use on this machine: devices and paths may be another's."""
-    with plain_config_errors():
+    with reading(path):
         stored = OmegaConf.load(path)
-        assert isinstance(stored, DictConfig)
+    assert isinstance(stored, DictConfig)
+    if not all(isinstance(stored._get_node(k), DictConfig) for k in ("dataset", "aug", "runtime")):
+        raise FeatmixError(f"{path} is not the whole config of a run.")
+    with plain_config_errors(), interpolation.limited(str(path)):
         stored.runtime = {"precision": stored.runtime.precision}
         if not Path(stored.dataset.root).exists() and "FEATMIX_DATA" in os.environ:
             stored.dataset.root = os.environ["FEATMIX_DATA"]
         _drop_unregistered(stored)
         for override in parse(overrides):
             OmegaConf.update(stored, override.key_or_group, override.value())
-    config = to_config(stored)
+        config = to_config(stored)
     refuse_unused(overrides, [config])
     return config
 
@@ -180,6 +205,17 @@ def compose_job(overrides: Sequence[str], config_name: str = "config") -> Config
     """Hydra must be running, or `composing`."""
     with plain_config_errors():
         return job_config(compose(config_name, list(overrides), return_hydra_config=True))
+
+
+def checking(jobs: Sequence[Job], noun: str) -> Iterator[Job]:
+    """The jobs, with progress if there are enough to keep the user waiting."""
+    description = f"Checking {len(jobs):,} {noun}" if len(jobs) >= MANY_JOBS else None
+    if description:
+        say(f"{description}.")
+    with progress(description, len(jobs)) as advance:
+        for job in jobs:
+            yield job
+            advance(1)
 
 
 def config_from(overrides: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> Config:

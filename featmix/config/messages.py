@@ -42,12 +42,15 @@ def _explain(error: BaseException) -> str:
     text = str(error).strip()
     if isinstance(error, OverrideParseException):
         return (
-            f"Cannot read the override {error.override}. Write KEY=VALUE; a value with =, ~, a "
-            "comma, a bracket or a letter such as é goes in two pairs of quotes: \"KEY='VALUE'\"."
+            f"Cannot read the override {error.override:.200}. Write KEY=VALUE; a value with =, ~, "
+            "a comma, a bracket or a letter such as é goes in two pairs of quotes: "
+            "\"KEY='VALUE'\"."
         )
     missing = error.missing_cfg_file if isinstance(error, MissingConfigException) else None
     if missing and missing.partition("/")[0] in GROUPS:
         return _unknown_option(missing)
+    if missing == "hydra/sweeper/optuna":
+        return "A search needs an extra: pip install hydra-optuna-sweeper."
     if missing and (extra := re.search(r"hydra/launcher/(joblib|submitit)", missing)):
         return f"This launcher needs an extra: pip install hydra-{extra[1]}-launcher."
     if "@experiment." in text:
@@ -56,6 +59,8 @@ def _explain(error: BaseException) -> str:
         return _unknown_key(typed[1])
     if typed := re.match(r"Ambiguous value for argument '(.*)'", text):
         return f"{typed[1]} has several values. Add -m to sweep them, or write a list as [a,b]."
+    if typed := re.match(r"Sweep parameters '(.*)' requires", text):
+        return f"{typed[1]} has several values. Add -m to sweep them."
     if typed := re.match(r"Multiple values for (\w+)\.", text):
         return f"Choose it without the +: {typed[1]}=NAME."
     # An error in a config file reaches us as text alone.
@@ -103,8 +108,12 @@ def _unknown_key(key: str) -> str:
     if key.startswith(("backbone.options.", "hydra.")):
         return f"{key} is not set yet. Add it with a plus: +{key}=VALUE."
     known = [*GROUPS, *dict(rules_of(default_config()))]
+    if key in known and "." in key:
+        return f"In a config file, write {key} nested: each part on an indented line of its own."
     namesakes = [name for name in known if name.endswith(f".{key}")]
     hint = did_you_mean(key, known)
+    if not hint and not namesakes:
+        namesakes = [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")]
     if namesakes:
         hint = f" Did you mean {' or '.join(namesakes[:3])}?"
     return f"{key} is not a setting.{hint} `featmix train --help` lists them."

@@ -36,10 +36,11 @@ def run_job(cfg: DictConfig) -> float:
         return on_ranks(train, to_config(cfg), {"command": uuid.uuid4().hex})["objective"]
     job_folder, sweep = Path(hydra.runtime.output_dir), Path(hydra.sweep.dir).absolute()
     notes: Notes = {"command": str(sweep), "status": "unfinished", "detail": "", "folder": ""}
+    notes["objective"] = None
 
     def write_outcome() -> None:
         if not is_other_rank():
-            known = (notes[key] for key in ("status", "detail", "folder"))
+            known = (notes[key] for key in ("status", "detail", "folder", "objective"))
             Outcome(hydra.job.num, list(hydra.overrides.task), *known).write(job_folder)
 
     if sweep in _lost_gpu_in:
@@ -50,7 +51,8 @@ def run_job(cfg: DictConfig) -> float:
     try:
         load_plugins()  # a launcher's worker starts here
         config = to_config(cfg)
-        config.wandb.group = config.wandb.group or f"sweep-{sweep.name}"
+        group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP")
+        config.wandb.group = group or f"sweep-{sweep.name}"
         if hydra.runtime.choices["hydra/launcher"] == "local":
             take_own_gpus(config, sweep, hydra.launcher.n_jobs)
         return on_ranks(train, config, notes)["objective"]
@@ -101,8 +103,13 @@ def train(config: Config, ranks: Ranks, notes: Notes) -> None:
         final.folder.end_fresh_start()
     result = ranks.broadcast(final.folder.read_result() if ranks.is_main else {})
     name, last, best = result["metric"]["name"], result["last"], result["best"]
-    notes |= {"detail": f"{name} {last[name]:.2f}", "objective": _objective(result)}
-    say(f"Test {name}: {last[name]:.2f} (best epoch {best['epoch']}: {best[name]:.2f})")
+    detail, chosen = f"test {name} {last[name]:.2f}", f"best epoch {best['epoch']}"
+    if "val" in last:
+        say(f"Val {name}: {last['val'][name]:.2f} ({chosen}: {best['val'][name]:.2f})")
+        detail = f"val {name} {last['val'][name]:.2f}, {detail}"
+        chosen = f"epoch {best['epoch']}, the best on val"
+    say(f"Test {name}: {last[name]:.2f} ({chosen}: {best[name]:.2f})")
+    notes |= {"detail": detail, "objective": _objective(result)}
 
 
 def _objective(result: dict[str, Any]) -> float:

@@ -1,6 +1,7 @@
 """Checks a whole command before its first job, and sums up a sweep after its last."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,15 +10,17 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from featmix import plugins
-from featmix.config.compose import compose_job, job_config, refuse_chdir
+from featmix.config.compose import checking, compose_job, job_config, refuse_chdir
+from featmix.config.grid import grid_jobs, search_jobs
 from featmix.config.messages import plain_config_errors
-from featmix.config.overrides import expand_sweep, refuse_unused
-from featmix.console import say
+from featmix.config.overrides import refuse_unused
+from featmix.config.schema import Config
+from featmix.console import say, warn
 from featmix.errors import FeatmixError
 from featmix.launch.launched import is_other_rank
 from featmix.launch.local_jobs import refuse_inactive_setting
 from featmix.runs.folder import RunFolder
-from featmix.runs.sweep import SUCCESSES, read_outcomes, summary
+from featmix.runs.sweep import SUCCESSES, best_trial, read_outcomes, summary
 
 BASIC = "hydra._internal.core_plugins.basic_"
 
@@ -36,26 +39,21 @@ class Supervisor(Callback):
                 raise FeatmixError(
                     "hydra/launcher has no effect without -m: the job would run here. Add -m."
                 )
-            refuse_unused(config.hydra.overrides.task, [job_config(config)])
+            _check_single(config)
             refuse_inactive_setting(config)
         except FeatmixError as error:
             raise Refused(str(error)) from None
 
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
-        sweeper = config.hydra.sweeper
         try:
             refuse_chdir(config)
             refuse_inactive_setting(config)
+            is_grid = config.hydra.sweeper._target_.startswith(BASIC)
             with plain_config_errors():
-                overrides = [
-                    f"{key}={value}" for key, value in (sweeper.get("params") or {}).items()
-                ]
-                overrides += OmegaConf.to_container(config.hydra.overrides.task)  # type: ignore[arg-type]
-                jobs = expand_sweep(overrides, GlobalHydra.instance().config_loader())
-                refuse_unused(overrides, [compose_job(job, kwargs["config_name"]) for job in jobs])
+                # A search decides its jobs as it goes.
+                jobs = (_check_grid if is_grid else _check_search)(config) or []
                 folder = Path(config.hydra.sweep.dir).absolute()
-            # A search decides its jobs as it goes.
-            self.open_sweep(folder, jobs if sweeper._target_.startswith(BASIC) else [])
+            self.open_sweep(folder, jobs)
         except FeatmixError as error:
             raise Refused(str(error)) from None
 
@@ -72,15 +70,77 @@ class Supervisor(Callback):
         cls._sweep = None if is_other_rank() else (folder, jobs)
 
     @classmethod
+    def has_checked_jobs(cls) -> bool:
+        return cls._sweep is not None
+
+    @classmethod
     def close_sweep(cls) -> bool:
         """Print the summary of the sweep, if there was one. Returns whether all went well."""
         sweep, cls._sweep = cls._sweep, None
         if sweep is None or not (outcomes := read_outcomes(*sweep)):
             return True
+        if all(outcome.status == "not started" for outcome in outcomes):
+            return False  # the error that follows says why
         text = summary(outcomes)
+        if not sweep[1]:
+            text += best_trial(outcomes)
         (sweep[0] / "summary.txt").write_text(text + "\n", encoding="utf-8")
         say(f"\nSweep summary ({sweep[0] / 'summary.txt'})\n{text}")
         all_well = all(outcome.status in SUCCESSES for outcome in outcomes)
         for outcome in outcomes if all_well else ():
             RunFolder(Path(outcome.folder)).end_fresh_start()
         return all_well
+
+
+def _check_single(config: DictConfig) -> None:
+    checked = job_config(config)
+    try:
+        refuse_unused(_typed(config, "task"), [checked])
+    except FeatmixError as error:
+        # W&B gives each trial all of a sweep's keys, and the other trials are not known here.
+        if not os.environ.get("WANDB_SWEEP_ID"):
+            raise
+        say(f"In this trial, {error}")
+
+
+def _check_grid(config: DictConfig) -> list[list[str]]:
+    overrides = _swept(config)
+    jobs = grid_jobs(overrides, GlobalHydra.instance().config_loader())
+    refuse_unused(overrides, _composed(jobs, config))
+    return jobs
+
+
+def _check_search(config: DictConfig) -> None:
+    direction = config.hydra.sweeper.get("direction")
+    if "maximize" in str(direction):
+        raise FeatmixError(
+            "hydra.sweeper.direction=maximize would find the worst run: a job returns its error, "
+            "or what its score lacks to 100. Use minimize."
+        )
+    overrides = _swept(config)
+    jobs, complete = search_jobs(overrides, GlobalHydra.instance().config_loader())
+    configs = list(_composed(jobs, config))
+    if complete:
+        refuse_unused(overrides, configs)
+    if all(each.dataset.val_fraction for each in configs):
+        say("The search minimises the last epoch's error on the val split.")
+    else:
+        warn(
+            "This search tunes on the test set, so its best test figure will be too good. Hold out "
+            "a validation split: dataset.val_fraction=0.1."
+        )
+
+
+def _swept(config: DictConfig) -> list[str]:
+    params = config.hydra.sweeper.get("params") or {}
+    return [*(f"{key}={value}" for key, value in params.items()), *_typed(config, "task")]
+
+
+def _composed(jobs: list[list[str]], config: DictConfig) -> Iterator[Config]:
+    own, name = _typed(config, "hydra"), config.hydra.job.config_name
+    return (compose_job([*own, *job], name) for job in checking(jobs, "jobs"))
+
+
+def _typed(config: DictConfig, kind: str) -> Any:
+    """Unresolved, since an override may hold a `${...}`."""
+    return OmegaConf.to_container(config.hydra.overrides[kind])

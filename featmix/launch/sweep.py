@@ -8,11 +8,13 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext, RunMode
 
+from featmix.config.grid import refuse_too_many
 from featmix.config.messages import plain_config_errors
 from featmix.errors import FeatmixError
 from featmix.launch.job import run_job
 from featmix.launch.launched import under_torchrun
 from featmix.launch.local_jobs import refuse_inactive_setting
+from featmix.launch.slurm_errors import plain_slurm_errors
 from featmix.launch.supervisor import Supervisor
 from featmix.runs.sweep import Outcome, read_outcomes
 
@@ -44,6 +46,7 @@ class Sweep:
         return self._config.hydra.launcher._target_.endswith(LOCAL_LAUNCHERS)
 
     def launch(self, jobs: Sequence[Sequence[str]]) -> None:
+        refuse_too_many(len(jobs))
         # The launcher adds Hydra's own overrides to each job.
         own = self._config.hydra.overrides.hydra
         self._jobs = [[line for line in job if line not in own] for job in jobs]
@@ -54,7 +57,9 @@ class Sweep:
                 launcher = Plugins.instance().instantiate_launcher(
                     hydra_context=context, task_function=run_job, config=self._config
                 )
-            for job in launcher.launch(self._jobs, initial_job_idx=0):
+            with plain_slurm_errors():
+                returns = launcher.launch(self._jobs, initial_job_idx=0)
+            for job in returns:
                 job.return_value  # noqa: B018 - raises what a job could not record
         finally:
             Supervisor.close_sweep()

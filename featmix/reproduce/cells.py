@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
 
-from featmix.config.compose import compose_job, stored_config
+from featmix.config.compose import checking, compose_job, stored_config
+from featmix.config.grid import count_values
 from featmix.config.overrides import parse, refuse_unused
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError
@@ -47,9 +47,9 @@ def split_seeds(typed: Sequence[str], default: list[int]) -> tuple[list[int], li
     for override in parse(typed):
         line = str(override.input_line)
         if override.key_or_group == "seed":
-            values = override.sweep_iterator() if override.is_discrete_sweep() else override.value()
-            listed = values if isinstance(values, list | Iterator) else [values]
-            seeds = list(islice(listed, MOST_SEEDS + 1))  # type: ignore[arg-type]
+            is_listed = override.is_discrete_sweep() and count_values(override) <= MOST_SEEDS
+            values = override.sweep_iterator() if is_listed else override.value()
+            seeds = list(values) if isinstance(values, list | Iterator) else [values]  # type: ignore[arg-type,list-item]
             if not 0 < len(seeds) <= MOST_SEEDS or any(type(s) is not int or s < 0 for s in seeds):
                 raise FeatmixError(
                     f"{line} must be 1 to {MOST_SEEDS:,} whole numbers from 0, as in seed=0,1,2."
@@ -70,11 +70,11 @@ def compose_cells(spec: Spec, typed: Sequence[str] = ()) -> list[CellConfig]:
         line for line in typed if line.lstrip("+~").startswith((*PLUMBING, *method_inputs()))
     ]
     own, cells = [], []
-    for row, column in spec.places():
+    for row, column in checking(spec.places(), "cells"):
         layers = [spec.base, spec.rows[row].overrides, spec.columns[column]]
         with _within(spec, row, column):
             own.append(_cell(row, column, [*layers, plumbing]))
-            # Composing is slow, so it happens twice only if the command changes a recipe.
+            # A cell is composed twice only if the command changes a recipe.
             cells.append(
                 own[-1] if plumbing == list(typed) else _cell(row, column, [*layers, typed])
             )

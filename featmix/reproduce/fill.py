@@ -22,6 +22,7 @@ from featmix.tables.table import (
     conditions_in_words,
     method_remarks,
 )
+from featmix.yaml_files import read_settings
 
 # These move a result, and yet a recipe lacks them: the hash holds what they lead to.
 ROOT, WEIGHTS = "dataset.root", "backbone.weights"
@@ -195,8 +196,9 @@ def _unlike(request: Request, run: RunResult) -> Flat:
     if request.made_or_found(run):
         return {}
     try:
+        read_settings(run.folder.config)
         had = setup_of(yaml.safe_load(run.folder.config.read_bytes()))
-    except (OSError, yaml.YAMLError, AttributeError, TypeError):
+    except (OSError, ValueError, yaml.YAMLError, AttributeError, TypeError):
         had = {}  # results are often copied off a cluster without the rest of their folders
     had |= run.conditions
     had[PRECISION], had[ACCUMULATION] = had.get("precision"), had.get("batch_split.accumulation")

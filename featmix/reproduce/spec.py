@@ -10,9 +10,11 @@ from typing import Any, NoReturn
 
 import yaml
 
+from featmix.config.grid import MOST_JOBS
 from featmix.console import warn
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.tables.published import STANDINGS, PublishedResult
+from featmix.yaml_files import read_nodes
 
 MOST_CELLS = MOST_SEEDS = 1000
 TABLE_KEYS = (
@@ -61,19 +63,7 @@ class Spec:
 
 
 def read_spec(path: Path, name: str) -> Spec:
-    try:
-        with path.open("rb") as file:
-            root = yaml.compose(file, yaml.SafeLoader)
-    except OSError as error:
-        raise FeatmixError(f"Cannot read {path}: {error.strerror}.") from error
-    except yaml.reader.ReaderError as error:
-        raise FeatmixError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except yaml.MarkedYAMLError as error:
-        assert error.problem_mark is not None
-        raise FeatmixError(
-            f"{path}, line {error.problem_mark.line + 1}: this is not YAML ({error.problem}). "
-            "Indent with spaces, and put quotes around text with `: `, ` #` or a leading sign."
-        ) from error
+    root = read_nodes(path)
     if root is None:
         raise FeatmixError(f"{path} is empty. A table needs `rows:`.")
     return _spec(root, name)
@@ -90,11 +80,14 @@ def _spec(root: yaml.Node, name: str) -> Spec:
     factors = [_text(node) for node in _items(given.get("factors"))]
     if len(factors) > (2 if len(columns) > 1 else 1):
         _refuse(given["factors"], "factors names what the rows vary, and what the columns do.")
+    seeds = _seeds(given["seeds"]) if "seeds" in given else [0, 1, 2]
+    if (runs := len(seeds) * sum(len(row.columns) for row in rows.values())) > MOST_JOBS:
+        _refuse(given["seeds"], f"this table has {runs:,} runs, and the limit is {MOST_JOBS:,}.")
     return Spec(
         name=name,
         title=_text(given.get("title")) or name,
         base=_overrides(given.get("base")),
-        seeds=_seeds(given["seeds"]) if "seeds" in given else [0, 1, 2],
+        seeds=seeds,
         metric=_text(given.get("metric")),
         rows=rows,
         columns=columns,
@@ -167,7 +160,10 @@ def _guess(node: yaml.Node | None) -> str:
 def _seeds(node: yaml.Node) -> list[int]:
     words = " ".join(map(_text, _items(node))).replace(",", " ").split()
     if not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words):
-        _refuse(node, "seeds are whole numbers from 0, as in `seeds: [0, 1, 2]`.")
+        _refuse(
+            node,
+            f"seeds are whole numbers from 0, as in [0, 1, 2]; at most {MOST_SEEDS:,}.",
+        )
     if len(words) == 1 and isinstance(node, yaml.ScalarNode):
         _refuse(node, "this could be a seed or a count. List them, as in `seeds: [0, 1, 2]`.")
     seeds = [int(word) for word in words]

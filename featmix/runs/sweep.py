@@ -19,6 +19,7 @@ class Outcome:
     status: str
     detail: str = ""
     folder: str = ""
+    objective: float | None = None  # what a search minimises
 
     def write(self, job_folder: Path) -> None:
         write_text(job_folder / OUTCOME_FILE, json.dumps(asdict(self), indent=1) + "\n")
@@ -34,8 +35,7 @@ def read_outcomes(sweep_folder: Path, planned: Sequence[list[str]]) -> list[Outc
 
 def summary(outcomes: Sequence[Outcome]) -> str:
     """A line for each job, named by the overrides that vary; then a count."""
-    shared = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
-    names = [" ".join(o for o in each.overrides if o not in shared) for each in outcomes]
+    names = _names(outcomes)
     name_width = max(map(len, names))
     status_width = max(len(outcome.status) for outcome in outcomes)
     lines = [
@@ -46,3 +46,21 @@ def summary(outcomes: Sequence[Outcome]) -> str:
     statuses = [outcome.status for outcome in outcomes]
     counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
     return "\n".join([*lines, f"{len(outcomes)} jobs: {counts}."])
+
+
+def best_trial(outcomes: Sequence[Outcome]) -> str:
+    """A line to append to a search's summary, or nothing if no trial has finished."""
+    scored = [
+        (each.objective, each.number, name, each.detail)
+        for each, name in zip(outcomes, _names(outcomes), strict=True)
+        if each.objective is not None
+    ]
+    if not scored:
+        return ""
+    _, number, name, detail = min(scored)
+    return f"\nBest on the {detail.split()[0]} split: #{number}  {name}  {detail}"
+
+
+def _names(outcomes: Sequence[Outcome]) -> list[str]:
+    shared = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
+    return [" ".join(o for o in each.overrides if o not in shared) for each in outcomes]

@@ -1,0 +1,65 @@
+"""From `featmix train`'s arguments to those that Hydra's parser takes."""
+
+import ast
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.utils import get_args_parser
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from featmix.config.overrides import parse
+from featmix.errors import FeatmixError
+
+SUPERVISOR = "++hydra.callbacks.featmix._target_=featmix.launch.supervisor.Supervisor"
+
+
+def for_hydra(arguments: list[str]) -> list[str]:
+    parser = get_args_parser()
+    parser.prog = "featmix train"
+    flags = [flag for flag in parser._option_string_actions if flag.startswith("--")]
+    arguments = [line for argument in arguments for line in _undashed(argument, flags)]
+    options = parser.parse_intermixed_args(arguments)
+    # Hydra's parser refuses overrides on both sides of a flag.
+    overrides, rest = list(options.overrides), list(arguments)
+    for override in overrides:
+        rest.remove(override)
+    if options.multirun and (options.config_path or options.config_name):
+        overrides.append(SUPERVISOR)  # another primary config, such as a run's, does not name it
+    # Hydra would look for a relative path inside featmix.
+    if options.config_path and not options.config_path.startswith("pkg://"):
+        path = Path(options.config_path).expanduser().absolute()
+        if path.is_file():
+            path, rest = path.parent, [*rest, f"--config-name={path.name}"]
+        elif not path.is_dir():
+            raise FeatmixError(f"--config-path {options.config_path} is not a folder.")
+        rest.append(f"--config-path={path}")
+    return [*overrides, *rest]
+
+
+def _undashed(argument: str, flags: list[str]) -> Iterator[str]:
+    """`wandb agent` passes --KEY=VALUE, with the value as Python prints it."""
+    key, equals, text = argument.partition("=")
+    # argparse takes the beginning of a flag for the flag, and Hydra has --experimental-rerun.
+    is_flag = key != "--experiment" and any(flag.startswith(key) for flag in flags)
+    if is_flag or not (key.startswith("--") and equals):
+        yield argument
+        return
+    try:
+        value = ast.literal_eval(text) if text.startswith(("{", "[", "None")) else text
+    except (ValueError, SyntaxError):
+        value = text
+    yield from _overrides(key.removeprefix("--"), value)
+
+
+def _overrides(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict):  # W&B's nested parameters
+        for name, each in value.items():
+            yield from _overrides(f"{key}.{name}", each)
+        return
+    line = f"{key}={'null' if value is None else value}"
+    try:
+        parse([line])
+    except FeatmixError:
+        line = f"{key}={QuotedString(str(value), Quote.single).with_quotes()}"
+    yield line
