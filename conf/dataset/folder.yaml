@@ -1,5 +1,5 @@
 # @package _global_
-# Your own train/CLASS/ with val/CLASS/ or test/CLASS/, fine-tuned from ImageNet weights.
+# Your own images, in class folders or with lists of labels, fine-tuned from ImageNet weights.
 defaults:
   - optional /mining: fine_tuning
   - override /backbone: resnet50

@@ -2,10 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from featmix import console
 from featmix.data import subsets
 from featmix.data.dataset import Dataset
 from featmix.data.download import download_dataset
+from featmix.data.file_images import FileImages
+from featmix.data.listing import MISSING
 from featmix.data.locate import DatasetAbsent
 from featmix.data.reading import read_dataset
 from featmix.data.samples import SampleSet
@@ -13,9 +17,13 @@ from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 
 
-def open_dataset(settings: DatasetSettings) -> Dataset:
+def open_dataset(
+    settings: DatasetSettings, for_scoring: bool = False, classes: list[str] | None = None
+) -> Dataset:
+    """For scoring, the training samples may be absent. The test samples then take their labels
+    from `classes`, the network's, since they may lack some."""
     try:
-        dataset = read_dataset(settings)
+        dataset = read_dataset(settings, needs_train=not for_scoring)
     except DatasetAbsent as absent:
         if not (absent.source and absent.source.is_automatic):
             raise
@@ -23,6 +31,12 @@ def open_dataset(settings: DatasetSettings) -> Dataset:
         dataset = read_dataset(settings)
     for error in dataset.faults:
         raise error
+
+    if for_scoring and not _has_files(dataset.train):
+        dataset = _without_train(dataset, classes)
+        if settings.val_fraction:
+            console.warn("The validation split is not scored: it is part of the training set.")
+        settings = replace(settings, train_size=None, val_fraction=0.0)
 
     train, test = dataset.train.prepared(), dataset.test.prepared()
     val = None if dataset.val is None else dataset.val.prepared()
@@ -35,6 +49,8 @@ def open_dataset(settings: DatasetSettings) -> Dataset:
             )
         train, val = _hold_out(train, settings.val_fraction)
 
+    if dataset.announces_layout:
+        console.say(f"Reading {dataset.folder}: {dataset.layout}.")
     if dataset.shortfalls:
         console.warn(
             f"{dataset.folder} is not the official {dataset.name}, so results are not comparable "
@@ -43,6 +59,24 @@ def open_dataset(settings: DatasetSettings) -> Dataset:
     for note in dataset.notes:
         console.warn(note)
     return replace(dataset, train=train, test=test, val=val)
+
+
+def _has_files(samples: SampleSet) -> bool:
+    """An official list may name images of which none is there."""
+    return bool(
+        (samples.sizes != MISSING).any() if isinstance(samples, FileImages) else len(samples)
+    )
+
+
+def _without_train(dataset: Dataset, classes: list[str] | None) -> Dataset:
+    dataset = replace(dataset, train=dataset.train.subset(np.arange(0)))
+    if not classes or not set(dataset.classes) <= set(classes):
+        return dataset
+    label_of = {name: label for label, name in enumerate(classes)}
+    relabel = np.array([label_of[name] for name in dataset.classes])
+    for samples in dataset.splits().values():
+        samples.labels = relabel[samples.labels]
+    return replace(dataset, classes=classes)
 
 
 def _balanced(samples: SampleSet, size: int | None, key: str) -> SampleSet:

@@ -38,6 +38,8 @@ class Dataset(Generic[Samples]):
     test: Samples
     val: Samples | None = None
     layout: str = ""
+    # Whether the reader chose a split or a column, so that a run should state the layout.
+    announces_layout: bool = False
     folder: Path | None = None
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD

@@ -1,16 +1,20 @@
 """Finding a dataset's folder from `dataset.root`, under the names that people give it."""
 
+import filecmp
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from featmix import console
 from featmix.data.listing import COMPANION_SUFFIXES, is_junk
+from featmix.data.packed import packed_hint
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 
 # Kaggle's ImageNet lies four folders down.
 MAX_DEPTH = 5
+ONE_COPY = "Set dataset.root to the one that you mean, or move the other away."
 
 
 class Source(NamedTuple):
@@ -45,7 +49,8 @@ def plain(name: str) -> str:
 
 
 def subfolders(folder: Path, names: Sequence[str]) -> list[Path]:
-    """The subfolders whose plain name is one of `names`, in that order."""
+    """The subfolders whose plain name is that of one of `names`, in that order."""
+    names = [plain(name) for name in names]
     if not folder.is_dir():
         return []
     named = [path for path in folder.iterdir() if plain(path.name) in names]
@@ -61,14 +66,63 @@ def candidates(root: Path, names: Sequence[str], depth: int = MAX_DEPTH) -> Iter
     yield root
 
 
+def is_shelved(name: str) -> bool:
+    """Whether it is marked as put aside, as in _test or test~."""
+    return not (name[:1].isalnum() and name[-1:].isalnum())
+
+
+def choose(paths: Iterable[Path], names: Sequence[str], remedy: str) -> Path | None:
+    """The one path that is meant. A spelling in `names` beats other spellings of that name, and
+    shelved names. Links to one folder, and files with the same bytes, count once."""
+    found = list(paths)
+    # Only the parts in which the paths differ are compared.
+    shared = set.intersection(*(set(enumerate(path.parts)) for path in found)) if found else set()
+    own = {path: [at[1] for at in enumerate(path.parts) if at not in shared] for path in found}
+
+    def beats(one: Path, other: Path) -> bool:
+        if not own[one] or own[one][0] not in names or not own[other] or own[other][0] in names:
+            return False
+        return is_shelved(own[other][0]) or plain(own[one][0]) == plain(own[other][0])
+
+    best: list[Path] = []
+    for path in found:
+        is_beaten = any(beats(other, path) for other in found)
+        if not is_beaten and not any(_is_same(path, other) for other in best):
+            best.append(path)
+    if len(best) > 1:
+        raise FeatmixError(f"{' and '.join(map(str, best))} fit equally well. {remedy}")
+    return next(iter(best), None)
+
+
+def _is_same(one: Path, other: Path) -> bool:
+    return one.samefile(other) or filecmp.cmp(one, other, shallow=False)
+
+
+def choose_copy(folders: Sequence[Path], names: Sequence[str]) -> Path | None:
+    """For sets that are told by a mere train/: in a root of many datasets, that is another's."""
+    named = [folder for folder in folders if plain(folder.name) in map(plain, names)]
+    return choose(named or folders, names, ONE_COPY)
+
+
 def find_folder(
     settings: DatasetSettings, names: Sequence[str], signs: Sequence[str], remedy: str | Source
 ) -> Path:
-    """The first candidate that holds any of the entries `signs`."""
-    root = root_of(settings)
-    for folder in candidates(root, names):
-        if any((folder / sign).exists() for sign in signs):
-            return folder
+    """The candidate that holds any of the entries `signs`."""
+    held = {
+        folder: found
+        for folder in candidates(root_of(settings), names)
+        if (found := {sign for sign in signs if (folder / sign).exists()})
+    }
+    # Stray lists above a copy are no second copy.
+    copies = [
+        folder
+        for folder in held
+        if not any(
+            folder in other.parents and len(held[other]) > len(held[folder]) for other in held
+        )
+    ]
+    if chosen := choose(copies, names, ONE_COPY):
+        return chosen
     raise absent(settings, signs[0], remedy)
 
 
@@ -79,6 +133,8 @@ def absent(settings: DatasetSettings, sought: str, remedy: str | Source) -> Data
     if source:
         download = f"featmix data download dataset={settings.name}"
         remedy = f"Or: {download}. For class folders, use dataset=folder."
+    else:
+        remedy = f"{remedy}{packed_hint(root)}"
     error = DatasetAbsent(
         f"Cannot find {settings.name}: {finding}. Set dataset.root (or $FEATMIX_DATA) to the "
         f"dataset's folder or its parent. {remedy}"
@@ -87,15 +143,24 @@ def absent(settings: DatasetSettings, sought: str, remedy: str | Source) -> Data
     return error
 
 
+def subfolder(folder: Path, *names: str) -> Path | None:
+    """The one subfolder that goes by any of these names."""
+    remedy = f"Name the one that you mean {names[0]}, and move or rename the other."
+    found = choose(subfolders(folder, names), names, remedy)
+    if found and is_shelved(found.name):
+        console.warn(f"{found} is read as {names[0]}/. If it is not meant to be, move it away.")
+    return found
+
+
 def image_folder(folder: Path, *names: str) -> Path | None:
     """The subfolder of that name. Archives often double it, as in cars_train/cars_train/."""
-    for found in subfolders(folder, names):
-        content = (path for path in found.iterdir() if _is_content(path))
-        first, second = next(content, None), next(content, None)
-        if first and not second and first.is_dir() and plain(first.name) in names:
-            return first
-        return found
-    return None
+    if (found := subfolder(folder, *names)) is None:
+        return None
+    content = (path for path in found.iterdir() if _is_content(path))
+    first, second = next(content, None), next(content, None)
+    if first and not second and first.is_dir() and plain(first.name) in map(plain, names):
+        return first
+    return found
 
 
 def _is_content(path: Path) -> bool:

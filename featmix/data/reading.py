@@ -13,7 +13,7 @@ from featmix.errors import FeatmixError
 from featmix.registry import DATASETS
 
 
-def read_dataset(settings: DatasetSettings) -> Dataset:
+def read_dataset(settings: DatasetSettings, needs_train: bool = True) -> Dataset:
     """The whole copy as its lists and folders describe it. Its image files may yet be damaged."""
     settings.check()
     try:
@@ -25,10 +25,17 @@ def read_dataset(settings: DatasetSettings) -> Dataset:
         where = error.filename or settings.root
         raise FeatmixError(f"Cannot read {where}: {error.strerror}.") from error
     plural = f"{dataset.train.noun}s"
+    if needs_train and len(dataset.test) and not len(dataset.train) and not dataset.faults:
+        raise FeatmixError(
+            f"{dataset.folder or dataset.name} has no train {plural}, so it serves only `featmix "
+            f"eval`. Restore that split. {' '.join(dataset.notes)}".strip()
+        )
+    is_test_only = not needs_train and not len(dataset.train)
     for split, samples in dataset.splits().items():
-        if not len(samples):
+        if not len(samples) and not (is_test_only and split == "train"):
             empty = FeatmixError(
-                f"{dataset.folder or dataset.name} has no {split} {plural}. Restore that split."
+                f"{dataset.folder or dataset.name} has no {split} {plural}. Restore that split. "
+                f"{' '.join(dataset.notes)}".strip()
             )
             raise next(iter(dataset.faults), empty)
     if dataset.official:
@@ -39,12 +46,12 @@ def read_dataset(settings: DatasetSettings) -> Dataset:
         dataset.shortfalls += [
             f"The copy has {found:,} {noun}; the official set has {official:,}."
             for noun, found, official in zip(nouns, dataset.counts(), dataset.official, strict=True)
-            if found != official
+            if found != official and (noun == nouns[1] or not is_test_only)
         ]
     unlearnable = dataset.test.labels[
         ~np.isin(dataset.test.labels, dataset.train.present_classes())
     ]
-    if len(unlearnable) and dataset.classes:
+    if len(unlearnable) and dataset.classes and not is_test_only:
         dataset.notes.append(
             f"{len(unlearnable):,} of the {len(dataset.test):,} test {plural} belong to classes "
             f"without training {plural}, such as {dataset.classes[unlearnable[0]]}."

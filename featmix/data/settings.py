@@ -12,6 +12,8 @@ Reader = TypeVar("Reader")
 PIXEL_KEYS = ("image_size", "flip", "mean", "std")
 CROP_KEYS = ("crop", "padding", "crop_fraction", "squash", "color_jitter", "lighting")
 
+TEST_FRACTION = 0.2
+
 
 def register_dataset(name: str, task: str = "classification") -> Callable[[Reader], Reader]:
     """Decorator for `(settings, **options) -> Dataset`: makes it the option `dataset=NAME`."""
@@ -39,6 +41,23 @@ class DatasetSettings(Settings):
         minimum=0,
         below=1,
     )
+    test_fraction: float = setting(
+        TEST_FRACTION,
+        "For `dataset=folder` without labelled test images: the fraction of each class to test "
+        "on, the same for every seed.",
+        above=0,
+        maximum=1,
+        neutral=TEST_FRACTION,
+    )
+    lists: list[str] | None = setting(
+        None,
+        "For `dataset=folder`, the lists of labels or splits, relative to `root`, as in "
+        "`[train2.txt,test2.txt]`; `[]` for none. Default: found by their names.",
+    )
+    file_column: str | None = setting(
+        None, "The lists' column of file names, by its header or its number from 1."
+    )
+    label_column: str | None = setting(None, "The lists' column of labels, likewise.")
     image_size: int = setting(
         32,
         "Input side in pixels, or the short side where images keep their shape.",
@@ -94,6 +113,9 @@ class DatasetSettings(Settings):
             inactive["root"] = "the digits come with scikit-learn; choose another dataset="
         if self.name != "aircraft":
             inactive["cut_banner"] = "only dataset=aircraft has a banner"
+        if self.name != "folder":
+            for name in ("test_fraction", "lists", "file_column", "label_column"):
+                inactive[name] = "it needs dataset=folder"
         if not DATASETS[self.name].options():
             inactive["options"] = f"dataset={self.name} takes no options"
         if self.crop == "pad":

@@ -29,8 +29,9 @@ RESAVED = {
 }
 
 
-def opened(name, root, **settings):
-    return open_dataset(replace(default_config().dataset, name=name, root=str(root), **settings))
+def opened(name, root, for_scoring=False, classes=None, **settings):
+    settings = replace(default_config().dataset, name=name, root=str(root), **settings)
+    return open_dataset(settings, for_scoring, classes)
 
 
 def write_image(path, label=0, size=(8, 6)):

@@ -9,7 +9,7 @@ from featmix.data.dataset import Counts, Dataset
 from featmix.data.file_images import FileImages
 from featmix.data.image_set import JoinedImages
 from featmix.data.lists import read_names
-from featmix.data.locate import absent, candidates, plain, root_of
+from featmix.data.locate import ONE_COPY, absent, candidates, choose, plain, root_of
 from featmix.data.samples import Unreadable
 from featmix.errors import FeatmixError
 from featmix.tasks.detection import VocSettings
@@ -23,8 +23,8 @@ OFFICIAL_IMAGES = {
 }
 # With the archives' own names: many people unpack each into a folder of its name.
 FOLDERS = (
-    *("voc2007", "voc2012", "vocdevkit", "voc", "pascalvoc"),
-    *("voctrainval06nov2007", "voctest06nov2007", "voctrainval11may2012"),
+    *("VOC2007", "VOC2012", "VOCdevkit", "voc", "pascalvoc"),
+    *("VOCtrainval_06-Nov-2007", "VOCtest_06-Nov-2007", "VOCtrainval_11-May-2012"),
 )
 HOW_TO_GET = (
     "Unpack VOCtrainval_06-Nov-2007.tar, VOCtest_06-Nov-2007.tar and VOCtrainval_11-May-2012.tar "
@@ -118,9 +118,10 @@ def _split(years: list[Path], parts: list[str], errors: list[Unreadable]) -> Box
 
 def _list_of(years: list[Path], part: str) -> tuple[Path, Path]:
     year, _, name = part.partition("/")
-    for folder in years:
-        if _year(folder) == year and (path := folder / "ImageSets/Main" / f"{name}.txt").is_file():
-            return folder, path
+    listed = f"ImageSets/Main/{name}.txt"
+    copies = [folder for folder in years if _year(folder) == year and (folder / listed).is_file()]
+    if folder := choose(copies, FOLDERS, ONE_COPY):
+        return folder, folder / listed
     raise FeatmixError(
         f"There is no VOC{year}/ImageSets/Main/{name}.txt in {years[0].parent}. Unpack the archive "
         "that holds it, or choose others with dataset.train_split and dataset.test_split."

@@ -6,7 +6,7 @@ import numpy as np
 
 from featmix.data.dataset import Counts, Dataset
 from featmix.data.listing import is_junk
-from featmix.data.locate import absent, candidates, root_of, subfolders
+from featmix.data.locate import ONE_COPY, absent, candidates, choose, root_of, subfolder
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.tasks.shapes.meshes import require_trimesh
@@ -29,7 +29,7 @@ def read(settings: DatasetSettings) -> Dataset:
         found = [
             (path.relative_to(folder).as_posix(), label)
             for label, each in enumerate(classes)
-            for part in subfolders(folder / each, [name])
+            if (part := subfolder(folder / each, name))
             for path in sorted(part.iterdir())
             if path.suffix.lower() == ".off" and not is_junk(path.name)
         ]
@@ -51,10 +51,14 @@ def read(settings: DatasetSettings) -> Dataset:
 
 def _find(settings: DatasetSettings) -> tuple[Path, list[str]]:
     """PyTorch Geometric keeps the meshes in raw/."""
-    for folder in candidates(root_of(settings), (settings.name, "modelnet", "raw")):
+    names = (settings.name.replace("modelnet", "ModelNet"), "modelnet", "raw")
+    copies = {}
+    for folder in candidates(root_of(settings), names):
         meshes = folder.glob("*/[tT][rReE]*/*.[oO][fF][fF]")
         if classes := {path.parts[-3] for path in meshes if not is_junk(path.parts[-3])}:
-            return folder, sorted(classes)
+            copies[folder] = sorted(classes)
+    if chosen := choose(copies, names, ONE_COPY):
+        return chosen, copies[chosen]
     raise absent(settings, "CLASS/train/*.off", HOW_TO_GET)
 
 

@@ -16,7 +16,7 @@ from featmix.tasks.classification.readers.sources import SOURCES
 
 OFFICIAL = Counts(6667, 3333, 100)
 BANNER_ROWS = 20
-FOLDERS = ("fgvcaircraft2013b", "fgvcaircraft", "aircraft", "aircrafts", "fgvc", "data")
+FOLDERS = ("fgvc-aircraft-2013b", "fgvc-aircraft", "aircraft", "aircrafts", "fgvc", "data")
 SIGNS = ("variants.txt", "images_variant_trainval.txt", "images_variant_test.txt")
 
 

@@ -12,7 +12,15 @@ from featmix.data.dataset import Counts, Dataset
 from featmix.data.decode import UnreadableImage
 from featmix.data.file_images import FileImages
 from featmix.data.image_set import ImageSet
-from featmix.data.locate import absent, candidates, image_folder, plain, root_of
+from featmix.data.locate import (
+    absent,
+    candidates,
+    choose_copy,
+    image_folder,
+    plain,
+    root_of,
+    subfolders,
+)
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.tasks.classification.readers import cifar_archives
@@ -28,7 +36,16 @@ from featmix.tasks.classification.readers.sources import SOURCES
 
 MEAN = (125.3 / 255, 123.0 / 255, 113.9 / 255)
 STD = (63.0 / 255, 62.1 / 255, 66.7 / 255)
-FOLDER_ENDINGS = ("batchespy", "python", "batchesbin", "binary", "", "dataset", "images", "png")
+FOLDER_ENDINGS = (
+    "-batches-py",
+    "-python",
+    "-batches-bin",
+    "-binary",
+    "",
+    "-dataset",
+    "-images",
+    "-png",
+)
 
 
 class CifarFiles(FileImages):
@@ -58,28 +75,43 @@ class _Copy(NamedTuple):
 
 
 def read(settings: DatasetSettings) -> Dataset:
+    name = settings.name
+    official, folder = CLASSES[name].split(), _locate(settings)
+    if archive := _archive_in(folder, name):
+        copy = _read_archive(folder, archive, official)
+    else:
+        copy = _read_folders(folder, official, name)
+    return Dataset(
+        name=name,
+        folder=folder,
+        mean=MEAN,
+        std=STD,
+        official=Counts(50_000, 10_000, len(official)),
+        **copy._asdict(),
+    )
+
+
+def _locate(settings: DatasetSettings) -> Path:
+    """The layouts hold the same images, and are tried in a fixed order."""
     name, root = settings.name, root_of(settings)
-    official = CLASSES[name].split()
-    for folder in candidates(root, [*(name + ending for ending in FOLDER_ENDINGS), "cifar"]):
-        if archive := _archive_in(folder, name):
-            copy = _read_archive(folder, archive, official)
-        elif train := image_folder(folder, *TRAIN):
-            copy = _read_folders(folder, train, official, name)
-        elif any((folder / known.names).is_file() for known in ARCHIVES[name]):
+    dashed = name.replace("cifar", "cifar-")
+    names = [*(dashed + ending for ending in FOLDER_ENDINGS), name, "cifar"]
+    folders = list(candidates(root, names))
+    layouts = [[each for each in folders if _archive_in(each, name) == a] for a in ARCHIVES[name]]
+    layouts.append([each for each in folders if subfolders(each, TRAIN)])
+    # A mere test/ in a root of many datasets is no reason not to download.
+    layouts.append(
+        [each for each in folders if "cifar" in plain(each.name) and subfolders(each, TEST)]
+    )
+    for copies in layouts:
+        if folder := choose_copy(copies, names):
+            return folder
+    for folder in folders:
+        if any((folder / known.names).is_file() for known in ARCHIVES[name]):
             raise FeatmixError(
                 f"{folder} has {name}'s class names but none of its batch files. Restore them, "
                 "or move the folder away to download it."
             )
-        else:
-            continue
-        return Dataset(
-            name=name,
-            folder=folder,
-            mean=MEAN,
-            std=STD,
-            official=Counts(50_000, 10_000, len(official)),
-            **copy._asdict(),
-        )
     for other in ARCHIVES:
         if _archive_in(root, other):
             raise FeatmixError(f"{root} holds {other}, not {name}. Change dataset or dataset.root.")
@@ -98,7 +130,9 @@ def _read_archive(folder: Path, archive: Archive, official: list[str]) -> _Copy:
     if (folder / archive.names).is_file():
         classes = cifar_archives.read_class_names(archive, folder / archive.names)
     batches, errors = [], []
-    for file in (*archive.train, archive.test):
+    absent_files = [file for file in archive.train if not (folder / file).exists()]
+    train_files = () if len(absent_files) == len(archive.train) else archive.train
+    for file in (*train_files, archive.test):
         try:
             batches.append(cifar_archives.read_batch(archive, folder / file, len(classes)))
         except FeatmixError as error:
@@ -121,22 +155,28 @@ def _read_archive(folder: Path, archive: Archive, official: list[str]) -> _Copy:
         return ArrayImages(np.concatenate(pixels), relabel[np.concatenate(labels)])
 
     layout = f"the {archive.kind} archive"
-    return _Copy(layout, classes, joined(batches[:-1]), joined(batches[-1:]), [])
+    test = joined(batches[-1:])
+    if not train_files:
+        note = f"{folder / archive.train[0]} is missing."
+        return _Copy(layout, classes, test.subset(np.arange(0)), test, [note])
+    return _Copy(layout, classes, joined(batches[:-1]), test, [])
 
 
-def _read_folders(folder: Path, train: Path, official: list[str], name: str) -> _Copy:
-    test = image_folder(folder, *TEST, *VAL)
+def _read_folders(folder: Path, official: list[str], name: str) -> _Copy:
+    train = image_folder(folder, *TRAIN)
+    test = image_folder(folder, *TEST) or image_folder(folder, *VAL)
     if test is None:
-        raise FeatmixError(f"{folder} has {train.name}/ but no test/. Restore test/CLASS/.")
+        raise FeatmixError(f"{folder} has train/ but no test/. Restore test/CLASS/.")
     splits, notes = [], []
-    for root in (train, test):
+    for root in filter(None, (train, test)):
         # The innermost folder, since some copies of CIFAR-100 have SUPERCLASS/CLASS/.
         tree = ClassFolders(root, level=-1)
         tree.require_classes()
         labels = tree.labels(_official_labels(tree, official, name))
         splits.append(CifarFiles(root, tree.listing.names, labels, tree.listing.sizes))
         notes += tree.notes
-    return _Copy("class folders", official, splits[0], splits[1], notes)
+    train_images = splits[0] if train else splits[0].subset(np.arange(0))
+    return _Copy("class folders", official, train_images, splits[-1], notes)
 
 
 def _official_labels(tree: ClassFolders, official: list[str], name: str) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """A split laid out as CLASS/image, which CIFAR, ImageNet and users' own sets share."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +10,7 @@ import numpy as np
 
 from featmix.data.file_images import FileImages, skipped_notes
 from featmix.data.index import listing_of
+from featmix.data.packed import packed_hint
 from featmix.errors import FeatmixError
 
 TRAIN = ("train", "training")
@@ -37,11 +39,19 @@ class ClassFolders:
                 f"{os.fsdecode(self.listing.names[0])}. Move each into its CLASS/ folder."
             )
         if not self.classes:
-            raise FeatmixError(f"{self.root} has no images. It needs one folder of them a class.")
+            raise FeatmixError(
+                f"{self.root} has no images."
+                + (packed_hint(self.root) or " It needs one folder of them a class.")
+            )
 
     def labels(self, label_of: Mapping[str, int]) -> np.ndarray:
         """Each image's label; -1 where its folder is not in `label_of`."""
         return np.repeat([label_of.get(owner, -1) for owner in self._owners], self.listing.counts)
+
+    def class_by_path(self) -> dict[str, str]:
+        self.require_classes()
+        owners = np.repeat(self._owners, self.listing.counts).tolist()
+        return dict(zip(map(os.fsdecode, self.listing.names), owners, strict=True))
 
     def images(self, label_of: Mapping[str, int]) -> FileImages:
         return FileImages(self.root, self.listing.names, self.labels(label_of), self.listing.sizes)
@@ -49,3 +59,11 @@ class ClassFolders:
 
 def numbered(classes: list[str]) -> dict[str, int]:
     return {name: label for label, name in enumerate(classes)}
+
+
+def spelling(name: str) -> str:
+    """The same for names that seem to be one class."""
+    name = unicodedata.normalize("NFKC", name).rstrip(".")
+    if re.fullmatch(r"-?\d{1,18}", name):
+        return str(int(name))
+    return " ".join(name.casefold().replace("_", " ").replace("-", " ").split())

@@ -14,7 +14,7 @@ from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.tasks.classification.readers.sources import SOURCES
 
-FOLDERS = ("cub2002011", "cub2011", "cub200", "cub")
+FOLDERS = ("CUB_200_2011", "cub2011", "cub200", "cub")
 LISTS = ("images.txt", "image_class_labels.txt", "train_test_split.txt")
 
 

@@ -12,15 +12,26 @@ from featmix.data.dataset import Counts, Dataset
 from featmix.data.file_images import FileImages
 from featmix.data.listing import MISSING, pack
 from featmix.data.lists import read_lines
-from featmix.data.locate import absent, candidates, image_folder, plain, root_of
+from featmix.data.locate import (
+    absent,
+    candidates,
+    choose,
+    choose_copy,
+    image_folder,
+    plain,
+    root_of,
+    subfolders,
+)
+from featmix.data.packed import packed_hint
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.tasks.classification.readers.class_folders import TRAIN, VAL, ClassFolders, numbered
 
 FOLDERS = (
-    *("imagenet", "imagenet1k", "imagenet2012", "ilsvrc2012"),
-    *("imagenetobjectlocalizationchallenge", "ilsvrc", "data", "clsloc"),
+    *("imagenet", "imagenet-1k", "imagenet2012", "ILSVRC2012"),
+    *("imagenet-object-localization-challenge", "ILSVRC", "data", "CLS-LOC"),
 )
+TRAIN_FOLDERS, VAL_FOLDERS = (*TRAIN, "ILSVRC2012_img_train"), (*VAL, "ILSVRC2012_img_val")
 SOLUTION = "LOC_val_solution.csv"
 WNID = re.compile(r"n\d{8}")
 HOW_TO_GET = (
@@ -31,40 +42,49 @@ HOW_TO_GET = (
 
 
 def read(settings: DatasetSettings) -> Dataset:
-    folder, train_root = _locate(settings)
-    val_root = image_folder(folder, *VAL, "ilsvrc2012imgval")
+    folder = _locate(settings)
+    train_root, val_root = image_folder(folder, *TRAIN_FOLDERS), image_folder(folder, *VAL_FOLDERS)
     if val_root is None:
-        raise FeatmixError(f"{folder} has no val/. Unpack the validation images there.")
-    train, val = _read_train(train_root), ClassFolders(val_root)
+        raise FeatmixError(
+            f"{folder} has no val/. Unpack the validation images there.{packed_hint(folder)}"
+        )
+    train, val = _read_train(train_root) if train_root else None, ClassFolders(val_root)
+    if not len(val.listing.names):
+        val.require_classes()
 
     solution_file = _find_solution(val_root)
     solution = _read_solution(solution_file) if solution_file else {}
     wnids, flat = _val_wnids(val, solution, solution_file)
     # Sorted WNIDs are the order of every published model's outputs. The devkit's differs.
-    classes = sorted(train.classes | set(wnids.values()))
+    classes = sorted((train.classes if train else set()) | set(wnids.values()))
     label_of = numbered(classes)
     test = _flat_images(val, wnids, solution, label_of) if flat else val.images(label_of)
     return Dataset(
         name=settings.name,
         classes=classes,
-        train=train.images(label_of),
+        train=train.images(label_of) if train else FileImages.from_names(folder, [], []),
         test=test,
         layout="train/WNID/ and " + (f"a flat val/ with {SOLUTION}" if flat else "val/WNID/"),
         folder=folder,
         official=Counts(1_281_167, 50_000, 1000),
-        notes=train.notes + val.notes,
+        notes=(train.notes if train else _why_empty(train_root)) + val.notes,
     )
 
 
-def _locate(settings: DatasetSettings) -> tuple[Path, Path]:
-    for folder in candidates(root_of(settings), FOLDERS):
-        if train := image_folder(folder, *TRAIN, "ilsvrc2012imgtrain"):
-            return folder, train
+def _locate(settings: DatasetSettings) -> Path:
+    folders = list(candidates(root_of(settings), FOLDERS))
+    own_names = [name for name in FOLDERS if name != "data"]
+    for names in (TRAIN_FOLDERS, VAL_FOLDERS):
+        if folder := choose_copy([each for each in folders if subfolders(each, names)], own_names):
+            return folder
     raise absent(settings, "train/", HOW_TO_GET)
 
 
-def _read_train(root: Path) -> ClassFolders:
+def _read_train(root: Path) -> ClassFolders | None:
+    """None without images, which scoring does not need."""
     train = ClassFolders(root)
+    if not len(train.listing.names):
+        return None
     for archive in sorted(root.glob("n*.tar")):
         if archive.stem not in train.classes:
             raise FeatmixError(
@@ -80,14 +100,19 @@ def _read_train(root: Path) -> ClassFolders:
     return train
 
 
+def _why_empty(root: Path | None) -> list[str]:
+    return [f"{root} has no images.{packed_hint(root)}"] if root else []
+
+
 def _find_solution(val_root: Path) -> Path | None:
     """Kaggle keeps it beside ILSVRC/, three folders above the images."""
+    found = []
     for folder in (val_root, *val_root.parents):
         if (folder / SOLUTION).is_file():
-            return folder / SOLUTION
-        if plain(folder.name) not in (*FOLDERS, *VAL, "ilsvrc2012imgval"):
-            return None
-    return None
+            found.append(folder / SOLUTION)
+        if plain(folder.name) not in map(plain, (*FOLDERS, *VAL_FOLDERS)):
+            break
+    return choose(found, (), "They differ: keep Kaggle's, and move the other away.")
 
 
 def _val_wnids(

@@ -82,7 +82,7 @@ def test_one_class_under_two_spellings_is_refused(root, spelling):
         (["train/a/1.jpg", "train/b/1.jpg", "val/images/1.jpg"], "shares no class"),
         (["train/images/a/1.jpg", "train/images/b/1.jpg", "val/images/a/1.jpg"], "only one class"),
         (["train/a/1.txt"], "has no images"),
-        (["pets/train/a/1.jpg"], "such as .*pets"),
+        (["pets/train/a/1.jpg", "birds/a/1.jpg"], "such as .*pets"),
     ],
 )
 def test_other_trees_are_refused(tmp_path, files, message):
@@ -108,3 +108,88 @@ def test_no_test_image_is_skipped_in_silence(root, capsys):
     (root / "test" / "cat" / "empty.heic").touch()
     with pytest.raises(FeatmixError, match=r"empty\.heic"):
         opened("folder", root)
+
+
+@pytest.mark.parametrize("other", ["_test", "Test", "test_", "test_old", "test copy"])
+def test_the_exact_folder_wins(root, other):
+    before = opened("folder", root).fingerprint()
+    class_folders(root / other, CLASSES, each=3)
+    assert opened("folder", root).fingerprint() == before
+
+
+@pytest.mark.parametrize(
+    "pair", [("val", "valid"), ("Test", "_test"), ("test", "testing"), ("test copy", "test_old")]
+)
+def test_equally_good_folders_are_both_named(tmp_path, pair):
+    for name in ("train", *pair):
+        class_folders(tmp_path / name, CLASSES)
+    with pytest.raises(FeatmixError, match=f"/{pair[0]} and .*/{pair[1]}"):
+        opened("folder", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "pair", [("seg_train/seg_train", "seg_test"), ("training_set", "test_set")]
+)
+def test_splits_with_longer_names_are_no_classes(tmp_path, pair):
+    class_folders(tmp_path / pair[0], CLASSES)
+    class_folders(tmp_path / pair[1], CLASSES, each=1)
+    dataset = opened("folder", tmp_path)
+    assert (dataset.classes, dataset.counts()) == (CLASSES, (6, 3, 3))
+
+
+@pytest.mark.parametrize("below", ["", "train", "256_Objects", "objects/images"])
+def test_class_folders_without_a_split_get_a_stated_one(tmp_path, capsys, below):
+    class_folders(tmp_path / below, ["bus", "car", "train"], each=10)
+    dataset = opened("folder", tmp_path)
+    assert "24 training and 6 test images" in capsys.readouterr().out
+    # Stored runs depend on this choice.
+    assert copies.names(dataset.test) == [
+        "bus/2.jpg",
+        "bus/8.jpg",
+        "car/2.jpg",
+        "car/8.jpg",
+        "train/2.jpg",
+        "train/5.jpg",
+    ]
+    assert not set(copies.names(dataset.test)) & set(copies.names(dataset.train))
+    copies.assert_labels_match_images(dataset)
+    parts = opened("folder", tmp_path, test_fraction=0.5, val_fraction=0.2).splits()
+    assert [len(part) for part in parts.values()] == [12, 3, 15]
+
+
+def test_a_test_fraction_beside_a_test_set_is_refused(root):
+    with pytest.raises(FeatmixError, match=r"Remove dataset\.test_fraction"):
+        opened("folder", root, test_fraction=0.5)
+
+
+def test_a_root_of_several_datasets_is_not_taken_for_classes(tmp_path):
+    for name in ("birds", "pets"):
+        class_folders(tmp_path / name, CLASSES, each=5)
+    with pytest.raises(FeatmixError, match="birds does not look like a class"):
+        opened("folder", tmp_path)
+
+
+def test_a_published_split_that_is_not_read_is_named(tmp_path, capsys):
+    class_folders(tmp_path / "Images", CLASSES, each=5)
+    (tmp_path / "train_list.mat").touch()
+    opened("folder", tmp_path)
+    assert "train_list.mat seems to give a split" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["folder", "imagenet"])
+@pytest.mark.parametrize(
+    ("file", "kind"),
+    [
+        ("data/{}-00000-of-00002.parquet", "Parquet"),
+        ("{}/data-00000-of-00001.arrow", "Arrow"),
+        ("{}/shard-000000.tar", "WebDataset"),
+        ("{}-0000.tar", "WebDataset"),
+        ("{}/train-00000-of-01024", "TFRecord"),
+        ("{}_lmdb/data.mdb", "LMDB"),
+    ],
+)
+def test_shards_are_named_as_such(tmp_path, name, file, kind):
+    for split in ("train", "val"):
+        copies.write_lines(tmp_path / file.format(split), ["bytes"])
+    with pytest.raises(FeatmixError, match=f"{kind}.*Export the images"):
+        opened(name, tmp_path)
