@@ -14,9 +14,11 @@ from featmix.backbones.freeze import freeze_through
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.registry import METHODS
+from featmix.training.ema import Ema
 from featmix.training.evaluation import held_out_splits
 from featmix.training.loop import Training
 from featmix.training.optimizer import make_optimizer
+from featmix.training.param_groups import decay_options
 from featmix.training.schedule import Schedule
 from featmix.training.task import Task
 from featmix.training.trainer import Trainer
@@ -43,20 +45,22 @@ def make_trainer(task: Task, methods: Iterable[Augmentation]) -> Trainer:
     context, net = task.context, make_net(task, methods)
     frozen = [*_freeze(task, net.model), *task.freeze(net.model)]
     of_methods = {"params": net.weights.parameters(), "lr": context.new_lr}
-    optimizer = make_optimizer(
-        net, context.config.optim, [*task.param_groups(net.model), of_methods]
-    )
-    return Trainer(net, task, optimizer, context.runtime, context.config.seed, frozen)
+    optim, groups = context.config.optim, [*task.param_groups(net.model), of_methods]
+    optimizer = make_optimizer(net, optim, groups, decay_options(context, net))
+    seed = context.config.seed
+    return Trainer(net, task, optimizer, context.runtime, seed, frozen, optim.clip_norm)
 
 
-def make_training(trainer: Trainer, cycles: int = 1, **keys: Any) -> Training:
-    """`keys` are the settings that the loop's messages should name."""
+def make_training(trainer: Trainer, cycles: int = 1, **options: Any) -> Training:
+    """`options` are further fields of `Training`."""
     task, config = trainer.task, trainer.task.context.config
+    if config.train.ema_decay is not None:  # only now, as a stage may have given the weights
+        trainer.ema = Ema(trainer.net, config.train.ema_decay)
     samples = task.train_samples()
     batches, weights = partial(task.batch_indices, samples), task.sample_weights(samples)
     schedule = Schedule(config.train, config.optim, batches, weights, cycles)
     return Training(
-        trainer, schedule, task.build_loader(samples, "train"), held_out_splits(task), **keys
+        trainer, schedule, task.build_loader(samples, "train"), held_out_splits(task), **options
     )
 
 

@@ -35,6 +35,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.checkpoint = path / "checkpoint.pt"
+        self.best = path / "best.pt"
         self.result = path / "result.json"
         self.error = path / "error.txt"
         self.provenance = path / "provenance.json"

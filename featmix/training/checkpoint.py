@@ -10,22 +10,23 @@ from torch import Tensor
 from featmix.augment.stack import Augmented
 from featmix.errors import FeatmixError
 from featmix.files import replacing
-from featmix.runs.folder import FORMAT, check_format
+from featmix.runs.folder import FORMAT, RunFolder, check_format
 from featmix.training.trainer import Trainer
 
 MODEL = "model."
+WEIGHTS = ("last", "best", "ema")
 
 
 def trainer_state(trainer: Trainer) -> dict[str, Any]:
-    net = {name: _portable(tensor) for name, tensor in trainer.net.state_dict().items()}
+    net = trainer.net.state_dict()
     optimizer = trainer.optimizer.state_dict()
     optimizer["state"] = {
         index: {name: _portable(tensor) for name, tensor in state.items()}
         for index, state in optimizer["state"].items()
     }
     return {
-        "model": {n.removeprefix(MODEL): t for n, t in net.items() if n.startswith(MODEL)},
-        "augmentations": {n: t for n, t in net.items() if not n.startswith(MODEL)},
+        **_split(net),
+        **({"ema": _split(net | trainer.ema.state)} if trainer.ema else {}),
         "part_of_network": [name for name, m in trainer.net.methods.items() if m.acts_in_eval],
         "optimizer": optimizer,
         "scaler": trainer.scaler.state_dict(),
@@ -34,12 +35,13 @@ def trainer_state(trainer: Trainer) -> dict[str, Any]:
 
 
 def restore_net(net: Augmented, checkpoint: dict[str, Any]) -> None:
-    model = {MODEL + name: tensor for name, tensor in checkpoint["model"].items()}
-    net.load_state_dict(model | checkpoint["augmentations"])
+    net.load_state_dict(_joined(checkpoint))
 
 
 def restore_trainer(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     restore_net(trainer.net, checkpoint)
+    if trainer.ema:
+        trainer.ema.load(_joined(checkpoint["ema"]))
     trainer.optimizer.load_state_dict(checkpoint["optimizer"])
     # Fused kernels walk a parameter and its state in memory order, so the layouts must match.
     for parameter, state in trainer.optimizer.state.items():
@@ -70,6 +72,41 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
         ) from error
     check_format(checkpoint, path)
     return checkpoint
+
+
+def read_weights(folder: RunFolder, which: str = "last") -> dict[str, Any]:
+    """A checkpoint that holds the last, the best or the averaged weights as its own."""
+    if which not in WEIGHTS:
+        raise FeatmixError(f"weights={which!r} is not allowed: use one of {', '.join(WEIGHTS)}.")
+    if which == "best":
+        return _read_best(folder)
+    checkpoint = read_checkpoint(folder.checkpoint)
+    if which == "ema" and "ema" not in checkpoint:
+        raise FeatmixError(f"{folder.path} has no EMA: it was trained without train.ema_decay.")
+    return checkpoint | checkpoint["ema"] if which == "ema" else checkpoint
+
+
+def _read_best(folder: RunFolder) -> dict[str, Any]:
+    if folder.best.exists():
+        return read_checkpoint(folder.best)
+    raise FeatmixError(
+        f"{folder.path} has no {folder.best.name}. The best epoch's weights are kept by a run "
+        "with a validation split, as from dataset.val_fraction."
+    )
+
+
+def _split(state: dict[str, Any]) -> dict[str, Any]:
+    """The model's entries apart, and under its own names, so that plain timm loads them."""
+    net = {name: _portable(tensor) for name, tensor in state.items()}
+    return {
+        "model": {n.removeprefix(MODEL): t for n, t in net.items() if n.startswith(MODEL)},
+        "augmentations": {n: t for n, t in net.items() if not n.startswith(MODEL)},
+    }
+
+
+def _joined(weights: dict[str, Any]) -> dict[str, Any]:
+    model = {MODEL + name: tensor for name, tensor in weights["model"].items()}
+    return model | weights["augmentations"]
 
 
 def _portable(value: Any) -> Any:

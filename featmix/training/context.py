@@ -55,10 +55,9 @@ class RunContext:
         """Those of `model` that did not come from the starting weights."""
         loaded = {
             id(parameter)
-            for module in model.modules()
-            if (new := vars(module).get("_new_parameters")) is not None
-            for name, parameter in module.named_parameters()
-            if name not in new
+            for backbone in backbones_in(model).values()
+            for name, parameter in backbone.named_parameters()
+            if name not in vars(backbone)["_new_parameters"]
         }
         return [parameter for parameter in model.parameters() if id(parameter) not in loaded]
 
@@ -68,3 +67,8 @@ class RunContext:
 
     def with_config(self, **changes: Any) -> Self:
         return replace(self, config=replace(self.config, **changes))
+
+
+def backbones_in(model: nn.Module) -> dict[str, nn.Module]:
+    """By path, the modules that `RunContext.backbone` made."""
+    return {path: each for path, each in model.named_modules() if "_new_parameters" in vars(each)}

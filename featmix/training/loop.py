@@ -24,7 +24,7 @@ from featmix.training import checkpoint
 from featmix.training.data_parallel import broadcast_buffers
 from featmix.training.evaluation import Split, evaluate
 from featmix.training.fast_paths import fast_paths, will_compile
-from featmix.training.record import Record, describe_epoch
+from featmix.training.record import EMA, Record, describe_epoch
 from featmix.training.schedule import Schedule
 from featmix.training.trainer import Trainer
 
@@ -37,6 +37,7 @@ class Training:
     schedule: Schedule
     loader: BatchSource
     splits: dict[str, Split]  # "test", and "val" if some images are held out
+    keeps_best: bool = True  # the weights of the best epoch on "val"
     # The settings that messages advise changing.
     lr_keys: str = "optim.lr, or set optim.warmup_epochs"
     accumulation_key: str = "train.accumulation"
@@ -185,18 +186,26 @@ class _Loop:
     def close_epoch(self, epoch: int) -> None:
         net, task, record = self.trainer.net, self.trainer.task, self.record
         broadcast_buffers(self.trainer)
-        scores = {}
-        if self.schedule.evaluates_after(epoch + 1):
-            for name, split in self.training.splits.items():
-                scores[name] = evaluate(net, task, split, self.trainer.runtime)
-                if not all(map(math.isfinite, scores[name].values())):
-                    self.diverged(f"The {name} metrics are not finite after step {record.step}")
+        scores = self.scores() if self.schedule.evaluates_after(epoch + 1) else {}
+        if scores and self.trainer.ema is not None:
+            with self.trainer.ema.swapped_in():
+                broadcast_buffers(self.trainer)
+                for split, metrics in self.scores().items():
+                    scores[split] |= {EMA + name: value for name, value in metrics.items()}
         task.end_epoch(net.eval(), epoch)
         row = record.close_epoch(*self.schedule.epoch_totals(epoch), scores)
         assert record.held_row is not None
         self.write([record.held_row | row])
         record.held_row = None
         say(describe_epoch(row, self.schedule.train.epochs, task.metric))
+
+    def scores(self) -> dict[str, dict[str, float]]:
+        trainer, scores = self.trainer, {}
+        for name, split in self.training.splits.items():
+            scores[name] = evaluate(trainer.net, trainer.task, split, trainer.runtime)
+            if not all(map(math.isfinite, scores[name].values())):
+                self.diverged(f"The {name} metrics are not finite after step {self.record.step}")
+        return scores
 
     def write(self, rows: list[Row]) -> None:
         if self.ranks.is_main:
@@ -218,10 +227,17 @@ class _Loop:
         state = checkpoint.trainer_state(self.trainer)
         if not checkpoint.is_finite(state):
             self.diverged(f"The weights are not finite after step {self.record.step}")
-        checkpoint.write_checkpoint(
-            self.folder.checkpoint,
-            {**state, **self.trainer.task.model_card(), "record": asdict(self.record)},
-        )
+        state |= {**self.trainer.task.model_card(), "record": asdict(self.record)}
+        checkpoint.write_checkpoint(self.folder.checkpoint, state)
+        self.keep_if_best(state)
+
+    def keep_if_best(self, state: dict[str, Any]) -> None:
+        """After the checkpoint, and again on resuming from it, so that a kill loses neither."""
+        best = self.record.best_row("val", self.trainer.task.metric)
+        is_best = best and best["epoch"] * self.schedule.steps_per_epoch == self.record.step
+        if best and is_best and self.training.keeps_best:
+            weights = {key: state[key] for key in state.keys() - {"optimizer", "scaler", "record"}}
+            checkpoint.write_checkpoint(self.folder.best, weights | {"epoch": best["epoch"]})
 
     def resume(self) -> None:
         path = self.folder.checkpoint
@@ -230,6 +246,8 @@ class _Loop:
             checkpoint.restore_trainer(self.trainer, state)
             self.record = Record(**state["record"] | {"cuda_graph": False})
             self.saved_step = self.record.step
+            if self.ranks.is_main:
+                self.keep_if_best(state)
             say(f"Resuming after step {self.record.step} of {self.schedule.steps}.")
         else:
             self.save()

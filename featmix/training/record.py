@@ -8,6 +8,8 @@ from typing import Any
 from featmix.runs.metrics_file import Row
 from featmix.training.task import Metric
 
+EMA = "ema_"  # before the name of each metric of the averaged weights
+
 
 @dataclass
 class Record:
@@ -37,15 +39,18 @@ class Record:
         self.loss = self.mixed = self.seconds = 0.0
         return row
 
+    def best_row(self, split: str, metric: Metric) -> Row | None:
+        """The first epoch with the best metric on the split, if any was scored on it."""
+        key, choose = f"{split}/{metric.name}", min if metric.direction == "min" else max
+        scored = [row for row in self.history if key in row]
+        return choose(scored, key=lambda row: row[key]) if scored else None
+
     def result(self, metric: Metric) -> dict[str, Any]:
-        """The best epoch is the first with the best held-out metric, or else test metric."""
-        scored = [row for row in self.history if f"test/{metric.name}" in row]
-        split = "val" if f"val/{metric.name}" in scored[-1] else "test"
-        choose = min if metric.direction == "min" else max
-        best = choose(scored, key=lambda row: row[f"{split}/{metric.name}"])
+        best = self.best_row("val", metric) or self.best_row("test", metric)
+        assert best is not None
         return {
             "metric": asdict(metric),
-            "last": _epoch_result(scored[-1]),
+            "last": _epoch_result(self.history[-1]),
             "best": _epoch_result(best),
             "train_images_per_second": statistics.median(
                 row["train/images_per_second"] for row in self.history
@@ -62,6 +67,8 @@ def describe_epoch(row: Row, epochs: int, metric: Metric) -> str:
     for split in ("val", "test"):
         if not math.isnan(value := row.get(f"{split}/{metric.name}", math.nan)):
             parts.append(f"{split} {metric.name} {value:.2f}")
+        if (averaged := row.get(f"{split}/{EMA}{metric.name}")) is not None:
+            parts[-1] += f" (EMA {averaged:.2f})"
     parts.append(f"mixed {row['train/mixed_share']:.0%}")
     parts.append(f"{row['train/images_per_second']:,.0f} images/s")
     return "  ".join(parts)

@@ -42,7 +42,7 @@ class Schedule:
 
     @cached_property
     def steps_per_epoch(self) -> int:
-        return len(self.batch_indices(0))
+        return len(self._batches(0))
 
     @property
     def steps(self) -> int:
@@ -50,7 +50,7 @@ class Schedule:
 
     def shards(self, epoch: int, ranks: Ranks = ALONE) -> list[Shard]:
         """One for each step of the epoch."""
-        batches, size = self.batch_indices(epoch), self.train.batch_size
+        batches, size = self._batches(epoch), self.train.batch_size
         if len(batches) != self.steps_per_epoch:
             raise FeatmixError(
                 f"The task's batch_indices gives {len(batches)} batches for epoch {epoch} and "
@@ -62,8 +62,19 @@ class Schedule:
 
     def epoch_totals(self, epoch: int) -> tuple[int, float]:
         """The number of samples that it shows, and their weight."""
-        shown = self.sample_weights[np.concatenate(self.batch_indices(epoch))]
+        shown = self.sample_weights[np.concatenate(self._batches(epoch))]
         return len(shown), float(shown.sum())
+
+    def _batches(self, epoch: int) -> list[np.ndarray]:
+        batches, size = self.batch_indices(epoch), self.train.batch_size
+        if not self.train.drop_last or len(batches[-1]) >= size:
+            return batches
+        if len(batches) == 1:
+            raise FeatmixError(
+                f"train.drop_last=true leaves no batch of {size} from {self.examples} training "
+                "samples. Lower train.batch_size, or set train.drop_last=false."
+            )
+        return batches[:-1]
 
     def _shard(self, batch: np.ndarray, full_size: int, ranks: Ranks) -> Shard:
         total = float(self.sample_weights[batch].sum())
@@ -81,16 +92,24 @@ class Schedule:
         epochs, steps = self.train.epochs // self.cycles, self.steps // self.cycles
         step = steps_done % steps
         warmup = round(self.optim.warmup_epochs * self.steps_per_epoch)
-        if step < warmup:
+        if step < warmup and self.optim.warmup_lr is None:
             return (step + 1) / warmup
+        if step < warmup:
+            return self._rising_from(self.optim.warmup_lr or 0, step / warmup)
         if self.optim.schedule == "cosine":
-            return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+            cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+            return self._rising_from(self.optim.min_lr, cosine)
         if self.optim.schedule == "step":
             epoch = step // self.steps_per_epoch
             # Rounded, because 0.55 · 100 is a little above 55 in floating point.
             drops = sum(epoch >= round(each * epochs, 6) for each in self.optim.milestones)
             return self.optim.gamma**drops
         return 1.0
+
+    def _rising_from(self, lr: float, fraction: float) -> float:
+        """The factor at `fraction` of the way from `lr` to the peak."""
+        lowest = lr / self.optim.lr
+        return lowest + (1 - lowest) * fraction
 
     def evaluates_after(self, epoch: int) -> bool:
         """`epoch` counts from 1."""

@@ -22,6 +22,14 @@ class TrainSettings(Settings):
         in_recipe=False,
     )
     eval_every: int = setting(1, "Epochs between evaluations; the last has one.", minimum=1)
+    drop_last: bool = setting(False, "Skip each epoch's short last batch.", neutral=False)
+    ema_decay: float | None = setting(
+        None,
+        "Keep an exponential moving average of the weights with this decay for each step, and "
+        "score it beside them as `ema_top1_error` and so on.",
+        above=0,
+        below=1,
+    )
 
     def check(self) -> None:
         super().check()
@@ -57,10 +65,27 @@ class OptimSettings(Settings):
     )
     momentum: float = setting(0.9, "SGD's momentum.", minimum=0, below=1)
     nesterov: bool = setting(True, "Nesterov momentum.")
-    weight_decay: float = setting(1e-4, "Applied to all parameters.", minimum=0)
-    schedule: str = setting(
-        "step", "`cosine` falls to 0, step by step.", choices=("step", "cosine", "constant")
+    betas: list[float] = setting(
+        [0.9, 0.999], "Adam's two decay rates.", minimum=0, below=1, neutral=[0.9, 0.999]
     )
+    weight_decay: float = setting(1e-4, "An L2 penalty; decoupled for `adamw`.", minimum=0)
+    decay_norms_and_biases: bool = setting(
+        True,
+        "If false, norms, biases and what a backbone lists in `no_weight_decay` have no decay.",
+        neutral=True,
+    )
+    layer_decay: float = setting(
+        1.0,
+        "Each layer's learning rate is this fraction of the next one's.",
+        above=0,
+        maximum=1,
+        neutral=1.0,
+    )
+    clip_norm: float | None = setting(None, "Clip the norm of all gradients to this.", above=0)
+    schedule: str = setting(
+        "step", "`cosine` falls to `min_lr`, step by step.", choices=("step", "cosine", "constant")
+    )
+    min_lr: float = setting(0.0, "Where the cosine ends.", minimum=0, neutral=0.0)
     milestones: list[float] = setting(
         [0.5, 0.75],
         "Fractions of the run at which `step` lowers the learning rate, rounded up to epochs.",
@@ -69,16 +94,35 @@ class OptimSettings(Settings):
     )
     gamma: float = setting(0.1, "Factor at each milestone.", above=0, maximum=1)
     warmup_epochs: float = setting(0.0, "Length of a linear warm-up, step by step.", minimum=0)
+    warmup_lr: float | None = setting(
+        None, "Learning rate of the first step. Default: `lr` over the warm-up's steps.", minimum=0
+    )
 
     def inactive(self) -> dict[str, str]:
         inactive = {}
         if self.name != "sgd":
             inactive["momentum"] = inactive["nesterov"] = "it needs optim.name=sgd"
-        elif self.momentum == 0:
-            inactive["nesterov"] = "it needs optim.momentum above 0"
+        else:
+            inactive["betas"] = "it needs optim.name=adam or adamw"
+            if self.momentum == 0:
+                inactive["nesterov"] = "it needs optim.momentum above 0"
+        if self.weight_decay == 0:
+            inactive["decay_norms_and_biases"] = "it needs optim.weight_decay above 0"
+        if self.warmup_epochs == 0:
+            inactive["warmup_lr"] = "it needs optim.warmup_epochs above 0"
+        if self.schedule != "cosine":
+            inactive["min_lr"] = "it needs optim.schedule=cosine"
         if self.schedule != "step":
             inactive["milestones"] = inactive["gamma"] = "it needs optim.schedule=step"
         return inactive
+
+    def check(self) -> None:
+        super().check()
+        if len(self.betas) != 2:
+            raise FeatmixError("optim.betas needs two values, as in [0.9,0.95].")
+        for name in sorted({"min_lr", "warmup_lr"} - self.inactive().keys()):
+            if (value := getattr(self, name) or 0) > self.lr:
+                raise FeatmixError(f"optim.{name}={value} is above optim.lr={self.lr}. Lower it.")
 
 
 class RuntimeSettings(Settings):

@@ -14,6 +14,7 @@ from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
 from featmix.errors import FeatmixError
 from featmix.training.buffers import sparing_buffers
+from featmix.training.ema import Ema
 from featmix.training.runtime import Runtime
 from featmix.training.task import StepOutput, Task
 
@@ -31,6 +32,8 @@ class Trainer:
     runtime: Runtime
     seed: int
     frozen: Sequence[nn.Module] = ()  # these stay in evaluation mode
+    clip_norm: float | None = None
+    ema: Ema | None = None
     scaler: torch.amp.GradScaler = field(init=False)
     # Several ranks replace the first of these, and fast paths wrap the second.
     forward: Callable[[Callable[[], StepOutput], bool], StepOutput] = field(init=False)
@@ -68,9 +71,14 @@ class Trainer:
         for number, (weight, batch) in enumerate(zip(loss_weights, micro_batches, strict=True)):
             plan = self.task.draw(self.net, batch, (step, number, *rank), progress)
             values.append(self.backpropagate(batch, plan, weight, number == len(loss_weights) - 1))
+        if self.clip_norm is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.net.parameters(), self.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        if self.ema is not None:
+            self.ema.update()
         return torch.stack(values).sum(0)
 
     def dry_run(self, batch: Any, backpropagate: Pass | None = None) -> bool:

@@ -69,6 +69,16 @@ def test_a_deep_networks_step_takes_at_most_40_launches_and_never_waits(tmp_path
             assert 0 < counted.launches <= 40
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_clipping_and_an_ema_never_wait(precision):
+    recipe = ("optim=adamw", "optim.clip_norm=1", "train.ema_decay=0.9", "backbone.depth=8")
+    with after_one_step(*recipe, f"runtime.precision={precision}") as (trainer, batches):
+        before = {name: tensor.clone() for name, tensor in trainer.ema.state.items()}
+        with never_waiting():
+            trainer.step([next(batches)], [1.0], 1, 0.0)
+    assert not all(torch.equal(before[name], trainer.ema.state[name]) for name in before)
+
+
 def test_a_pointnet_step_takes_at_most_600_launches(task_data):
     recipe = ("dataset=modelnet10", f"dataset.root={task_data}", "aug=moex", "aug.moex.p=1")
     with after_one_step(*recipe) as (trainer, batches), Counting() as counted:

@@ -41,6 +41,7 @@ def mining_job(context: RunContext) -> Job:
         training = make_training(
             make_trainer(task, []),
             cycles=k,
+            keeps_best=False,
             lr_keys="mining.lr and mining.new_lr",
             accumulation_key="mining.accumulation",
         )
