@@ -11,7 +11,10 @@ from featmix.methods.label_smoothing import LabelSmoothingSettings
 
 
 class LabelSmoothing(LabelSmoothingSettings, Augmentation):
-    """t' = (1 − ε) · t + ε · mean(t) over the classes, so each row keeps its sum."""
+    """t' = (1 − ε) · t + ε · mean(t) over the classes, so each row keeps its sum.
+
+    A single column is a binary task's probability, and moves towards 1/2.
+    """
 
     needs_partner = False
 
@@ -21,4 +24,5 @@ class LabelSmoothing(LabelSmoothingSettings, Augmentation):
     def apply(self, batch: Batch, context: Context) -> Batch:
         t = batch.targets
         epsilon = context.draw["on"].to(t.dtype) * self.epsilon
-        return replace(batch, targets=torch.lerp(t, t.mean(1, keepdim=True), epsilon))
+        uniform = t.mean(1, keepdim=True) if t.shape[1] > 1 else torch.full_like(t, 0.5)
+        return replace(batch, targets=torch.lerp(t, uniform, epsilon))

@@ -1,0 +1,21 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from featmix import Augmented, LabelSmoothing
+from featmix.config.compose import config_from
+
+
+def test_one_logit_is_smoothed_towards_a_half():
+    net = Augmented(torch.nn.Linear(2, 1), [LabelSmoothing()], num_classes=1)
+    targets = net(torch.zeros(2, 2), torch.tensor([[0.0], [1.0]]))[1]
+    torch.testing.assert_close(targets, torch.tensor([[0.05], [0.95]]))
+
+
+@pytest.mark.parametrize(("classes", "revision"), [(["yes"], 2), (["no", "yes"], 1)])
+def test_only_a_run_with_one_logit_gets_another_hash(classes, revision):
+    config = config_from(["aug=label_smoothing"])
+    context = SimpleNamespace(dataset=SimpleNamespace(classes=classes))
+    config.aug.chosen["label_smoothing"].wrap_run(SimpleNamespace(context=context))
+    assert config.method_revisions() == {"label_smoothing": revision}
