@@ -14,6 +14,7 @@ from featmix.augment.batch import Batch, soft_targets
 from featmix.augment.hooks import Edit, Hooks, dry_run, leaving_no_trace, run_edited
 from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context
+from featmix.augment.outputs import main_logits
 from featmix.augment.plan import Draw, Plan
 from featmix.augment.settings import in_order
 from featmix.errors import FeatmixError
@@ -248,7 +249,7 @@ class Augmented(nn.Module):
 
     def _predict(self, images: Tensor) -> Any:
         with leaving_no_trace(self):
-            return self._test_logits(images)
+            return main_logits(self._test_logits(images), self.num_classes)
 
     def _targets(self, labels: Tensor, images: Tensor) -> Tensor:
         targets = soft_targets(labels, images, self.num_classes)

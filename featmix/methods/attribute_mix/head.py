@@ -60,6 +60,11 @@ def _feature_channels(backbone: nn.Module, image_size: int) -> int:
         blank = torch.zeros(1, 3, image_size, image_size)
         features = backbone.eval().forward_features(blank)  # type: ignore[operator]
     backbone.train()
+    if getattr(backbone, "aux_logits", False) and not isinstance(features, Tensor):
+        raise FeatmixError(
+            "Attribute Mix replaces the classifier, and has no use for an auxiliary one. Leave "
+            "backbone.options.aux_logits out."
+        )
     channels_last = getattr(backbone, "output_fmt", None) == "NHWC"
     if not isinstance(features, Tensor) or features.ndim != 4 or channels_last:
         raise FeatmixError(

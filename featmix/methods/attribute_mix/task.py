@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from featmix.augment.method import warn_once
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
 from featmix.data.batch import Batch, BatchSource
@@ -48,6 +49,12 @@ class Attributes(Classification):
 
     def build_model(self) -> AttributeNet:
         context, side = self.context, self.context.config.dataset.image_size
+        options = context.config.backbone.options
+        for option in (each for each in ("drop_rate", "global_pool") if options.get(each)):
+            warn_once(
+                f"backbone.options.{option} is an option of the backbone's own head, which "
+                "Attribute Mix replaces. The attribute head does not use it."
+            )
         context.seed_weights("attribute head")
         return AttributeNet(context.backbone(), len(context.dataset.classes), self.k, side)
 

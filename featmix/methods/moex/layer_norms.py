@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from featmix.augment.hooks import leaving_no_trace, run_edited
 from featmix.augment.layers import Layer
+from featmix.augment.outputs import output_tensors
 from featmix.errors import FeatmixError
 
 
@@ -45,7 +46,7 @@ def undoing_norm(model: nn.Module, images: Tensor, layer: Layer) -> str | None:
         logits = run_edited(model, images, [(layer, mark)], {layer: 1})
     if follows:
         return "comes out of a LayerNorm"
-    if isinstance(logits, Tensor) and logits.isfinite().all():
+    if (outputs := output_tensors(logits)) and all(each.isfinite().all() for each in outputs):
         return "goes only into a LayerNorm"
     return None
 

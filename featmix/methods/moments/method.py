@@ -9,6 +9,7 @@ from featmix.augment.hooks import leaving_no_trace, run_edited
 from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context, warn_once
 from featmix.augment.moments import Moments
+from featmix.augment.outputs import output_tensors
 from featmix.augment.plan import Draw
 from featmix.methods.moments import KeptMomentsSettings
 from featmix.upload import send
@@ -32,10 +33,11 @@ class KeptMoments(KeptMomentsSettings, Augmentation):
         for layer in self.layers(model):
             with leaving_no_trace(model):
                 logits = [
-                    run_edited(model, shown, [(layer, torch.ones_like)], {layer: 1})
+                    output_tensors(run_edited(model, shown, [(layer, torch.ones_like)], {layer: 1}))
                     for shown in (images, images + 1)
                 ]
-            if not torch.allclose(logits[0], logits[1], equal_nan=True):
+            pairs = zip(*logits, strict=True)
+            if not all(torch.allclose(a, b, equal_nan=True) for a, b in pairs):
                 warn_once(
                     f"A shortcut leads past {self.path('layer')}={self.layer}, so the network "
                     f"sees more than {self.path('keep')}={self.keep} leaves. Name a whole block "

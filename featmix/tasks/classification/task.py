@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from featmix.augment.hooks import leaving_no_trace
+from featmix.augment.outputs import find_logits
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
 from featmix.data.batch import Batch, BatchSource
@@ -21,6 +22,8 @@ from featmix.training.context import RunContext
 from featmix.training.task import Metric, StepOutput, Task
 
 CALIBRATION_BINS = 15
+# The weight of each auxiliary head's loss, as is usual for Inception v3.
+AUXILIARY_WEIGHT = 0.4
 # Without gradients, small images can go in larger batches than in training.
 SMALL_IMAGE_SIDE, SMALL_IMAGE_BATCH = 64, 256
 
@@ -74,12 +77,14 @@ class Classification(ClassificationSettings, Task):
 
     def train_step(self, net: Augmented, batch: Batch, plan: Plan) -> StepOutput:
         out = net.run(batch.images, self.targets(batch, net.num_classes), plan, batch.masks)
-        return StepOutput(
-            F.cross_entropy(at_least_float32(out.logits), out.targets), out.mixed.sum()
-        )
+        main, *auxiliary = all_logits(out.logits, net.num_classes)
+        loss = F.cross_entropy(main, out.targets)
+        for logits in auxiliary:
+            loss = loss + AUXILIARY_WEIGHT * F.cross_entropy(logits, out.targets)
+        return StepOutput(loss, out.mixed.sum())
 
     def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
-        return sample_outputs(at_least_float32(net(batch.images)), batch.labels)
+        return sample_outputs(all_logits(net(batch.images), net.num_classes)[0], batch.labels)
 
     def compute_metrics(self, outputs: list[Tensor]) -> dict[str, float]:
         return error_metrics(torch.cat(outputs).cpu().double(), self.per_class_metric)
@@ -94,14 +99,22 @@ class Classification(ClassificationSettings, Task):
         """Too many logits would train, and give a wrong loss without a word."""
         with leaving_no_trace(backbone):
             out = backbone(self.example_batch().cpu())
-        if (found := getattr(out, "shape", None)) != (
-            2,
-            count := len(self.context.dataset.classes),
-        ):
-            shown = type(out).__name__ if found is None else tuple(found)
+        count = len(self.context.dataset.classes)
+        if not any(len(logits) == 2 for logits in find_logits(out, count)):
+            shown = tuple(out.shape) if isinstance(out, Tensor) else type(out).__name__
             raise FeatmixError(
                 f"For 2 samples, backbone={name} gives {shown}, not logits (2, {count})."
             )
+
+
+def all_logits(output: Any, num_classes: int) -> list[Tensor]:
+    """The main logits, then those of any auxiliary heads, in at least float32."""
+    found = [output] if isinstance(output, Tensor) else find_logits(output, num_classes)
+    if not found:
+        raise FeatmixError(
+            f"The network returns a {type(output).__name__} without logits (B, {num_classes})."
+        )
+    return [at_least_float32(logits) for logits in found]
 
 
 def at_least_float32(logits: Tensor) -> Tensor:
