@@ -11,7 +11,7 @@ dataset:
   crop: window
   squash: true
 backbone:
-  pretrained: true
+  pretrained: ${featmix.has_pretrained_weights:${backbone.name}}
 train:
   epochs: 200
   batch_size: 16

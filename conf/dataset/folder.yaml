@@ -10,7 +10,7 @@ dataset:
   image_size: 224
   crop: window
 backbone:
-  pretrained: true
+  pretrained: ${featmix.has_pretrained_weights:${backbone.name}}
 train:
   epochs: 30
   batch_size: 16

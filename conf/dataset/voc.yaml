@@ -8,7 +8,7 @@ dataset:
   name: voc
   image_size: 800
 backbone:
-  pretrained: true
+  pretrained: ${featmix.has_pretrained_weights:${backbone.name}}
 train:
   epochs: 18
   batch_size: 16

@@ -53,6 +53,11 @@ def own_networks() -> list[str]:
     return [*BACKBONES, "densenet265"]
 
 
+def has_pretrained_weights(name: str) -> bool:
+    """For the fine-tuning recipes, which train featmix's and plugins' networks from scratch."""
+    return name not in own_networks()
+
+
 # With these timm would load weights that the run's hash does not see, or return no classifier.
 RESERVED_OPTIONS = {
     "pretrained": "use backbone.pretrained",

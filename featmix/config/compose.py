@@ -13,6 +13,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig, OmegaConf
 
+from featmix.backbones.settings import has_pretrained_weights
 from featmix.config import interpolation, patches  # noqa: F401 - `patches` acts on import
 from featmix.config.assembly import config_class, default_config, register_options
 from featmix.config.locations import CONF_DIR
@@ -30,6 +31,9 @@ MANY_JOBS = 100
 
 Job = TypeVar("Job")
 
+OmegaConf.register_new_resolver(
+    "featmix.has_pretrained_weights", has_pretrained_weights, replace=True
+)
 OmegaConf.register_new_resolver(
     "featmix.scaled_rate",
     lambda lr, batch, base_batch: round(lr * batch / base_batch, 12),

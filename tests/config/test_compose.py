@@ -119,7 +119,7 @@ def test_released_recipes_keep_their_digests(overrides, pinned):
         ("optim.new_lr=0.5", "no effect"),
         ("mining.epochs=2", "no effect"),
         ("dataset.root=/data", "no effect"),
-        ("dataset=cub backbone=resnet20", "backbone.pretrained=false"),
+        ("dataset=cub backbone=resnet20 backbone.pretrained=true", "backbone.pretrained=false"),
         ("aug=attribute_mix_plus", "aug.attribute_mix_plus.pool=FOLDER"),
         ("seed=0,1", "Add -m"),
         ("hydra/launcher=joblib", "Add -m"),
