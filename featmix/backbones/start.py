@@ -7,8 +7,9 @@ import torch
 from torch import nn
 
 from featmix.backbones.create import create_backbone
+from featmix.backbones.foreign import StateDict
 from featmix.backbones.settings import BackboneSettings
-from featmix.backbones.weights import StateDict, load_backbone, read_weights
+from featmix.backbones.weights import Weights, find_network, load_backbone, read_weights
 from featmix.console import warn
 from featmix.errors import FeatmixError
 from featmix.registry import BACKBONES
@@ -20,6 +21,7 @@ class Started(NamedTuple):
     mean: list[float] | None  # the input normalisation that the weights expect, if known
     std: list[float] | None
     fingerprint: str | None  # of the loaded tensors alone
+    foreign: Weights | None = None  # what another tool's file says, without its tensors
 
 
 def start_backbone(settings: BackboneSettings, num_classes: int, image_size: int) -> Started:
@@ -31,6 +33,11 @@ def start_backbone(settings: BackboneSettings, num_classes: int, image_size: int
         # timm takes seconds to import, and featmix's own networks do without it.
         from featmix.backbones import timm_models
 
+        for option in (option for option, value in options.items() if value is None):
+            raise FeatmixError(
+                f"backbone.options.{option}=null would have no effect: timm takes its default for "
+                f"null. Give a value, or leave it out; ~backbone.options.{option} removes a file's."
+            )
         if timm_models.has_fixed_input_size(settings.name):
             options.setdefault("img_size", (image_size, image_size))
     model = create_backbone(settings.name, num_classes, **options)
@@ -39,7 +46,8 @@ def start_backbone(settings: BackboneSettings, num_classes: int, image_size: int
 
     parameters = {name for name, _ in model.named_parameters()}
     if settings.weights is not None:
-        source, weights = settings.weights, read_weights(settings.weights)
+        source = settings.weights
+        weights = find_network(model, read_weights(source), source)
     elif settings.pretrained:
         source, weights = settings.name, timm_models.pretrained_weights(settings.name, options)
     else:
@@ -49,7 +57,8 @@ def start_backbone(settings: BackboneSettings, num_classes: int, image_size: int
     loaded = load_backbone(model, weights.state_dict, source)
     state_dict = model.state_dict()
     fingerprint = _fingerprint({name: state_dict[name] for name in loaded})
-    return Started(model, parameters - set(loaded), weights.mean, weights.std, fingerprint)
+    foreign = weights._replace(state_dict={}) if weights.which else None
+    return Started(model, parameters - set(loaded), weights.mean, weights.std, fingerprint, foreign)
 
 
 def _check_input_size(model: nn.Module, name: str, image_size: int) -> None:

@@ -10,6 +10,7 @@ import torch
 from timm.models import DenseNet, get_pretrained_cfg, is_model_in_modules, split_model_name_tag
 from torch import nn
 
+from featmix.backbones.foreign import Normalisation
 from featmix.backbones.settings import own_networks
 from featmix.backbones.weights import Weights
 from featmix.errors import FeatmixError, did_you_mean
@@ -54,6 +55,24 @@ def pretrained_weights(name: str, options: dict[str, Any]) -> Weights:
         ) from error
     config = source.pretrained_cfg
     return Weights(source.state_dict(), list(config["mean"]), list(config["std"]))
+
+
+def default_normalisation(name: str) -> Normalisation | None:
+    """What timm uses for a model's name, with its default tag if it has none."""
+    try:
+        config = get_pretrained_cfg(name)
+    except RuntimeError:  # a tag that this timm does not know
+        return None
+    return None if config is None else (list(config.mean), list(config.std))
+
+
+def published_normalisations(name: str, model: Any) -> list[Normalisation]:
+    """The different ones among the weights that timm has for a name, which may lack its tag."""
+    if ":" in name:
+        return [(list(model.pretrained_cfg["mean"]), list(model.pretrained_cfg["std"]))]
+    names = [name] if split_model_name_tag(name)[1] else timm.list_pretrained(f"{name}.*")
+    found = [each for each in map(default_normalisation, names) if each]
+    return [each for n, each in enumerate(found) if each not in found[:n]]
 
 
 def one_line(error: Exception) -> str:

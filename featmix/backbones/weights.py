@@ -1,38 +1,27 @@
 """Weights from a file or a finished run, and their strict loading into a model."""
 
-import argparse
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.torch
-import torch
 from torch import Tensor, nn
 
+from featmix.backbones import foreign
 from featmix.backbones.cifar_resnet import CifarResNet
+from featmix.backbones.foreign import StateDict
 from featmix.backbones.pyramidnet import STEM_WIDTH, block_widths
 from featmix.backbones.settings import FAMILIES
+from featmix.backbones.torch_files import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
 
-StateDict = dict[str, Tensor]
-
 CHECKPOINT_FORMAT = 1
-# What DataParallel and torch.compile put before the names.
-WRAPPER_PREFIXES = re.compile(r"^(?:module\.|_orig_mod\.)+")
-# A model with a head of its own keeps its backbone under this name.
-INNER = "backbone."
-
-# Training scripts save their best error as a NumPy scalar, and their arguments, beside the weights.
-_numpy_scalar = np.float64(0).__reduce__()[0]
-PLAIN_DATA: list[Any] = [
-    (_numpy_scalar, "numpy.core.multiarray.scalar"),
-    (_numpy_scalar, "numpy._core.multiarray.scalar"),
-    np.dtype,
-    *(type(np.dtype(code)) for code in "?bBhHiIlLqQefd"),
-    argparse.Namespace,
-]
+# Auxiliary heads, such as Inception's AuxLogits and GoogLeNet's aux1.
+AUXILIARY = re.compile(r"(?:^|\.)aux", re.IGNORECASE)
+# A loss keeps its class weights under the name `weight` too.
+LOSS = re.compile("loss|criterion", re.IGNORECASE)
 
 
 class Weights(NamedTuple):
@@ -44,16 +33,28 @@ class Weights(NamedTuple):
     # Of a run's checkpoint: its classes, and the methods that act in evaluation too.
     classes: list[str] | None = None
     part_of_network: Sequence[str] = ()
+    # Of another tool's file: which of its weights these are, in words, and what saved it.
+    which: str = ""
+    timm_arguments: dict[str, Any] | None = None
+    is_torchvisions: bool = False
 
 
-def read_weights(path: str | Path) -> Weights:
+def read_weights(path: str | Path, ema: bool = True) -> Weights:
     path = Path(path).expanduser()
     if path.is_dir():
         path = _finished_checkpoint(path)
     content = _read(path)
-    state_dict = {WRAPPER_PREFIXES.sub("", n): t for n, t in _find_tensors(content, path).items()}
+    state_dict, which = foreign.find_state_dict(content, path, ema)
     if "format" not in content or "model" not in content:
-        return Weights(state_dict, None, None)
+        mean, std = foreign.stated_normalisation(content, path)
+        return Weights(
+            state_dict,
+            mean,
+            std,
+            which=which,
+            timm_arguments=foreign.timm_arguments(content),
+            is_torchvisions=foreign.is_torchvisions(content),
+        )
     if content["format"] != CHECKPOINT_FORMAT:
         raise FeatmixError(
             f"{path} has checkpoint format {content['format']}, and this featmix reads format "
@@ -63,6 +64,43 @@ def read_weights(path: str | Path) -> Weights:
     return Weights(state_dict, content.get("mean"), content.get("std"), **known)
 
 
+def find_network(model: nn.Module, weights: Weights, source: str, ema: bool = True) -> Weights:
+    """The model's part of a larger module's weights, as of a LightningModule's `self.model`."""
+    state_dict, heads = weights.state_dict, _classifier_prefixes(model)
+    own = {name for name in model.state_dict() if not name.startswith(heads)}
+    matches = Counter(
+        name[: dot.end()]
+        for name in state_dict
+        for dot in re.finditer(r"^|\.", name)
+        if name[dot.end() :] in own and not name.endswith("num_batches_tracked")
+    )
+    most = max(matches.values(), default=0)
+    copies = [prefix for prefix, count in matches.items() if count == most]
+    if copies == [""] or 4 * most <= len(own):  # a few names may match by chance
+        return weights
+    chosen = [prefix for prefix in copies if bool(foreign.EMA.search(prefix)) == ema] or copies
+    if len(chosen) > 1:
+        raise FeatmixError(
+            f"{source} holds this network several times: as {', '.join(p + '*' for p in chosen)}. "
+            "Save the state_dict() of the one to use alone."
+        )
+    (prefix,) = chosen
+    others = tuple(each for each in copies if not prefix.startswith(each))
+    inner = {
+        name.removeprefix(prefix): tensor
+        for name, tensor in state_dict.items()
+        if name.startswith(prefix) and not name.startswith(others)
+    }
+    outside = [name for name in state_dict if not name.startswith(tuple(copies))]
+    # With layers of the module's own, the network's classifier is not what it predicted with.
+    if any(name.endswith("weight") and not LOSS.search(name) for name in outside):
+        inner = {name: tensor for name, tensor in inner.items() if not name.startswith(heads)}
+    which = f"{weights.which} named {prefix}*" + " (the EMA)" * bool(foreign.EMA.search(prefix))
+    if outside:
+        which += f" (without {', '.join(outside[:3])}{', …' * (len(outside) > 3)})"
+    return weights._replace(state_dict=inner, which=weights.which and which)
+
+
 def load_backbone(
     model: nn.Module, state_dict: StateDict, source: str, keep_fitting_classifier: bool = False
 ) -> list[str]:
@@ -70,9 +108,9 @@ def load_backbone(
     a ResNet-34's tensors would otherwise fill a ResNet-18."""
     own = model.state_dict()
     skipped = _classifier_prefixes(model)
-    inner = {n.removeprefix(INNER): t for n, t in state_dict.items() if n.startswith(INNER)}
-    if inner and not any(name.startswith(INNER) for name in own):
-        state_dict = {name: t for name, t in inner.items() if not name.startswith(skipped)}
+    state_dict = find_network(model, Weights(state_dict, None, None), source).state_dict
+    if not any(map(AUXILIARY.search, own)):  # they only help in training
+        state_dict = {n: t for n, t in state_dict.items() if not AUXILIARY.search(n)}
     if skipped == ("fc.",) and "fc.weight" not in state_dict:
         # Most CIFAR code calls its classifier `linear`.
         state_dict = {re.sub(r"^linear\.", "fc.", n): t for n, t in state_dict.items()}
@@ -143,33 +181,27 @@ def _read(path: Path) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals(PLAIN_DATA):
-            return torch.load(path, map_location="cpu", weights_only=True)
-    except PermissionError as error:
-        raise FeatmixError(f"{path} cannot be read: {error.strerror}.") from error
-    except Exception as error:  # a damaged pickle fails in every way
+        return load_torch_file(path)
+    except OSError as error:
+        raise FeatmixError(f"{path} cannot be read: {error.strerror or error}.") from error
+    except (DamagedFile, safetensors.SafetensorError) as error:
         raise FeatmixError(
-            f"{path} cannot be read as weights: it is damaged, or holds Python objects, which "
-            "featmix never unpickles. Copy it again, or save the model's state_dict() alone."
+            f"{path} cannot be read: it is damaged, or no weights file. Copy it again."
         ) from error
 
 
-def _find_tensors(content: Any, path: Path) -> StateDict:
-    if isinstance(content, dict):
-        for found in (content.get("model"), content.get("state_dict"), content):
-            if isinstance(found, dict) and found and all(map(_is_named_tensor, found.items())):
-                return found
-    raise FeatmixError(f'{path} holds no state dict, bare or under "model" or "state_dict".')
-
-
-def _is_named_tensor(item: tuple[Any, Any]) -> bool:
-    return isinstance(item[0], str) and isinstance(item[1], Tensor)
-
-
 def _classifier_prefixes(model: Any) -> tuple[str, ...]:
+    """Of the main classifier, and of the auxiliary heads' own."""
+    linear = {path: each for path, each in model.named_modules() if isinstance(each, nn.Linear)}
     if hasattr(model, "get_classifier"):
         found = model.get_classifier()
     else:
-        found = tuple(each for each in model.modules() if isinstance(each, nn.Linear))[-1:]
+        found = tuple(each for path, each in linear.items() if not AUXILIARY.search(path))[-1:]
     heads = found if isinstance(found, tuple) else (found,)  # distilled models have two
+    classes = {getattr(head, "out_features", None) for head in heads}
+    heads += tuple(
+        each
+        for path, each in linear.items()
+        if AUXILIARY.search(path) and each.out_features in classes
+    )
     return tuple(f"{path}." for path, module in model.named_modules() if module in heads)

@@ -37,6 +37,15 @@ def main(arguments: list[str]) -> int:
         "need dataset= and backbone=.",
     )
     parser.add_argument("source", type=Path, metavar="RUN_OR_WEIGHTS")
+    parser.add_argument(
+        "--no-ema", action="store_true", help="of a weights file with an EMA copy, score the other"
+    )
+    parser.add_argument(
+        "--class-map",
+        type=Path,
+        metavar="FILE",
+        help="a weights file's classes, one name a line, in the order of its logits",
+    )
     options = parse_with_overrides(parser, arguments)
     source: Path = options.source.expanduser()
     if not source.exists():
@@ -44,9 +53,11 @@ def main(arguments: list[str]) -> int:
     folder = RunFolder(source if source.is_dir() else source.parent)
     with redirect_stdout(sys.stderr):  # only the JSON goes to standard output
         if source.is_dir() or (source == folder.checkpoint and folder.config.exists()):
+            if options.no_ema or options.class_map:
+                raise FeatmixError("--no-ema and --class-map are for weights files, not for runs.")
             scores = _score_run(folder, options.overrides)
         else:
-            scores = _score_weights(source, options.overrides, options.config_dir)
+            scores = _score_weights(source, options)
     if not is_other_rank():
         print(json.dumps(scores, indent=1))
     return 0
@@ -69,16 +80,18 @@ def _score_run(folder: RunFolder, overrides: list[str]) -> dict[str, Any]:
     return on_ranks(score, stored_config(folder.config, overrides), notes)["scores"]
 
 
-def _score_weights(path: Path, overrides: list[str], config_dirs: list[str]) -> dict[str, Any]:
+def _score_weights(path: Path, options: argparse.Namespace) -> dict[str, Any]:
     from featmix.backbones.weights import pyramidnet_shape, read_weights
 
-    weights = read_weights(path)
+    weights, overrides = read_weights(path, ema=not options.no_ema), options.overrides
     if weights.part_of_network:
         raise FeatmixError(
             f"{path} was trained with {' and '.join(weights.part_of_network)}, which acts at test "
             "time too. Score its run folder, whose config.yaml has the settings."
         )
     typed = {override.key_or_group for override in parse(overrides)}
+    if "backbone.weights" in typed:
+        raise FeatmixError(f"backbone.weights would have no effect: {path} is what is scored.")
     implied = {}
     if shape := pyramidnet_shape(weights.state_dict):
         depth, alpha, classes = shape
@@ -95,17 +108,17 @@ def _score_weights(path: Path, overrides: list[str], config_dirs: list[str]) -> 
             f"{path} does not say what it was trained with. Add {' and '.join(unknown)}."
         )
     overrides = [*(each for group in groups for each in implied[group]), *overrides]
-    config = config_from(["backbone.pretrained=false", *overrides], config_dirs)
-    return on_ranks(score, config, {"weights": str(path)})["scores"]
+    config = config_from(["backbone.pretrained=false", *overrides], options.config_dir)
+    class_map = options.class_map and str(options.class_map.expanduser())
+    notes = {"weights": str(path), "ema": not options.no_ema, "class_map": class_map}
+    return on_ranks(score, config, notes)["scores"]
 
 
 def score(config: Config, ranks: Ranks, notes: Notes) -> None:
-    # These import torch.
-    from featmix.backbones.weights import read_weights
-    from featmix.pipeline.scoring import score_run, score_weights
+    from featmix.pipeline.scoring import score_run, score_weights  # imports torch
 
     if "run" in notes:
         notes["scores"] = score_run(config, RunFolder(Path(notes["run"])), ranks)
     else:
-        path = Path(notes["weights"])
-        notes["scores"] = score_weights(config, read_weights(path), path, ranks)
+        path, class_map = Path(notes["weights"]), notes["class_map"] and Path(notes["class_map"])
+        notes["scores"] = score_weights(config, path, ranks, notes["ema"], class_map)

@@ -6,6 +6,7 @@ from featmix.config.schema import Config
 from featmix.console import warn
 from featmix.data.catalog import open_dataset
 from featmix.data.leaks import leak_warnings
+from featmix.pipeline.normalisation import complain_once, normalisation_for
 from featmix.pipeline.pretrained import PretrainedRun
 from featmix.pipeline.run import Run, seeded_start
 from featmix.ranks import ALONE, Ranks
@@ -38,4 +39,8 @@ def _open(config: Config, ranks: Ranks) -> RunContext:
     start = seeded_start(config, dataset)
     mean = config.dataset.mean or start.mean or dataset.mean
     std = config.dataset.std or start.std or dataset.std
+    if start.foreign:
+        source = str(config.backbone.weights)
+        mean, std, chosen = normalisation_for(start.foreign, source, config, dataset, start.model)
+        complain_once(f"Starting from {start.foreign.which} in {source}, {chosen}.")
     return RunContext(config, runtime, dataset, start, mean, std)

@@ -5,15 +5,25 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from featmix.backbones.weights import Weights, load_backbone
+import torch
+from torch import nn
+
+from featmix.augment.outputs import main_logits
+from featmix.backbones.weights import find_network, load_backbone, read_weights
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
 from featmix.console import complain, warn
+from featmix.data.catalog import open_dataset
+from featmix.data.dataset import Dataset
 from featmix.errors import FeatmixError
+from featmix.pipeline.class_order import class_order
+from featmix.pipeline.normalisation import normalisation_for
 from featmix.pipeline.prepare import prepare_run
 from featmix.pipeline.run import Run
 from featmix.ranks import Ranks
+from featmix.registry import BACKBONES
 from featmix.runs.folder import RunFolder
+from featmix.runs.provenance import changed_contents
 from featmix.training.checkpoint import read_checkpoint, restore_net
 from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import evaluate, held_out_splits
@@ -32,19 +42,58 @@ def score_run(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, Any]
     else:
         step = checkpoint["record"]["step"]
         warn(f"This run has not finished: these are its weights after step {step}.")
+    has_same_val = _compare_data(run.context.dataset, config, folder.read_provenance())
     trainer = run.blank_trainer()
     restore_net(trainer.net, checkpoint)
-    return _score(run, trainer)
+    return _score(run, trainer, has_same_val)
 
 
-def score_weights(config: Config, weights: Weights, source: Path, ranks: Ranks) -> dict[str, Any]:
+def _compare_data(dataset: Dataset, config: Config, provenance: dict[str, Any] | None) -> bool:
+    """Warn of the splits that are not what the run saw. Returns whether "val" may be scored."""
+    if provenance is None:  # a stopped run of an earlier featmix
+        if dataset.val is not None:
+            warn(
+                "This run has no record of its data. If images were added or removed since, it "
+                "may have trained on these val images."
+            )
+        return True
+    identity = provenance["identity"]
+    seen, asked = identity["recipe"].get("dataset", {}), config.recipe()["dataset"]
+    overridden = {key for key in seen | asked if seen.get(key) != asked.get(key)}
+    if "cut_banner" in overridden:  # the same files, with other fingerprints
+        dataset = open_dataset(replace(config.dataset, cut_banner=not config.dataset.cut_banner))
+    now = dataset.fingerprint()
+    changed = {name for name in now if identity["data"].get(name) != now[name]}
+    if contents := provenance.get("contents"):
+        changed.update(changed_contents(contents, dataset.contents()))
+    if overridden & {"test_size", "test_split"}:
+        changed.discard("test")
+    if changed:
+        names = " and ".join(name for name in now if name in changed)
+        message = f"The {names} data in {dataset.folder or dataset.name} is not what this run saw."
+        if "val" in changed:
+            message += " It may have trained on these val images, so they are not scored."
+        if {"train", "test"} <= changed:
+            message += " If images have changed sides, the test score is too good."
+        warn(message)
+    return "val" not in changed
+
+
+def score_weights(
+    config: Config, source: Path, ranks: Ranks, ema: bool = True, class_map: Path | None = None
+) -> dict[str, Any]:
     """Of the config's methods, those stay that act at test time, such as ShakeDrop."""
     active = {name: method.acts_in_eval for name, method in config.aug.methods.items()}
     aug = replace(config.aug, active=active)
     # Published scores are float32's, and bfloat16 would move them by a few images.
     precision = "float32" if config.runtime.precision == "auto" else config.runtime.precision
     config = replace(config, aug=aug, runtime=replace(config.runtime, precision=precision))
-    run = _prepare(config, weights.mean, weights.std, ranks)
+    weights, run = read_weights(source, ema), _prepare(config, None, None, ranks)
+    context = run.context
+    mean, std, normalised = normalisation_for(
+        weights, str(source), config, context.dataset, context.start.model
+    )
+    run = replace(run, context=replace(context, mean=mean, std=std))
     trainer = run.blank_trainer()
     for name in trainer.net.weights:
         raise FeatmixError(f"{source} has no weights for {name}. Leave it out of aug=.")
@@ -54,15 +103,33 @@ def score_weights(config: Config, weights: Weights, source: Path, ranks: Ranks) 
             f"The model of task={config.task.name} is scored from its run folder, not from "
             f"{source} alone."
         )
+    weights = find_network(model, weights, str(source), ema)
     loaded = load_backbone(model, weights.state_dict, str(source), keep_fitting_classifier=True)
     if not {name for name, _ in model.named_parameters()} <= set(loaded):
         raise FeatmixError(
             f"{source} has no classifier for the {trainer.net.num_classes} classes of "
-            f"dataset={config.dataset.name}. Choose the dataset that it was trained on."
+            f"dataset={config.dataset.name}. Choose the dataset that it was trained on. A head "
+            "outside the network is not loaded."
         )
-    if weights.classes is not None:
-        _refuse_other_classes(weights.classes, run, source)
-    return _score(run, trainer)
+    classes = context.dataset.classes
+    order, ordered = class_order(weights, classes, source, class_map)
+    if order != classes:
+        if sorted(order) != sorted(classes):
+            _refuse_other_classes(order, run, source)
+        _reorder_logits(model, [order.index(name) for name in classes], context.runtime.device)
+    which = weights.which or "the weights"
+    complain(f"Taking {which} in {source}, with classes in {ordered}, {normalised}.")
+    if config.dataset.val_fraction:
+        warn(
+            f"{source} may have been trained on the images that dataset.val_fraction holds out, "
+            "so they are not scored. Only a run's folder tells."
+        )
+    return _score(run, trainer, with_val=not config.dataset.val_fraction)
+
+
+def _reorder_logits(model: nn.Module, columns: list[int], device: torch.device) -> None:
+    index = torch.tensor(columns, device=device)
+    model.register_forward_hook(lambda _m, _x, output: main_logits(output, len(index))[:, index])
 
 
 def _refuse_other_classes(classes: list[str], run: Run, source: Path) -> None:
@@ -78,6 +145,8 @@ def _prepare(
 ) -> Run:
     """Without the starting weights, which would be overwritten and may be long gone."""
     backbone = replace(config.backbone, pretrained=False, weights=None, freeze=None)
+    if backbone.name not in BACKBONES:  # a stored config may hold nulls, which timm ignored
+        backbone.options = {k: v for k, v in backbone.options.items() if v is not None}
     dataset = replace(
         config.dataset, mean=config.dataset.mean or mean, std=config.dataset.std or std
     )
@@ -85,10 +154,12 @@ def _prepare(
     return prepare_run(config, ranks)
 
 
-def _score(run: Run, trainer: Trainer) -> dict[str, Any]:
+def _score(run: Run, trainer: Trainer, with_val: bool) -> dict[str, Any]:
     """Shaped like `last` in result.json."""
     scores = {}
     splits = held_out_splits(trainer.task)
+    if "val" in splits and not with_val:
+        splits.pop("val").loader.close()
     complain(f"Scoring on {trainer.runtime}.")  # standard output is for the JSON
     size = splits["test"].batch_size
     remedy = "Set runtime.device=cpu."

@@ -1,6 +1,5 @@
 """checkpoint.pt: tensors and plain data only, so that `torch.load` opens it safely."""
 
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from featmix.augment.stack import Augmented
+from featmix.backbones.torch_files import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
 from featmix.files import replacing
 from featmix.runs.folder import FORMAT, RunFolder, check_format
@@ -64,12 +64,14 @@ def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except (RuntimeError, EOFError, OSError, pickle.UnpicklingError) as error:
-        raise FeatmixError(
-            f"Cannot read {path}: it is missing or damaged. Restore it, or move its folder away "
-            "to train that again."
-        ) from error
+        checkpoint = load_torch_file(path)
+    except (DamagedFile, OSError) as error:
+        # run.fresh=true spares a finished stage.
+        remedy = "move its folder away to train that again"
+        if not RunFolder(path.parent).finished:
+            remedy = "add run.fresh=true to the run's command, which starts it again"
+        fault = "is damaged" if isinstance(error, DamagedFile) else "is missing or cannot be read"
+        raise FeatmixError(f"{path} {fault}. Restore it, or {remedy}.") from error
     check_format(checkpoint, path)
     return checkpoint
 

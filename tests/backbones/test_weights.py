@@ -83,7 +83,7 @@ def test_run_folder(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (torch.nn.Linear(1, 1), "never unpickles"),
+        (torch.nn.Linear(1, 1), "linear.Linear, which featmix never unpickles"),
         ([1, 2], "no state dict"),
         ({"epoch": 1}, "no state dict"),
         (RUN | {"format": 2}, "Upgrade featmix"),

@@ -154,7 +154,7 @@ def test_what_cannot_work_is_refused_before_a_folder_is_made(tmp_path, capsys, o
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("checkpoint.pt", b"PK\3\4 cut short", "move its folder away"),
+        ("checkpoint.pt", b"PK\3\4 cut short", "run.fresh=true"),
         ("result.json", b'{"format": 1', "damaged"),
         ("result.json", b'{"format": 2}', "Upgrade featmix"),
     ],

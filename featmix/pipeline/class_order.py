@@ -1,0 +1,70 @@
+"""Which class each logit of a weights file stands for."""
+
+import re
+import unicodedata
+from pathlib import Path
+
+from featmix.backbones.weights import Weights
+from featmix.console import warn
+from featmix.errors import FeatmixError
+
+# With these, timm's --dataset takes its labels from another library, and not from folder names.
+TIMM_LABELLED = ("torch/", "tfds/", "hfds/", "hfids/", "wds/")
+REMEDY = "give --class-map FILE, with a class name a line in the order of the logits"
+
+
+def class_order(
+    weights: Weights, classes: list[str], source: Path, class_map: Path | None = None
+) -> tuple[list[str], str]:
+    """The class of each logit, and in words where that order comes from."""
+    timm = weights.timm_arguments
+    if class_map is None and timm and timm.get("class_map"):
+        class_map = Path(timm["class_map"])
+        if class_map.suffix.lower() != ".txt" or not class_map.is_file():
+            raise FeatmixError(
+                f"{source} was trained with the class order of {class_map}, which is no text file "
+                f"on this machine: {REMEDY}."
+            )
+    if class_map is not None:
+        return _read_class_map(class_map, classes), f"the order of {class_map}"
+    if weights.classes is not None:
+        return weights.classes, "the order that it lists"
+
+    by_name, by_number = sorted(classes), sorted(classes, key=_natural_key)
+    read_folders = timm is not None and not str(timm.get("dataset")).startswith(TIMM_LABELLED)
+    # A dataset with an order of its own need not have had these names as its folders.
+    if read_folders and classes == by_name:
+        return by_number, f"timm's order ({_preview(by_number)})"
+    is_open = classes == by_name and timm is None and not weights.is_torchvisions
+    if classes != by_number and (read_folders or is_open):
+        first = next(n for n, name in enumerate(classes) if name != by_number[n])
+        warn(
+            f"{source} does not list its classes. Logit {first} is taken for {classes[first]}; in "
+            f"timm's order of class folders it is {by_number[first]}. For another order, {REMEDY}."
+        )
+    return classes, f"the dataset's order ({_preview(classes)})"
+
+
+def _natural_key(name: str) -> list[int | str]:
+    """As timm's, which takes seconds to import: 2 before 10, in either letter case."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name.lower()))]
+
+
+def _preview(classes: list[str]) -> str:
+    return ", ".join(classes[:4] + ["…"] * (len(classes) > 4))
+
+
+def _read_class_map(path: Path, classes: list[str]) -> list[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise FeatmixError(f"The class map {path} cannot be read as UTF-8 text: {error}") from error
+    names = [line.strip() for line in unicodedata.normalize("NFC", text).splitlines()]
+    names = [name for name in names if name]
+    for name in sorted(set(classes) - set(names)):
+        raise FeatmixError(f"The class map {path} lacks the dataset's class {name}.")
+    if len(names) != len(classes):
+        raise FeatmixError(
+            f"The class map {path} has {len(names)} names, and the dataset {len(classes)} classes."
+        )
+    return names
