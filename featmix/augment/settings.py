@@ -1,6 +1,6 @@
 """What a method's settings declare, and the order in which methods apply. Imports no torch."""
 
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from enum import IntEnum
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
@@ -99,3 +99,22 @@ def in_order(methods: Iterable[Method]) -> dict[str, Method]:
         for other in set(method.excludes).intersection(names):
             raise FeatmixError(f"{name} and {other} do not stack. Choose one of them.")
     return dict(zip(names, listed, strict=True))
+
+
+def alternatives(methods: Mapping[str, MethodSettings], one_of: Sequence[str]) -> list[str]:
+    """The names in `one_of`, in the order of `methods`. Refuses a choice without a meaning."""
+    names = [name for name in methods if name in one_of]
+    if len(names) != len(one_of) or len(names) == 1:
+        raise FeatmixError(
+            f"one_of={one_of!r} must name two or more of these, each once: {', '.join(methods)}."
+        )
+    for name in names:
+        if methods[name].acts_in_eval:
+            raise FeatmixError(f"{name} is part of the network, so one_of cannot leave it out.")
+    return names
+
+
+def stack_label(names: Iterable[str], one_of: Sequence[str] = ()) -> str:
+    """Such as "a+b", or "a_or_b+c" where each batch gets one of a and b."""
+    parts = ("_or_".join(one_of) if name in one_of else name for name in names)
+    return "+".join(dict.fromkeys(parts)) or "none"

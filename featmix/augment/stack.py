@@ -16,7 +16,7 @@ from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.outputs import main_logits
 from featmix.augment.plan import Draw, Plan
-from featmix.augment.settings import in_order
+from featmix.augment.settings import alternatives, in_order
 from featmix.errors import FeatmixError
 from featmix.upload import send
 
@@ -36,7 +36,8 @@ class Augmented(nn.Module):
         loss = F.cross_entropy(logits, targets)
 
     The methods apply in a fixed order, however they are listed. In evaluation mode only those act
-    that are part of the network, such as SelfNorm.
+    that are part of the network, such as SelfNorm. Of the methods that `one_of` names, each batch
+    gets one, with equal chance.
     """
 
     def __init__(
@@ -47,12 +48,14 @@ class Augmented(nn.Module):
         num_classes: int,
         seed: int = 0,
         passes: int = 1,
+        one_of: Sequence[str] = (),
     ) -> None:
         super().__init__()
         if not isinstance(num_classes, int) or num_classes < 1:
             raise FeatmixError(f"num_classes={num_classes!r} must be an integer of at least 1.")
         self.model = model
         self.methods = _in_order(augmentations)
+        self.one_of = alternatives(self.methods, one_of)
         self.num_classes = num_classes
         self.seed = seed
         self.passes = passes
@@ -120,7 +123,7 @@ class Augmented(nn.Module):
             perm = torch.from_numpy(
                 rng.generator(self.seed, "partner", *position).permutation(size)
             )
-        draws = {}
+        draws, left_out = {}, self._left_out(position)
         for name, method in self.methods.items():
             generator = rng.generator(self.seed, name, *position)
             draw = method.draw(generator, shape, progress)
@@ -130,7 +133,8 @@ class Augmented(nn.Module):
                     f'tensor under "on", not {draw!r:.200}.'
                 )
             draw |= method.draw_layers(generator, size, self.method_layers[name])
-            forced = False if size == 1 and method.needs_partner else coin
+            is_off = name in left_out or (size == 1 and method.needs_partner)
+            forced = False if is_off else coin
             if forced is not None:
                 draw["on"] = torch.full_like(draw["on"], forced)
             draws[name] = draw
@@ -227,6 +231,13 @@ class Augmented(nn.Module):
 
     def extra_repr(self) -> str:
         return "\n".join(map(repr, self.methods.values()))
+
+    def _left_out(self, position: tuple[int, ...]) -> list[str]:
+        """All but one of `one_of`."""
+        if not self.one_of:
+            return []
+        chosen = rng.generator(self.seed, "one_of", *position).integers(len(self.one_of))
+        return [name for index, name in enumerate(self.one_of) if index != chosen]
 
     def _evaluate(self, images: Tensor, labels: Tensor | None) -> Any:
         if labels is not None and self.training and torch.is_grad_enabled():

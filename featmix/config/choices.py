@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from featmix.augment.settings import MethodSettings, in_order
+from featmix.augment.settings import MethodSettings, alternatives, in_order, stack_label
 from featmix.errors import FeatmixError
 from featmix.registry import METHODS, TASKS
 from featmix.settings import Settings, setting
@@ -15,6 +15,7 @@ class AugChoice(Settings):
     key = "aug"
 
     active: dict[str, bool] = setting({}, "Set by `aug=`.", in_recipe=False)
+    one_of: list[str] = setting([], "Each batch gets one of these, with equal chance.", neutral=[])
 
     @property
     def chosen(self) -> dict[str, Any]:
@@ -27,17 +28,31 @@ class AugChoice(Settings):
         return {name: each for name, each in self.chosen.items() if not each.extends}
 
     @property
+    def alternatives(self) -> list[str]:
+        """The active methods of `one_of`, in the order of application, if there are several."""
+        names = [name for name in self.methods if name in self.one_of]
+        return names if len(names) > 1 else []
+
+    @property
     def label(self) -> str:
         extended = {each.extends for each in self.chosen.values()}
-        return "+".join(name for name in self.chosen if name not in extended) or "none"
+        return stack_label((n for n in self.chosen if n not in extended), self.alternatives)
 
     def inactive(self) -> dict[str, str]:
         unused = (name for name in METHODS if not self.active.get(name))
-        return {name: f"aug= does not include {name}" for name in unused}
+        inactive = {name: f"aug= does not include {name}" for name in unused}
+        if self.one_of and not self.alternatives:
+            inactive["one_of"] = "aug= includes fewer than two of its methods"
+        return inactive
+
+    def recipe(self) -> dict[str, Any]:
+        return super().recipe() | ({"one_of": self.alternatives} if self.alternatives else {})
 
     def check(self) -> None:
-        for name in self.active:
-            METHODS.require(name)
+        for name in (*self.active, *self.one_of):
+            if (base := METHODS.require(name).target.extends) and name in self.one_of:
+                raise FeatmixError(f"{name} acts through {base}. Name that in aug.one_of.")
+        alternatives(self.methods, self.alternatives)
         for name, each in self.chosen.items():
             if each.extends and each.extends not in self.chosen:
                 raise FeatmixError(f"{name} builds on {each.extends}. Use aug={name}.")

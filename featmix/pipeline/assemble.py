@@ -33,8 +33,10 @@ def make_net(task: Task, methods: Iterable[Augmentation]) -> Augmented:
     context.seed_weights("task weights")
     model, classes = task.build_model(), max(1, len(context.dataset.classes))
     context.seed_weights("augmentation weights")
+    config, methods = context.config, list(methods)
+    one_of = config.aug.alternatives if methods else ()  # a stage may train without methods
     net = Augmented(
-        model, methods, num_classes=classes, seed=context.config.seed, passes=task.passes
+        model, methods, num_classes=classes, seed=config.seed, passes=task.passes, one_of=one_of
     )
     net.to(context.runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     net.check(task.example_batch())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from featmix.augment.settings import stack_label
 from featmix.errors import FeatmixError
 from featmix.runs.folder import RunFolder
 
@@ -157,7 +158,9 @@ def _run(folder: RunFolder, result: dict[str, Any]) -> RunResult:
 
 def settings_of(recipe: dict[str, Any]) -> Flat:
     """`aug` names the methods, since one without settings would otherwise leave no trace."""
-    methods = "+".join(sorted(recipe["aug"])) or "none"
+    methods = stack_label(
+        sorted(recipe["aug"].keys() - {"one_of"}), recipe["aug"].get("one_of", ())
+    )
     return {"aug": methods} | flatten({key: recipe[key] for key in recipe if key != "seed"})
 
 
