@@ -60,6 +60,7 @@ def test_two_label_files_are_named_if_they_differ(tmp_path):
         ("cifar10", lambda folder: copies.cifar(folder, layout="folders"), "train"),
         ("aircraft", copies.aircraft, "data/images/000001*"),
         ("modelnet10", scenes.modelnet, "*/train"),
+        ("voc", scenes.voc, "*/ImageSets/Main/train*"),
     ],
 )
 def test_the_test_split_is_enough_for_scoring_only(tmp_path, name, make, training):

@@ -75,7 +75,7 @@ class BoxedImages(ImageSet):
         return digest.hexdigest()[:16]
 
     def present_classes(self) -> np.ndarray:
-        return np.unique(np.concatenate([each.classes for each in self.boxes]))
+        return np.unique(np.concatenate([self.labels[:0], *(each.classes for each in self.boxes)]))
 
     def files(self) -> list[FileImages]:
         return self.images.files()

@@ -45,7 +45,11 @@ def read(settings: VocSettings) -> Dataset:
             notes.append(f"A year is missing: {_described(train, test)}.")
 
     errors: list[Unreadable] = []
-    train_images, test_images = (_split(years, parts, errors) for parts in (train, test))
+    if any(_copies(years, part) for part in train):
+        train_images, test_images = (_split(years, parts, errors) for parts in (train, test))
+    else:  # scoring does without
+        test_images = _split(years, test, errors)
+        train_images, notes = test_images.subset(np.arange(0)), [_no_list(years, train[0])]
     shortfalls = []
     if seen := len(_names(train_images) & _names(test_images)):
         shortfalls.append(
@@ -116,13 +120,23 @@ def _split(years: list[Path], parts: list[str], errors: list[Unreadable]) -> Box
     return images
 
 
-def _list_of(years: list[Path], part: str) -> tuple[Path, Path]:
+def _copies(years: list[Path], part: str) -> dict[Path, Path]:
+    """The part's list in each folder that has it."""
     year, _, name = part.partition("/")
-    listed = f"ImageSets/Main/{name}.txt"
-    copies = [folder for folder in years if _year(folder) == year and (folder / listed).is_file()]
+    lists = {each: each / f"ImageSets/Main/{name}.txt" for each in years if _year(each) == year}
+    return {folder: path for folder, path in lists.items() if path.is_file()}
+
+
+def _list_of(years: list[Path], part: str) -> tuple[Path, Path]:
+    copies = _copies(years, part)
     if folder := choose(copies, FOLDERS, ONE_COPY):
-        return folder, folder / listed
-    raise FeatmixError(
+        return folder, copies[folder]
+    raise FeatmixError(_no_list(years, part))
+
+
+def _no_list(years: list[Path], part: str) -> str:
+    year, _, name = part.partition("/")
+    return (
         f"There is no VOC{year}/ImageSets/Main/{name}.txt in {years[0].parent}. Unpack the archive "
         "that holds it, or choose others with dataset.train_split and dataset.test_split."
     )

@@ -100,7 +100,7 @@ def read(settings: DatasetSettings) -> Dataset:
             f"{len(images['test']):,} test images (dataset.test_fraction="
             f"{settings.test_fraction:g} of each class, the same for every seed)"
         )
-    elif settings.test_fraction != TEST_FRACTION:
+    elif train and settings.test_fraction != TEST_FRACTION:
         raise FeatmixError(f"{folder} has test images of its own. Remove dataset.test_fraction.")
     nothing = FileImages.from_names(folder, [], [])
     return Dataset(
