@@ -309,6 +309,13 @@ def test_a_list_of_class_names_is_no_list_of_images(tmp_path):
     assert_read(kaggle(tmp_path, "id,label", "{stem},{k}"))
 
 
+@pytest.mark.parametrize("lines", [["0", "1", "2"], ["0,ant", "1,cat", "2,dog"]])
+def test_a_list_of_class_numbers_leaves_the_class_folders_alone(tmp_path, lines):
+    copies.class_folders(tmp_path / "train", CLASSES, each=5)
+    write_lines(tmp_path / "classes.txt", lines)
+    assert_read(tmp_path, (12, 3))
+
+
 def test_a_list_may_take_its_images_out_of_the_training_folders(tmp_path):
     rows = images(tmp_path / "train", "train", "{cls}/{n}.jpg")
     write_lines(tmp_path / "val.txt", (name for name, _ in rows[:3]))

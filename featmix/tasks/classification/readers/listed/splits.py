@@ -39,10 +39,6 @@ class ImageList(NamedTuple):
     column: str | None  # of the labels
     entries: list[Entry]
 
-    def names_classes(self) -> bool:
-        """As in `0,cat`, whose numbers may happen to be the names of images."""
-        return bool(self.column) and len({e.label for e in self.entries}) == len(self.entries) > 1
-
 
 @dataclass
 class Listed:
@@ -100,8 +96,6 @@ class ListReader:
                     self._require_agreement(lists[0], [p for p in group if p.stem == "labels"])
                     continue
                 found = {path: each for path in group if (each := self._read(path, split))}
-                if split is None:
-                    found = {path: each for path, each in found.items() if not each.names_classes()}
                 labelled = [path for path in found if found[path].column]
                 # A list of all images without labels says nothing, unless it has their splits.
                 telling = [path for path in found if any(e.split for e in found[path].entries)]
@@ -138,7 +132,7 @@ class ListReader:
     def _require_agreement(self, train: ImageList, paths: list[Path]) -> None:
         labels = {entry.path: entry.label for entry in train.entries}
         for other in filter(None, (self._read(path, None) for path in paths)):
-            for entry in other.entries if other.column and not other.names_classes() else []:
+            for entry in other.entries if other.column else []:
                 if labels.get(entry.path, entry.label) != entry.label:
                     raise FeatmixError(
                         f"{train.path} and {other.path} label {entry.path} differently. {CHOOSE}"
@@ -166,6 +160,10 @@ class ListReader:
         )
         unlabelled = None, [""] * len(names)
         column, labels = columns.labels_of(table, others, asked, is_optional) or unlabelled
+        # A list of classes, as `0` or `0,cat`, whose numbers may happen to be the names of images.
+        names_classes = len(set(labels)) == len(labels) > 1 or not (column or in_column)
+        if names_classes and split is None and not self.settings.lists:
+            return None
         columns.require_classes(table, column or "", labels)
 
         entries = []
