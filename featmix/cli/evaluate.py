@@ -23,6 +23,7 @@ from featmix.runs.folder import RunFolder
 EVAL_KEYS = (
     *(f"dataset.{key}" for key in ("root", "test_size", "image_size", "crop_fraction", "squash")),
     *(f"dataset.{key}" for key in ("cut_banner", "mean", "std")),
+    *(f"dataset.{key}" for key in ("test_fraction", "lists", "file_column", "label_column")),
     "train.batch_size",
     "runtime.",
 )

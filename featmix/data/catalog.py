@@ -70,7 +70,7 @@ def _has_files(samples: SampleSet) -> bool:
 
 def _without_train(dataset: Dataset, classes: list[str] | None) -> Dataset:
     dataset = replace(dataset, train=dataset.train.subset(np.arange(0)))
-    if not classes or not set(dataset.classes) <= set(classes):
+    if not classes or not set() < set(dataset.classes) <= set(classes):
         return dataset
     label_of = {name: label for label, name in enumerate(classes)}
     relabel = np.array([label_of[name] for name in dataset.classes])

@@ -54,13 +54,17 @@ def _preview(classes: list[str]) -> str:
     return ", ".join(classes[:4] + ["…"] * (len(classes) > 4))
 
 
-def _read_class_map(path: Path, classes: list[str]) -> list[str]:
+def class_names(path: Path) -> list[str]:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise FeatmixError(f"The class map {path} cannot be read as UTF-8 text: {error}") from error
     names = [line.strip() for line in unicodedata.normalize("NFC", text).splitlines()]
-    names = [name for name in names if name]
+    return [name for name in names if name]
+
+
+def _read_class_map(path: Path, classes: list[str]) -> list[str]:
+    names = class_names(path)
     for name in sorted(set(classes) - set(names)):
         raise FeatmixError(f"The class map {path} lacks the dataset's class {name}.")
     if len(names) != len(classes):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from featmix.config.schema import Config
 from featmix.console import warn
 from featmix.data.catalog import open_dataset
+from featmix.data.dataset import Dataset
 from featmix.data.leaks import leak_warnings
 from featmix.pipeline.normalisation import complain_once, normalisation_for
 from featmix.pipeline.pretrained import PretrainedRun
@@ -14,11 +15,11 @@ from featmix.training.context import RunContext
 from featmix.training.runtime import resolve_runtime
 
 
-def prepare_run(config: Config, ranks: Ranks = ALONE) -> Run:
+def prepare_run(config: Config, ranks: Ranks = ALONE, dataset: Dataset | None = None) -> Run:
     """Opens the data and builds the network, so that their errors come before any training."""
     if pretraining := config.pretraining_config():
         config = replace(config, backbone=replace(config.backbone, pretrained=False))
-    run = Run(_open(config, ranks))
+    run = Run(_open(config, ranks, dataset))
     if pretraining:
         run = PretrainedRun.after(prepare_run(pretraining, ranks), run.context)
     # A method that extends another comes last.
@@ -28,12 +29,12 @@ def prepare_run(config: Config, ranks: Ranks = ALONE) -> Run:
     return run
 
 
-def _open(config: Config, ranks: Ranks) -> RunContext:
+def _open(config: Config, ranks: Ranks, dataset: Dataset | None) -> RunContext:
     runtime = resolve_runtime(config.runtime, ranks)
     if not config.task_settings.static_shapes:
         cuda_graph = runtime.cuda_graph and "auto"  # of single modules, at most
         runtime = replace(runtime, compile=False, cuda_graph=cuda_graph, fixed_shapes=False)
-    dataset = open_dataset(config.dataset)
+    dataset = dataset or open_dataset(config.dataset)
     for leak in leak_warnings(dataset) if ranks.is_main else []:
         warn(leak)
     start = seeded_start(config, dataset)

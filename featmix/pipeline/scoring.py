@@ -16,7 +16,7 @@ from featmix.console import complain, warn
 from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
 from featmix.errors import FeatmixError
-from featmix.pipeline.class_order import class_order
+from featmix.pipeline.class_order import class_names, class_order
 from featmix.pipeline.normalisation import normalisation_for
 from featmix.pipeline.prepare import prepare_run
 from featmix.pipeline.run import Run
@@ -32,8 +32,9 @@ from featmix.training.trainer import Trainer
 
 def score_run(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, Any]:
     checkpoint = read_checkpoint(folder.checkpoint)
-    run = _prepare(config, checkpoint.get("mean"), checkpoint.get("std"), ranks)
-    _refuse_other_classes(checkpoint.get("classes", []), run, folder.path)
+    classes = checkpoint.get("classes", [])
+    run = _prepare(config, checkpoint.get("mean"), checkpoint.get("std"), classes, ranks)
+    _refuse_other_classes(classes, run, folder.path)
     if folder.finished:
         trained_with = folder.read_result()["provenance"]["identity"]["revisions"]
         for name, now in (config.shared_revisions() | config.method_revisions()).items():
@@ -61,13 +62,16 @@ def _compare_data(dataset: Dataset, config: Config, provenance: dict[str, Any] |
     seen, asked = identity["recipe"].get("dataset", {}), config.recipe()["dataset"]
     overridden = {key for key in seen | asked if seen.get(key) != asked.get(key)}
     if "cut_banner" in overridden:  # the same files, with other fingerprints
-        dataset = open_dataset(replace(config.dataset, cut_banner=not config.dataset.cut_banner))
+        as_trained = replace(config.dataset, cut_banner=not config.dataset.cut_banner)
+        dataset = open_dataset(as_trained, for_scoring=True, classes=dataset.classes)
     now = dataset.fingerprint()
     changed = {name for name in now if identity["data"].get(name) != now[name]}
     if contents := provenance.get("contents"):
         changed.update(changed_contents(contents, dataset.contents()))
     if overridden & {"test_size", "test_split"}:
         changed.discard("test")
+    if not len(dataset.train) and "test" not in changed:
+        changed.discard("train")
     if changed:
         names = " and ".join(name for name in now if name in changed)
         message = f"The {names} data in {dataset.folder or dataset.name} is not what this run saw."
@@ -88,7 +92,9 @@ def score_weights(
     # Published scores are float32's, and bfloat16 would move them by a few images.
     precision = "float32" if config.runtime.precision == "auto" else config.runtime.precision
     config = replace(config, aug=aug, runtime=replace(config.runtime, precision=precision))
-    weights, run = read_weights(source, ema), _prepare(config, None, None, ranks)
+    weights = read_weights(source, ema)
+    known = list(dict.fromkeys(class_names(class_map))) if class_map else weights.classes
+    run = _prepare(config, None, None, known, ranks)
     context = run.context
     mean, std, normalised = normalisation_for(
         weights, str(source), config, context.dataset, context.start.model
@@ -106,10 +112,12 @@ def score_weights(
     weights = find_network(model, weights, str(source), ema)
     loaded = load_backbone(model, weights.state_dict, str(source), keep_fitting_classifier=True)
     if not {name for name, _ in model.named_parameters()} <= set(loaded):
+        is_test_only = not len(context.dataset.train)
+        hint = " If the test images lack some classes, list all in --class-map." * is_test_only
         raise FeatmixError(
             f"{source} has no classifier for the {trainer.net.num_classes} classes of "
             f"dataset={config.dataset.name}. Choose the dataset that it was trained on. A head "
-            "outside the network is not loaded."
+            f"outside the network is not loaded.{hint}"
         )
     classes = context.dataset.classes
     order, ordered = class_order(weights, classes, source, class_map)
@@ -141,7 +149,11 @@ def _refuse_other_classes(classes: list[str], run: Run, source: Path) -> None:
 
 
 def _prepare(
-    config: Config, mean: list[float] | None, std: list[float] | None, ranks: Ranks
+    config: Config,
+    mean: list[float] | None,
+    std: list[float] | None,
+    classes: list[str] | None,
+    ranks: Ranks,
 ) -> Run:
     """Without the starting weights, which would be overwritten and may be long gone."""
     backbone = replace(config.backbone, pretrained=False, weights=None, freeze=None)
@@ -151,7 +163,7 @@ def _prepare(
         config.dataset, mean=config.dataset.mean or mean, std=config.dataset.std or std
     )
     config = replace(config, backbone=backbone, dataset=dataset, pretraining=PretrainingSettings())
-    return prepare_run(config, ranks)
+    return prepare_run(config, ranks, open_dataset(dataset, for_scoring=True, classes=classes))
 
 
 def _score(run: Run, trainer: Trainer, with_val: bool) -> dict[str, Any]:

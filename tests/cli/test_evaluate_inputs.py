@@ -112,3 +112,30 @@ def test_a_class_map_gives_the_order(tmp_path):
     file.write_text("10\n2\n3\n")
     with pytest.raises(FeatmixError, match="lacks the dataset's class 1"):
         class_order(Weights({}, None, None), SORTED, "w.pt", file)
+
+
+def test_the_test_images_are_enough(trained, capsys, tmp_path):
+    run, data = trained
+    shutil.copytree(data / "test", tmp_path / "test")
+    root, whole = f"dataset.root={tmp_path}", scored(capsys, run)[0]
+    scores, said = scored(capsys, run, root)
+    assert scores == {name: whole[name] for name in whole if name != "val"}
+    assert "is not what this run saw" not in said
+
+    # Without the first class, the others keep their logits.
+    shutil.rmtree(tmp_path / "test/1")
+    part, said = scored(capsys, run, root)
+    assert part["test_examples"] == 4 and "is not what this run saw" in said
+    shutil.copytree(data / "train", tmp_path / "train")
+    assert scored(capsys, run, root)[0]["loss"] == part["loss"]
+    shutil.rmtree(tmp_path / "train")
+    torch.save(torch.load(run / "checkpoint.pt")["model"], weights := tmp_path / "w.pt")
+    assert main(["eval", str(weights), *FOLDER, root]) != 0
+    assert "list all in --class-map" in capsys.readouterr().err
+    (names := tmp_path / "classes.txt").write_text("\n".join(SORTED))
+    scores = scored(capsys, weights, *FOLDER, root, "--class-map", names)[0]
+    assert scores["loss"] == pytest.approx(part["loss"], rel=1e-5)
+
+    (tmp_path / "test").rename(photos := tmp_path / "photos")
+    scores = scored(capsys, run, f"dataset.root={photos}", "dataset.test_fraction=1")[0]
+    assert scores["loss"] == part["loss"]
