@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.featmix-installed
 
-.PHONY: install demo smoke-tables test test-slurm lint benchmark benchmark-checking gpu-check gpu-check-compiled
+.PHONY: install demo smoke-tables test test-slurm test-agent lint benchmark benchmark-checking gpu-check gpu-check-compiled
 
 install: $(INSTALLED)
 
@@ -27,6 +27,10 @@ test: install
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: install
 	$(BIN)/python -m pytest -q -m slurm tests/slurm
+
+# W&B's real agent runs the example sweeps, against a stand-in server on loopback.
+test-agent: install
+	$(BIN)/python -m pytest -q -m agent tests/runs/test_wandb_sweep.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -127,3 +127,33 @@ def forget_plugins():
 
     yield forget
     forget()
+
+
+@pytest.fixture
+def wandb_server(monkeypatch, tmp_path):
+    """W&B's stand-in, which is all that the client knows of. Nobody is logged in."""
+    import wandb
+
+    from tests.runs.wandb_server import Server
+
+    with Server() as wandb_server:
+        for name in [name for name in os.environ if name.startswith("WANDB_")]:
+            monkeypatch.delenv(name)
+        for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR", "WANDB_DIR"):
+            monkeypatch.setenv(name, str(tmp_path / f".{name}"))
+        monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+        monkeypatch.setenv("WANDB_BASE_URL", wandb_server.url)
+        # The client would probe the machine, and may ask a cloud's metadata address.
+        monkeypatch.setenv("WANDB__DISABLE_STATS", "true")
+        monkeypatch.setenv("WANDB__DISABLE_META", "true")
+        monkeypatch.setenv("WANDB__STATS_COREWEAVE_METADATA_BASE_URL", wandb_server.url)
+        wandb.teardown()
+        yield wandb_server
+        wandb.teardown()
+        wandb_server.shutdown()
+
+
+@pytest.fixture
+def wandb_login(wandb_server, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+    return wandb_server

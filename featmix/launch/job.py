@@ -24,6 +24,7 @@ from featmix.plugins import load_plugins
 from featmix.ranks import Ranks
 from featmix.runs.near_misses import name_stopped_near_misses
 from featmix.runs.sweep import Outcome
+from featmix.runs.wandb_variables import leave_trial
 
 # The sweeps in which this worker process trains no more.
 _lost_gpu_in: set[Path] = set()
@@ -51,6 +52,8 @@ def run_job(cfg: DictConfig) -> float:
     try:
         load_plugins()  # a launcher's worker starts here
         config = to_config(cfg)
+        if hydra.job.num > 0:
+            leave_trial()
         group = config.wandb.group or os.environ.get("WANDB_RUN_GROUP")
         config.wandb.group = group or f"sweep-{sweep.name}"
         if hydra.runtime.choices["hydra/launcher"] == "local":

@@ -23,7 +23,8 @@ from featmix.runs.provenance import (
 )
 from featmix.runs.settings import RunSettings, WandbSettings
 from featmix.runs.stop import stop_on_signals
-from featmix.runs.tracker import Tracker
+from featmix.runs.tracker import Tracker, log_reused
+from featmix.runs.wandb_run import WandbRun
 
 Result = dict[str, Any]
 
@@ -92,12 +93,13 @@ class Job:
                 if self._starts_again(held_before):
                     folder.set_aside()
                 if not folder.finished:
-                    self._work_in(folder)
+                    self._work_in(folder, command)
                     return True
         self.ranks.broadcast(False)
         say(f"Already finished: {folder.path}")
         if changes := self._other_code():
             warn(f"Other code made that run ({changes}). run.fresh=true trains it afresh.")
+        log_reused(self._wandb_run(command))
         return False
 
     def _other_code(self) -> str | None:
@@ -141,7 +143,15 @@ class Job:
         write_text(folder.provenance, json.dumps(own | {"save_times": folder.save_times()}))
         return own
 
-    def _work_in(self, folder: RunFolder) -> None:
+    def _wandb_run(self, command: str) -> WandbRun:
+        # A teacher or a pre-training must not pass for a result.
+        kind = "stage" if self.is_stage and self.kind == "train" else self.kind
+        is_final = not self.is_stage
+        return WandbRun(
+            self.wandb, self.folder.path, kind, self.shown_config, is_final, command=command
+        )
+
+    def _work_in(self, folder: RunFolder, command: str) -> None:
         say(f"Run folder: {folder.path}")
         folder.begin(self.config)
         if self.run.fresh:
@@ -150,7 +160,7 @@ class Job:
         tracker = Tracker()
         exit_code = 1
         try:
-            tracker.start(self.wandb, folder.path, self.kind, self.shown_config)
+            tracker.start(self._wandb_run(command))
             with stop_on_signals(self.ranks):
                 self.ranks.broadcast(True)
                 result = self.work(folder, tracker)
@@ -159,8 +169,7 @@ class Job:
                 exit_code = 0
                 if self.is_stage:
                     folder.end_fresh_start()
-                metrics = {key: result[key] for key in result if key not in ("history", "stages")}
-                tracker.summarise(metrics, sorted(folder.path.glob("*.png")))
+                tracker.summarise(folder)
         except Exception:
             with suppress(OSError):  # the disk may be full
                 folder.error.write_text(traceback.format_exc(), encoding="utf-8")

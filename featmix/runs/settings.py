@@ -28,6 +28,8 @@ class WandbSettings(Settings):
         "`auto` follows `$WANDB_MODE`, else is online if you are logged in, else offline.",
         choices=("auto", "online", "offline", "disabled"),
     )
-    project: str = setting("featmix", "`$WANDB_PROJECT` sets the default.")
-    entity: str | None = setting(None, "Default: your W&B account's.")
-    group: str | None = setting(None, "Default: one group for each sweep.")
+    project: str | None = setting(
+        None, "`PROJECT` or `ENTITY/PROJECT`. Default: `$WANDB_PROJECT`, else `featmix`."
+    )
+    entity: str | None = setting(None, "Default: `$WANDB_ENTITY`, else your W&B account's.")
+    group: str | None = setting(None, "Default: `$WANDB_RUN_GROUP`, else one for each sweep.")

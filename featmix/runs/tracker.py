@@ -1,20 +1,15 @@
-"""Mirrors a run to W&B. The only module that knows wandb; nothing in it can fail a run."""
+"""Mirrors a run to W&B. Nothing here can fail a run."""
 
-import os
-import uuid
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from featmix.console import say, warn
-from featmix.files import write_text
+from featmix.console import warn
+from featmix.runs.folder import RunFolder
 from featmix.runs.metrics_file import Row
-from featmix.runs.settings import WandbSettings
-
-# A key does not mean that the node has a network, so no call may wait for one for long.
-CONNECT_SECONDS = 30
-UPLOAD_SECONDS = 120
+from featmix.runs.wandb_run import WandbRun, how_to_upload
 
 
 class Tracker:
@@ -25,22 +20,18 @@ class Tracker:
         self._broken = False
         self._next_step = 0
 
-    def start(
-        self, settings: WandbSettings, folder: Path, kind: str, config: dict[str, Any]
-    ) -> None:
-        mode = settings.mode
-        if mode == "auto":
-            mode = os.environ.get("WANDB_MODE") or "auto"
-        if mode == "disabled":
-            return
+    def start(self, wanted: WandbRun) -> None:
         with self._harmless():
-            run = _open_run(mode, settings, folder, kind, config)
-            self._run = run
+            self._run = run = wanted.open()
+            if run is None:
+                return
             # An online run keeps its rows; a new offline file starts empty and gets them all.
             self._next_step = run.step
             run.define_metric("*", step_metric="step")
-            if not run.offline:
-                say(f"W&B: {run.url}")
+            # A sweep's parameter `aug` takes the place of our section of that name.
+            for key, section in wanted.config.items():
+                if isinstance(section, dict) and not isinstance(run.config.get(key), dict):
+                    run.config[f"{key}_settings"] = section
 
     def log(self, rows: Iterable[Row]) -> None:
         if self._run is None or self._broken:
@@ -50,15 +41,28 @@ class Tracker:
                 if row["step"] >= self._next_step:
                     self._run.log(row, step=int(row["step"]), commit=True)
 
-    def summarise(self, metrics: dict[str, Any], plots: Iterable[Path]) -> None:
+    def log_epochs(self, folder: RunFolder) -> None:
+        """Of a run that finished earlier. Results are also copied without their metrics.jsonl."""
+        if self._run is None or not folder.metrics.exists():
+            return
+        with self._harmless(), folder.metrics.open() as lines:
+            self.log(row for row in map(json.loads, lines) if "train/loss" in row)
+
+    def summarise(self, folder: RunFolder) -> None:
+        """Log a finished run's result and plots."""
         if self._run is None or self._broken:
             return
         with self._harmless():
             import wandb
 
+            result = folder.read_result()
+            # A sweep's metric, such as val/top1_error, must be a key at the top.
+            last_epoch = result["history"][-1] if result.get("history") else {}
+            shown = result.keys() - {"history", "stages", "arrays", "provenance"}
+            self._run.summary.update(last_epoch | {key: result[key] for key in sorted(shown)})
+            plots = sorted(folder.path.glob("*.png"))
             if images := {path.stem: wandb.Image(str(path)) for path in plots}:
                 self._run.log(images)
-            self._run.summary.update(metrics)
 
     def log_table(self, columns: Iterable[str], lines: list[list[Any]]) -> None:
         if self._run is None or self._broken:
@@ -72,7 +76,11 @@ class Tracker:
         """Always called, or the next job of a sweep would join this run."""
         if self._run is not None:
             with self._harmless():
-                self._run.finish(exit_code=exit_code)
+                advice = how_to_upload(self._run)
+                try:
+                    self._run.finish(exit_code=exit_code)
+                except TimeoutError:
+                    warn(f"W&B did not get the whole log in time. {advice}")
             self._run = None
 
     @contextmanager
@@ -84,47 +92,11 @@ class Tracker:
             warn(f"W&B failed ({error}). The run goes on; its folder holds the whole record.")
 
 
-def _open_run(
-    mode: str, settings: WandbSettings, folder: Path, kind: str, config: dict[str, Any]
-) -> Any:
-    import wandb
-
-    def init(mode: Any) -> Any:
-        return wandb.init(
-            mode=mode,
-            id=_run_id(folder),
-            resume="allow" if mode == "online" else None,
-            reinit="create_new",
-            dir=folder,
-            name=folder.name,
-            job_type=kind,
-            project=settings.project,
-            entity=settings.entity,
-            group=settings.group,
-            config=config,
-            allow_val_change=True,
-            settings=wandb.Settings(
-                console="off",
-                silent=True,
-                init_timeout=CONNECT_SECONDS,
-                finish_timeout=UPLOAD_SECONDS,
-            ),
-        )
-
-    if mode in ("auto", "online"):
-        try:
-            if wandb.login(prompt=False, verify=False):
-                return init("online")
-            if mode == "online":
-                warn("Not logged in to W&B, so this run is logged offline. See `wandb login`.")
-        except Exception as error:
-            warn(f"W&B is out of reach ({error}), so this run is logged offline.")
-    return init("offline")
-
-
-def _run_id(folder: Path) -> str:
-    """Random, not the hash: W&B never reuses an id, and a run may be trained afresh."""
-    path = folder / "wandb-id.txt"
-    if not path.exists():
-        write_text(path, uuid.uuid4().hex[:12])
-    return path.read_text().strip()
+def log_reused(wanted: WandbRun) -> None:
+    """A trial of W&B's sweep must report its metric, even if its run has finished earlier."""
+    if wanted.trial:
+        tracker, folder = Tracker(), RunFolder(wanted.folder)
+        tracker.start(replace(wanted, is_reused=True))
+        tracker.log_epochs(folder)
+        tracker.summarise(folder)
+        tracker.finish(0)

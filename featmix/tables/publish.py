@@ -9,6 +9,7 @@ from featmix.errors import FeatmixError
 from featmix.files import write_text
 from featmix.runs.settings import WandbSettings
 from featmix.runs.tracker import Tracker
+from featmix.runs.wandb_run import WandbRun
 from featmix.tables.latex import latex
 from featmix.tables.layout import Sheet, lay_out
 from featmix.tables.markdown import markdown
@@ -28,7 +29,8 @@ def publish(tables: Sequence[Table], folder: Path, wandb: WandbSettings | None) 
     say(f"\nWrote {folder / 'report.html'}, and beside it table.md, table.csv and table.tex.")
     if wandb is not None and any(table.runs for table in tables):
         tracker = Tracker()
-        tracker.start(wandb, folder, "table", {"tables": [table.title for table in tables]})
+        config = {"tables": [table.title for table in tables]}
+        tracker.start(WandbRun(wandb, folder, "table", config, is_final=False))
         tracker.log_table(FIELDS, lines)
         tracker.finish(0)
 

@@ -193,9 +193,8 @@ def test_the_list_has_a_users_tables_and_survives_a_broken_one(tmp_path, capsys)
     assert "broken.yaml, line 1" in err
 
 
+@pytest.mark.usefixtures("wandb_server")
 def test_the_table_goes_to_wandb_and_a_failure_there_does_no_harm(tmp_path, monkeypatch, capsys):
-    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / f".{name}"))
     monkeypatch.setenv("WANDB_MODE", "offline")
     make_runs(tmp_path / "runs", "aug=moex", [1, 2, 3])
     table = "rows: {Baseline: aug=none, MoEx: aug=moex}"

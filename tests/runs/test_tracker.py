@@ -7,23 +7,14 @@ import sys
 from unittest.mock import patch
 
 import pytest
-import wandb
 
 from featmix.cli.main import main
 from tests.running import at_call, command, folders, result, rows, same_weights, train
+from tests.tables.made_up import make_runs
 
 STEP = "featmix.training.trainer.Trainer.step"
 
-
-@pytest.fixture(autouse=True)
-def _no_account(monkeypatch, tmp_path):
-    for name in ("WANDB_MODE", "WANDB_API_KEY", "WANDB_PROJECT"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path / f".{name}"))
-    wandb.teardown()
-    yield
-    wandb.teardown()
+pytestmark = pytest.mark.usefixtures("wandb_server")
 
 
 def read_back(folder, *query):
@@ -71,22 +62,6 @@ def test_a_failure_never_costs_the_run(tmp_path, capsys, broken):
     assert same_weights(folder, train(tmp_path / "plain", "wandb.mode=disabled"))
 
 
-def test_a_key_without_a_network_logs_offline(tmp_path, capsys):
-    init, groups = wandb.init, []
-
-    def unreachable(**options):
-        groups.append(options["group"])
-        if options["mode"] == "online":
-            raise wandb.errors.CommError("timed out")
-        return init(**options)
-
-    with patch("wandb.login", return_value=True), patch("wandb.init", unreachable):
-        folder = train(tmp_path, "wandb.group=mine")
-    assert "logged offline" in capsys.readouterr().err
-    assert groups == ["mine", "mine"]
-    assert read_back(folder, "summary")["state"] == "finished"
-
-
 def test_online_without_a_login_says_so_and_never_prompts(tmp_path, capsys):
     folder = train(tmp_path, "wandb.mode=online")
     assert "wandb login" in capsys.readouterr().err
@@ -94,9 +69,22 @@ def test_online_without_a_login_says_so_and_never_prompts(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("mode", "logged"), [("disabled", False), ("offline", True)])
-def test_wandb_mode_comes_before_a_login(tmp_path, monkeypatch, mode, logged):
+def test_wandb_mode_comes_before_a_login(tmp_path, monkeypatch, wandb_login, mode, logged):
     monkeypatch.setenv("WANDB_MODE", mode)
-    with patch("wandb.login") as login:
-        folder = train(tmp_path)
-    assert not login.called
+    folder = train(tmp_path)
+    assert not wandb_login.asked_for
     assert (folder / "wandb").exists() == logged
+
+
+def test_a_report_is_logged_again_after_its_run_was_deleted(wandb_login, tmp_path, capsys):
+    server = wandb_login
+    make_runs(tmp_path / "runs", "aug=moex", [1, 2, 3])
+    arguments = ["report", str(tmp_path / "runs"), "--wandb", "team/tables"]
+    assert main(arguments) == 0
+    (first,) = server.runs
+    server.delete(first)
+    assert main(arguments) == 0
+    (run,) = server.runs.values()
+    assert (run.fields["entity"], run.fields["project"]) == ("team", "tables")
+    assert run.summary["table"]["nrows"] == 1
+    assert "warning" not in capsys.readouterr().err

@@ -1,0 +1,188 @@
+"""Where a run's log ends up: the real W&B client, against a stand-in server."""
+
+import os
+import socket
+
+import pytest
+from wandb.proto.wandb_internal_pb2 import Record
+
+from featmix.runs.settings import WandbSettings
+from featmix.runs.tracker import Tracker
+from featmix.runs.wandb_run import WandbRun
+
+
+@pytest.fixture(autouse=True)
+def server(wandb_login):
+    return wandb_login
+
+
+def log(folder, steps=2, command=None, is_final=True, **settings):
+    """Log some steps as a job does, and return the id in the folder."""
+    folder.mkdir(exist_ok=True)
+    tracker = Tracker()
+    kind = "train" if is_final else "mining"
+    tracker.start(WandbRun(WandbSettings(**settings), folder, kind, {}, is_final, command=command))
+    tracker.log({"step": step, "loss": 1 / step} for step in range(1, steps + 1))
+    tracker.finish(0)
+    return (folder / "wandb-id.txt").read_text()
+
+
+def offline(folder):
+    """The run's record and its number of rows, from the file that `wandb sync` would upload."""
+    latest = (folder / "wandb" / "latest-run").resolve()
+    assert latest.name.startswith("offline-run-")
+    data, records = next(latest.glob("*.wandb")).read_bytes()[7:], []
+    while data:
+        end = 7 + int.from_bytes(data[4:6], "little")
+        records.append(Record.FromString(data[7:end]))
+        data = data[end:]
+    run = next(record.run for record in records if record.HasField("run"))
+    return run, sum(record.HasField("history") for record in records)
+
+
+def steps(run):
+    return [row["step"] for row in run.rows if "step" in row]
+
+
+def test_out_of_reach_a_command_waits_once_and_logs_every_run_offline(
+    server, tmp_path, capsys, monkeypatch
+):
+    server.status = 503
+    with monkeypatch.context() as patch:
+        patch.setattr("featmix.runs.wandb_run.CONNECT_SECONDS", 1)
+        ids = [log(tmp_path / name, command="sweep") for name in "ab"]
+    assert set(server.asked_for) == {ids[0]}
+    for name, run_id in zip("ab", ids, strict=True):
+        run, rows = offline(tmp_path / name)
+        assert (run.run_id, rows) == (run_id, 2)
+    latest = (tmp_path / "a" / "wandb" / "latest-run").resolve()
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert "logged offline" in warning and warning.endswith(f"wandb sync {latest}")
+
+    server.status = 200
+    assert steps(server.runs[log(tmp_path / "a", 3, command="another")]) == [1, 2, 3]
+    os.utime(tmp_path / ".wandb-unreachable", (0, 0))
+    assert steps(server.runs[log(tmp_path / "c", command="sweep")]) == [1, 2]
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["refused", "silent"])
+def test_without_a_network_the_log_is_kept(tmp_path, monkeypatch, capsys, listens):
+    monkeypatch.setattr("featmix.runs.wandb_run.CONNECT_SECONDS", 1)
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        if listens:
+            dead.listen()
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{dead.getsockname()[1]}")
+        log(tmp_path / "a", command="sweep")
+    assert offline(tmp_path / "a")[1] == 2
+    assert "logged offline" in capsys.readouterr().err
+    assert (tmp_path / ".wandb-unreachable").exists()
+
+
+def test_an_upload_that_is_given_up_is_named(server, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("featmix.runs.wandb_run.UPLOAD_SECONDS", 1)
+    tracker = Tracker()
+    tracker.start(WandbRun(WandbSettings(), tmp_path, "train", {}))
+    server.status = 503
+    tracker.log([{"step": 1, "loss": 1.0}])
+    tracker.finish(0)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert warning.endswith(f"wandb sync {(tmp_path / 'wandb' / 'latest-run').resolve()}")
+    monkeypatch.setattr("featmix.runs.wandb_run.UPLOAD_SECONDS", 120)
+    server.status = 200
+    assert steps(server.runs[log(tmp_path / "next")]) == [1, 2]
+
+
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_refusal_by_the_server_logs_offline(server, tmp_path, capsys, status):
+    server.status = status
+    log(tmp_path / "a", command="sweep")
+    assert offline(tmp_path / "a")[1] == 2
+    assert str(status) in capsys.readouterr().err
+    server.status = 200
+    assert steps(server.runs[log(tmp_path / "b", command="sweep")]) == [1, 2]
+
+
+@pytest.mark.parametrize("variable", ["offline", "disabled", "nonsense"])
+def test_the_configs_mode_beats_the_variable(server, tmp_path, monkeypatch, capsys, variable):
+    monkeypatch.setenv("WANDB_MODE", variable)
+    log(tmp_path / "a", mode="offline")
+    assert offline(tmp_path / "a")[1] == 2 and not server.runs
+    assert steps(server.runs[log(tmp_path / "b", mode="online")]) == [1, 2]
+    assert not capsys.readouterr().err
+    assert os.environ["WANDB_MODE"] == variable
+
+
+def test_online_beats_the_command_wandb_offline(server, tmp_path):
+    (tmp_path / ".WANDB_CONFIG_DIR").mkdir()
+    (tmp_path / ".WANDB_CONFIG_DIR" / "settings").write_text("[default]\nmode = offline\n")
+    log(tmp_path / "a")
+    assert offline(tmp_path / "a")[1] == 2
+    assert steps(server.runs[log(tmp_path / "b", mode="online")]) == [1, 2]
+
+
+@pytest.mark.parametrize("variable", ["offline", "OFFLINE ", "dryrun"])
+def test_the_variable_beats_a_login(server, tmp_path, monkeypatch, capsys, variable):
+    monkeypatch.setenv("WANDB_MODE", variable)
+    log(tmp_path)
+    assert offline(tmp_path)[1] == 2
+    assert not server.asked_for and not capsys.readouterr().err
+
+
+def test_wandbs_variables_hold_where_the_config_is_silent(server, tmp_path, monkeypatch, capsys):
+    given = {"PROJECT": "p", "ENTITY": "e", "RUN_GROUP": "g", "NAME": "n", "JOB_TYPE": "j"}
+    given |= {"TAGS": "a, b,", "NOTES": "why", "RUN_ID": "job/7", "MODE": "", "SWEEP_ID": ""}
+    for name, value in given.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+
+    def seen(name, **settings):
+        fields = server.runs[log(tmp_path / name, **settings)].fields
+        assert (fields["tags"], fields["notes"]) == (["a", "b"], "why")
+        keys = ("entity", "project", "groupName", "displayName", "jobType")
+        return " ".join(fields[key] for key in keys)
+
+    assert seen("a", project="P", entity="E", group="G") == "E P G n j"
+    assert seen("b") == "e p g n j"
+    assert seen("c", project="team/proj", is_final=False) == "team proj g n-mining mining"
+    monkeypatch.setenv("WANDB_PROJECT", "team/proj")
+    assert seen("d") == "team proj g n j"
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "settings", "cause"),
+    [
+        ("NOTES", "", {"project": "a:b"}, "project name 'a:b'"),
+        ("NOTES", "", {"project": "team/proj", "entity": "other"}, "project name 'team/proj'"),
+        ("TAGS", "t" * 65, {}, "64 characters"),
+        ("MODE", "off", {}, "mode: "),
+        ("INIT_TIMEOUT", "long", {}, "init_timeout: "),
+        ("API_KEY", "too-short", {}, "40"),
+    ],
+)
+def test_a_bad_setting_is_named_and_the_log_is_kept(
+    server, tmp_path, monkeypatch, capsys, name, value, settings, cause
+):
+    monkeypatch.setenv(f"WANDB_{name}", value)
+    log(tmp_path, group="kept", **settings)
+    run, rows = offline(tmp_path)
+    assert (run.run_group, rows, server.asked_for) == ("kept", 2, [])
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert cause in warning and "wandb sync" in warning and "too-short" not in warning
+
+
+# The client gives up on a 410 at once, and retries a 409 until its time is up.
+@pytest.mark.parametrize("status", [410, 409])
+def test_a_deleted_run_gets_a_new_id_and_all_its_rows(server, tmp_path, monkeypatch, status):
+    first = log(tmp_path)
+    assert log(tmp_path, 3) == first and steps(server.runs[first]) == [1, 2, 3]
+    server.delete(first)
+    server.deleted_status = status
+    monkeypatch.setattr("featmix.runs.wandb_run.CONNECT_SECONDS", 3)
+    second = log(tmp_path, 4)
+    assert list(server.runs) == [second] and steps(server.runs[second]) == [1, 2, 3, 4]
+
+
+def test_an_emptied_id_file_is_replaced(server, tmp_path):
+    (tmp_path / "wandb-id.txt").write_text("\n")
+    assert steps(server.runs[log(tmp_path)]) == [1, 2]
