@@ -96,7 +96,8 @@ class Job:
                     self._work_in(folder, command)
                     return True
         self.ranks.broadcast(False)
-        say(f"Already finished: {folder.path}")
+        state = "Using the finished stage" if self.is_stage else "Already finished"
+        say(f"{state}: {folder.path}")
         if changes := self._other_code():
             warn(f"Other code made that run ({changes}). run.fresh=true trains it afresh.")
         log_reused(self._wandb_run(command))
@@ -121,6 +122,8 @@ class Job:
             return True
         if folder.finished or held_before:
             return self.run.fresh and not held_before
+        if not folder.save_times():
+            return False
         if self.run.fresh:
             # A fresh start that was stopped goes on, if that is as good as another.
             is_sound = folder.begun_afresh.exists() and not self._other_code()

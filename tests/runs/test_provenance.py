@@ -115,6 +115,12 @@ def test_a_stopped_fresh_start_begins_again_after(tmp_path, edit, capsys, cause)
     assert "Resuming" not in capsys.readouterr().out and len(list(root.glob(".replaced/*"))) == 1
 
 
+def test_a_folder_in_which_nothing_was_saved_is_not_set_aside(tmp_path):
+    prepare_run(config_from([*TINY, f"run.root={tmp_path}"])).job().folder.path.mkdir()
+    train(tmp_path, "run.fresh=true")
+    assert not (tmp_path / ".replaced").exists()
+
+
 def test_repeating_a_stopped_fresh_sweep_finishes_it(tmp_path, capsys):
     sweep = ("-m", "seed=0,1", "train.epochs=1", "run.fresh=true")
     stop(tmp_path, *sweep)
