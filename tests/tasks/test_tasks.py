@@ -1,6 +1,7 @@
 """Shapes and detection, through the commands."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -46,6 +47,14 @@ def test_a_run_scores_its_last_epoch(unbroken, capsys):
     assert scores == {key: last[key] for key in last if key != "epoch"} | {
         "test_examples": result(unbroken)["test_examples"]
     }
+
+
+def test_a_run_is_scored_without_its_training_samples(unbroken, task_data, tmp_path, capsys):
+    copy = shutil.copytree(task_data, tmp_path / "data", ignore=shutil.ignore_patterns("train*"))
+    capsys.readouterr()
+    assert main(["eval", str(unbroken), f"dataset.root={copy}", "runtime.device=cpu"]) == 0
+    name = result(unbroken)["metric"]["name"]
+    assert json.loads(capsys.readouterr().out)[name] == result(unbroken)["last"][name]
 
 
 def test_two_ranks_train_together_and_score_as_one(task, tmp_path, capsys):

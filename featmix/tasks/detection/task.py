@@ -41,7 +41,7 @@ class Detection(DetectionSettings, Task):
         super().setup(context)
         self.detector = context.config.section(DetectorSettings)
         for name, images in context.dataset.splits().items():
-            if all(each.difficult.all() for each in images.boxes):
+            if len(images) and all(each.difficult.all() for each in images.boxes):
                 raise FeatmixError(
                     f"The {name} images hold no object that is not marked difficult. Use more."
                 )
