@@ -71,6 +71,12 @@ def _field(default: Any, rule: Rule) -> Any:
     return dataclasses.field(default=default, metadata={"rule": rule})
 
 
+def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
+    """From a square's side, or from [H, W]."""
+    height, width = size if isinstance(size, Sequence) else (size, size)
+    return height, width
+
+
 def is_builtin(defined: Any) -> bool:
     return defined.__module__.startswith("featmix.")
 

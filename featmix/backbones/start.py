@@ -1,6 +1,7 @@
 """A run's backbone with its starting weights."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from featmix.backbones.weights import Weights, find_network, load_backbone, read
 from featmix.console import warn
 from featmix.errors import FeatmixError
 from featmix.registry import BACKBONES
+from featmix.settings import height_and_width
 
 
 class Started(NamedTuple):
@@ -24,7 +26,9 @@ class Started(NamedTuple):
     foreign: Weights | None = None  # what another tool's file says, without its tensors
 
 
-def start_backbone(settings: BackboneSettings, num_classes: int, image_size: int) -> Started:
+def start_backbone(
+    settings: BackboneSettings, num_classes: int, image_size: int | Sequence[int]
+) -> Started:
     """The classifier is always new. It is drawn from torch's global generator, and is the same
     wherever the other weights come from."""
     settings.check()
@@ -39,7 +43,7 @@ def start_backbone(settings: BackboneSettings, num_classes: int, image_size: int
                 f"null. Give a value, or leave it out; ~backbone.options.{option} removes a file's."
             )
         if timm_models.has_fixed_input_size(settings.name):
-            options.setdefault("img_size", (image_size, image_size))
+            options.setdefault("img_size", height_and_width(image_size))
     model = create_backbone(settings.name, num_classes, **options)
     if settings.name not in BACKBONES:
         _check_input_size(model, settings.name, image_size)
@@ -61,10 +65,10 @@ def start_backbone(settings: BackboneSettings, num_classes: int, image_size: int
     return Started(model, parameters - set(loaded), weights.mean, weights.std, fingerprint, foreign)
 
 
-def _check_input_size(model: nn.Module, name: str, image_size: int) -> None:
+def _check_input_size(model: nn.Module, name: str, image_size: int | Sequence[int]) -> None:
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            model.eval()(torch.zeros(1, 3, image_size, image_size))
+            model.eval()(torch.zeros(1, 3, *height_and_width(image_size)))
     except (RuntimeError, AssertionError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise FeatmixError(

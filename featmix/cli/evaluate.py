@@ -22,7 +22,7 @@ from featmix.runs.folder import RunFolder
 # What may differ between training and scoring.
 EVAL_KEYS = (
     *(f"dataset.{key}" for key in ("root", "test_size", "image_size", "crop_fraction", "squash")),
-    *(f"dataset.{key}" for key in ("cut_banner", "mean", "std")),
+    *(f"dataset.{key}" for key in ("interpolation", "cut_banner", "mean", "std")),
     *(f"dataset.{key}" for key in ("test_fraction", "lists", "file_column", "label_column")),
     "train.batch_size",
     "runtime.",

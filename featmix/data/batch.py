@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from featmix.data.erasing import erase
 from featmix.data.image_set import ImageSet
 from featmix.data.transforms import Transform, recolour
 from featmix.upload import send
 
-# Pixels (B, S, S, 3) and masks (B, S, S), both uint8.
+# Pixels (B, H, W, 3) and masks (B, H, W), both uint8.
 Crops = tuple[Tensor, Tensor | None]
 
 
@@ -23,7 +24,7 @@ class Batch(NamedTuple):
     images: Tensor  # (B, 3, H, W) float32, normalised, channels-last; or any other input (B, ...)
     labels: Tensor  # (B,) int64
     indices: Tensor  # (B,) int64
-    masks: Tensor | None = None  # (B, S, S) uint8
+    masks: Tensor | None = None  # (B, H, W) uint8
 
 
 class BatchSource(Protocol):
@@ -35,7 +36,7 @@ class BatchSource(Protocol):
 
 
 class Loader(ABC):
-    """Square crops of images."""
+    """Crops of images, all of one shape."""
 
     def __init__(
         self,
@@ -48,10 +49,10 @@ class Loader(ABC):
         self.images = images
         self.transform = transform
         self.device = device
-        self.size = transform.settings.image_size
+        self.shape = _, width = transform.settings.image_shape
         # Repeated along a row: a CPU cannot vectorise over three channels.
-        self._mean = self.upload(np.tile(255 * np.array(mean), self.size).astype(np.float32))
-        self._scale = self.upload(np.tile(1 / (255 * np.array(std)), self.size).astype(np.float32))
+        self._mean = self.upload(np.tile(255 * np.array(mean), width).astype(np.float32))
+        self._scale = self.upload(np.tile(1 / (255 * np.array(std)), width).astype(np.float32))
 
     def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Batch]:
         if not len(index_batches):
@@ -60,6 +61,7 @@ class Loader(ABC):
         parts = [slice(*ends) for ends in pairwise(accumulate(map(len, index_batches), initial=0))]
         placements = self.transform.placements(epoch, len(self.images))[order]
         drawn = self.transform.colours(epoch, len(self.images))
+        erased = self.transform.erased(epoch, len(self.images))[order]
         indices, labels = self.upload(order), self.upload(self.images.labels[order])
         colours = None if drawn is None else self.upload(drawn[order])
         crops = self.crops(order, placements, parts, epoch)
@@ -67,6 +69,9 @@ class Loader(ABC):
             x = pixels.float() if colours is None else recolour(pixels, colours[part])
             x = x.contiguous()
             x.flatten(2).sub_(self._mean).mul_(self._scale)
+            if len(rows := np.flatnonzero(erased[part])):
+                samples = zip(rows.tolist(), order[part][rows].tolist(), strict=True)
+                erase(x, masks, samples, self.transform, epoch)
             yield Batch(x.permute(0, 3, 1, 2), labels[part], indices[part], masks)
 
     @abstractmethod

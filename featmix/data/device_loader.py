@@ -8,7 +8,7 @@ from torch import Tensor
 
 from featmix.data.array_images import ArrayImages
 from featmix.data.batch import Crops, Loader, with_zero_border
-from featmix.data.transforms import Span, Transform
+from featmix.data.transforms import Span, Transform, resize
 
 
 class DeviceLoader(Loader):
@@ -23,24 +23,24 @@ class DeviceLoader(Loader):
     ) -> None:
         super().__init__(images, transform, mean, std, device)
         stored = images.pixels.shape[1:3]
-        self._padding = padding = transform.padding(stored[0])
-        self._pixels = _ShiftedGrids(images.pixels, stored, stored, padding, device)
-        shown = (self.size, self.size)
+        self._shifts = [2 * padding + 1 for padding in transform.padding(*stored)]
+        self._pixels = _ShiftedGrids(images.pixels, stored, stored, transform, device)
         self._masks = (
-            None if masks is None else _ShiftedGrids(masks, stored, shown, padding, device)
+            None if masks is None else _ShiftedGrids(masks, stored, self.shape, transform, device)
         )
 
     def crops(
         self, order: np.ndarray, placements: np.ndarray, parts: list[slice], epoch: int
     ) -> Iterator[Crops]:
-        shifts = 2 * self._padding + 1
-        down, across, flip = (placements * (shifts, shifts, 1)).astype(np.int64).T
-        plans = self.upload(np.stack([order, down, across + shifts * flip]))
+        down, across, flip = (placements * (*self._shifts, 1)).astype(np.int64).T
+        plans = self.upload(np.stack([order, down, across + self._shifts[1] * flip]))
         for part in parts:
             plan = plans[:, part]
             pixels = self._pixels.gather(*plan)
-            if pixels.shape[1:3] != (self.size, self.size):
-                pixels = _resize(pixels, self.size)
+            if pixels.shape[1:3] != self.shape:
+                interpolation = self.transform.settings.interpolation
+                pixels = resize(pixels.permute(0, 3, 1, 2), self.shape, interpolation)
+                pixels = pixels.permute(0, 2, 3, 1)
             yield pixels, None if self._masks is None else self._masks.gather(*plan)
 
 
@@ -52,14 +52,16 @@ class _ShiftedGrids:
         grids: np.ndarray,
         stored: Sequence[int],
         shown: Sequence[int],
-        padding: int,
+        transform: Transform,
         device: torch.device,
     ) -> None:
-        shifts = range(-padding, padding + 1)
-        rows, columns = (
-            np.stack([Span(shift, side, side).cells(grid, size) for shift in shifts])
-            for side, grid, size in zip(stored, grids.shape[1:3], shown, strict=True)
-        )
+        def cells(side: int, grid: int, size: int, padding: int) -> np.ndarray:
+            spans = (
+                Span(at, side, side, transform.reflects) for at in range(-padding, padding + 1)
+            )
+            return np.stack([span.cells(grid, size) for span in spans])
+
+        rows, columns = map(cells, stored, grids.shape[1:3], shown, transform.padding(*stored))
         self.grids = torch.from_numpy(with_zero_border(grids)).to(device)
         self.rows = torch.from_numpy(rows).to(device)
         self.columns = torch.from_numpy(np.concatenate([columns, columns[:, ::-1]])).to(device)
@@ -67,10 +69,3 @@ class _ShiftedGrids:
     def gather(self, indices: Tensor, down: Tensor, across: Tensor) -> Tensor:
         rows, columns = self.rows[down], self.columns[across]
         return self.grids[indices[:, None, None], rows[:, :, None], columns[:, None, :]]
-
-
-def _resize(pixels: Tensor, size: int) -> Tensor:
-    # torchvision takes seconds to import, and CIFAR at its own size does without it.
-    from torchvision.transforms.v2.functional import resize
-
-    return resize(pixels.permute(0, 3, 1, 2), [size, size]).permute(0, 2, 3, 1)

@@ -29,7 +29,7 @@ def make_loader(
     """The view "whole" shows each entire image, squashed to the input size.
 
     `masks` is (N, h, w) uint8: a small grid stretched over each whole image, which goes through the
-    same crop and flip.
+    same crop, flip, policy and erasing.
     """
     if masks is not None and (masks.ndim, len(masks), masks.dtype) != (3, len(images), np.uint8):
         raise FeatmixError(
@@ -37,7 +37,8 @@ def make_loader(
             f"not {masks.dtype} of shape {masks.shape}."
         )
     transform, device = Transform(settings, view, seed), torch.device(device)
-    if isinstance(images, ArrayImages) and settings.crop == "pad":
+    # A policy's operations are Pillow's, on the host.
+    if isinstance(images, ArrayImages) and settings.crop == "pad" and not transform.has_policy:
         return DeviceLoader(images, transform, mean, std, device, masks)
 
     # It imports torchvision, which takes seconds.

@@ -3,14 +3,22 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from featmix.data.policy_names import check_policy
 from featmix.errors import FeatmixError
 from featmix.registry import DATASETS, TASKS
-from featmix.settings import Settings, setting
+from featmix.settings import Settings, height_and_width, setting
 
 Reader = TypeVar("Reader")
 # For a task's `dataset_keys`.
 PIXEL_KEYS = ("image_size", "flip", "mean", "std")
-CROP_KEYS = ("crop", "padding", "crop_fraction", "squash", "color_jitter", "lighting")
+CROP_KEYS = (
+    *("crop", "padding", "padding_mode", "crop_scale", "crop_fraction", "squash", "interpolation"),
+    *("auto_augment", "color_jitter", "lighting", "random_erasing", "erasing_mode"),
+)
+# torchvision's RandomResizedCrop.
+CROP_SCALE = [0.08, 1.0]
+# At these sizes `crop=pad` resamples nothing.
+STORED_SHAPES = {"digits": (8, 8), "cifar10": (32, 32), "cifar100": (32, 32)}
 
 TEST_FRACTION = 0.2
 
@@ -58,15 +66,16 @@ class DatasetSettings(Settings):
         None, "The lists' column of file names, by its header or its number from 1."
     )
     label_column: str | None = setting(None, "The lists' column of labels, likewise.")
-    image_size: int = setting(
+    # int | list[int], which OmegaConf cannot type.
+    image_size: Any = setting(
         32,
-        "Input side in pixels, or the short side where images keep their shape.",
+        "Input side in pixels, or `[H,W]`; the short side where images keep their shape.",
         minimum=1,
         maximum=4096,
     )
     crop: str = setting(
         "pad",
-        "Training crop. `pad`: zero-pad, then crop. `resized`: random resized crop. "
+        "Training crop. `pad`: pad, then crop. `resized`: random resized crop. "
         "`window`: resize as for testing, then crop at random.",
         choices=("pad", "resized", "window"),
     )
@@ -76,18 +85,54 @@ class DatasetSettings(Settings):
         minimum=0,
         maximum=512,
     )
+    padding_mode: str = setting(
+        "constant",
+        "What `crop=pad` adds: black, or the image's mirror.",
+        choices=("constant", "reflect"),
+        neutral="constant",
+    )
+    crop_scale: list[float] = setting(
+        CROP_SCALE,
+        "The least and the greatest fraction of an image's area that `crop=resized` shows.",
+        above=0,
+        maximum=1,
+        neutral=CROP_SCALE,
+    )
     crop_fraction: float = setting(
         0.875,
         "Images are resized to `image_size / crop_fraction`, and tested on their centre.",
         minimum=0.1,
         maximum=1,
     )
-    squash: bool = setting(False, "Resize to a square, instead of resizing the short side.")
+    squash: bool = setting(False, "Resize to the input's shape, instead of keeping the image's.")
+    interpolation: str = setting(
+        "bilinear",
+        "For resizing, in training and testing, and for `auto_augment`.",
+        choices=("nearest", "bilinear", "bicubic"),
+        neutral="bilinear",
+    )
     flip: bool = setting(True, "Mirror half of the training images.")
+    auto_augment: str | None = setting(
+        None,
+        "[A policy](recipes.md#policies): timm's string, such as `rand-m9-mstd0.5-inc1`; "
+        "`trivial`; or AutoAugment's `cifar10`, `imagenet` or `svhn`.",
+    )
     color_jitter: float = setting(
         0.0, "Strength of brightness, contrast and saturation jitter.", minimum=0, maximum=1
     )
     lighting: float = setting(0.0, "Standard deviation of AlexNet's lighting noise.", minimum=0)
+    random_erasing: float = setting(
+        0.0,
+        "Probability of erasing one box of a training image.",
+        minimum=0,
+        maximum=1,
+        neutral=0.0,
+    )
+    erasing_mode: str = setting(
+        "pixel",
+        "The box's filling. `pixel`: noise. `rand`: one random colour. `const`: the mean colour.",
+        choices=("pixel", "rand", "const"),
+    )
     cut_banner: bool = setting(True, "Cut the 20-pixel banner off Aircraft's images.")
     mean: list[float] | None = setting(
         None,
@@ -101,6 +146,15 @@ class DatasetSettings(Settings):
     options: dict[str, Any] = setting(
         {}, "Arguments of a plugin's dataset, as in `+dataset.options.fold=1`.", neutral={}
     )
+
+    def __post_init__(self) -> None:
+        if isinstance(self.image_size, str) and self.image_size.isdecimal():
+            self.image_size = int(self.image_size)  # as from ${oc.env:SIZE}
+
+    @property
+    def image_shape(self) -> tuple[int, int]:
+        """The input's height and width."""
+        return height_and_width(self.image_size)
 
     @property
     def task(self) -> str:
@@ -118,19 +172,50 @@ class DatasetSettings(Settings):
                 inactive[name] = "it needs dataset=folder"
         if not DATASETS[self.name].options():
             inactive["options"] = f"dataset={self.name} takes no options"
-        if self.crop == "pad":
-            for name in ("crop_fraction", "squash"):
-                inactive[name] = "dataset.crop=pad uses the whole image"
-        else:
-            inactive["padding"] = "it needs dataset.crop=pad"
         for other in (entry.target for entry in TASKS.values()):
             for key in set(other.dataset_keys) - set(own.dataset_keys):
                 holds = f"dataset={self.name} holds {own.samples}"
                 inactive.setdefault(key, f"it is for {other.samples}, and {holds}")
+        return self._inactive_transforms() | inactive
+
+    def _inactive_transforms(self) -> dict[str, str]:
+        inactive = {}
+        if self.crop == "pad":
+            for name in ("crop_fraction", "squash"):
+                inactive[name] = "dataset.crop=pad uses the whole image"
+            if not self.padding:
+                inactive["padding_mode"] = "dataset.padding is 0"
+            if STORED_SHAPES.get(self.name) == self.image_shape and not self.auto_augment:
+                inactive["interpolation"] = f"dataset={self.name} is not resized at this size"
+        else:
+            inactive = dict.fromkeys(("padding", "padding_mode"), "it needs dataset.crop=pad")
+        if self.crop != "resized":
+            inactive["crop_scale"] = "it needs dataset.crop=resized"
+        if not self.random_erasing:
+            inactive["erasing_mode"] = "dataset.random_erasing is 0"
         return inactive
 
+    def recipe(self) -> dict[str, Any]:
+        recipe, (height, width) = super().recipe(), self.image_shape
+        if "image_size" in recipe and height == width:
+            recipe["image_size"] = height  # [S,S] is the same run as S
+        return recipe
+
     def check(self) -> None:
+        size = self.image_size
+        sides = size if isinstance(size, list | tuple) and len(size) == 2 else [size]
+        if not all(type(side) is int for side in sides):
+            raise FeatmixError(
+                f"dataset.image_size={size} is not allowed: it must be a whole number, or a height "
+                "and a width, as in [256,128]."
+            )
         super().check()
+        if len(self.crop_scale) != 2 or self.crop_scale[0] > self.crop_scale[1]:
+            raise FeatmixError(
+                "dataset.crop_scale needs the least and then the greatest area, as in [0.08,1]."
+            )
+        if self.auto_augment is not None:
+            check_policy(self.auto_augment)
         if "options" not in self.inactive():
             DATASETS[self.name].check_options(self.options)
         for name, values in (("mean", self.mean), ("std", self.std)):

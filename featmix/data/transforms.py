@@ -5,6 +5,7 @@ the sample alone, and both loaders give a sample the same crop.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -18,7 +19,6 @@ from featmix.rng import generator
 View = Literal["train", "test", "whole"]
 
 # torchvision's RandomResizedCrop.
-AREA_RANGE = (0.08, 1.0)
 RATIO_RANGE = (3 / 4, 4 / 3)
 ATTEMPTS = 10
 
@@ -36,12 +36,19 @@ class Span(NamedTuple):
     start: int
     length: int
     total: int
+    reflect: bool = False  # whether padding mirrors the image, as numpy's and torchvision's does
 
     def cells(self, grid: int, size: int) -> np.ndarray:
         """For each of `size` output pixels, the cell under its centre, of `grid` cells that are
-        stretched over the whole image. Padding gets the index `grid`."""
+        stretched over the whole image. Constant padding gets the index `grid`."""
         centres = 2 * size * self.start + (2 * np.arange(size) + 1) * self.length
-        cells = centres * grid // (2 * size * self.total)
+        end = 2 * size * self.total
+        if self.reflect:
+            # About the centres of the first and the last pixel, which lie `size` from the ends.
+            apart = max(end - 2 * size, 1)
+            mirrored = size + abs((centres - size + apart) % (2 * apart) - apart)
+            centres = np.where((centres < 0) | (centres >= end), mirrored.clip(0, end - 1), centres)
+        cells = centres * grid // end
         return np.where((cells >= 0) & (cells < grid), cells, grid)
 
 
@@ -70,11 +77,29 @@ class Transform:
         shifts = 255 * np.einsum("nk,ck->nc", alpha * EIGENVALUES, EIGENVECTORS)
         return np.concatenate([factors, shifts], axis=1, dtype=np.float32)
 
-    def padding(self, side: int) -> int:
-        """In the pixels of an image's `side`. One that will be shrunk gets more, to move as far."""
+    def erased(self, epoch: int, count: int) -> np.ndarray:
+        """(count,) bool: the samples that get random erasing."""
+        if self.view != "train" or not self.settings.random_erasing:
+            return np.zeros(count, dtype=bool)
+        return generator(self.seed, "erased", epoch).random(count) < self.settings.random_erasing
+
+    def padding(self, height: int, width: int) -> tuple[int, int]:
+        """Down and across, in the image's pixels. One that will be shrunk gets more, to move as
+        far."""
         if (self.view, self.settings.crop) != ("train", "pad"):
-            return 0
-        return round(self.settings.padding * max(1, side / self.settings.image_size))
+            return 0, 0
+        sides = zip((height, width), self.settings.image_shape, strict=True)
+        down, across = (round(self.settings.padding * max(1, side / size)) for side, size in sides)
+        return down, across
+
+    @property
+    def reflects(self) -> bool:
+        padded = (self.view, self.settings.crop) == ("train", "pad")
+        return padded and self.settings.padding_mode == "reflect"
+
+    @property
+    def has_policy(self) -> bool:
+        return self.view == "train" and self.settings.auto_augment is not None
 
     @property
     def cuts_window(self) -> bool:
@@ -89,24 +114,28 @@ class Transform:
         self, height: int, width: int, down: float, across: float, epoch: int, index: int
     ) -> tuple[Span, Span]:
         """The rows and the columns that a sample shows."""
+        h, w = self.settings.image_shape
         if self.cuts_window:
-            size = self.settings.image_size
             height, width = self._resized(height, width)
             if self.view == "test":
-                return _centred(size, height), _centred(size, width)
-            return _placed(size, height, down), _placed(size, width, across)
+                return _centred(h, height), _centred(w, width)
+            return _placed(h, height, down), _placed(w, width, across)
         if (self.view, self.settings.crop) == ("train", "resized"):
             draws = generator(self.seed, "crop shape", epoch, index)
-            return _random_resized_crop(height, width, down, across, draws)
-        rows = _placed(height, height, down, self.padding(height))
-        return rows, _placed(width, width, across, self.padding(width))
+            # About the input's own shape, so that training stretches images no more than usual.
+            ratios = [ratio * (w / h) for ratio in RATIO_RANGE]
+            scale = self.settings.crop_scale
+            return _random_resized_crop(height, width, down, across, scale, ratios, draws)
+        above, beside = self.padding(height, width)
+        rows, columns = _placed(height, height, down, above), _placed(width, width, across, beside)
+        return rows._replace(reflect=self.reflects), columns._replace(reflect=self.reflects)
 
     def _resized(self, height: int, width: int) -> tuple[int, int]:
-        side = round(self.settings.image_size / self.settings.crop_fraction)
+        """The least size that covers the input's, enlarged by 1 / `crop_fraction`."""
+        h, w = (round(side / self.settings.crop_fraction) for side in self.settings.image_shape)
         if self.settings.squash:
-            return side, side
-        short = min(height, width)
-        return side * height // short, side * width // short
+            return h, w
+        return max(h, w * height // width), max(w, h * width // height)
 
 
 def _placed(length: int, total: int, place: float, padding: int = 0) -> Span:
@@ -118,17 +147,33 @@ def _centred(length: int, total: int) -> Span:
 
 
 def _random_resized_crop(
-    height: int, width: int, down: float, across: float, draws: np.random.Generator
+    height: int,
+    width: int,
+    down: float,
+    across: float,
+    scale: Sequence[float],
+    ratios: Sequence[float],
+    draws: np.random.Generator,
 ) -> tuple[Span, Span]:
-    narrowest, widest = RATIO_RANGE
+    narrowest, widest = ratios
     for _ in range(ATTEMPTS):
-        area = height * width * draws.uniform(*AREA_RANGE)
+        area = height * width * draws.uniform(scale[0], scale[1])
         ratio = math.exp(draws.uniform(math.log(narrowest), math.log(widest)))
         h, w = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
         if 0 < h <= height and 0 < w <= width:
             return _placed(h, height, down), _placed(w, width, across)
-    h, w = min(height, round(width / narrowest)), min(width, round(height * widest))
+    h = min(height, max(1, round(width / narrowest)))
+    w = min(width, max(1, round(height * widest)))
     return Span((height - h) // 2, h, height), Span((width - w) // 2, w, width)
+
+
+def resize(pixels: Tensor, shape: Sequence[int], interpolation: str) -> Tensor:
+    """(..., 3, H, W) uint8, resampled as Pillow does it."""
+    # torchvision takes seconds to import, and CIFAR at its own size does without it.
+    from torchvision.transforms.v2 import InterpolationMode, functional
+
+    mode = InterpolationMode("nearest-exact" if interpolation == "nearest" else interpolation)
+    return functional.resize(pixels, list(shape), mode)
 
 
 def recolour(pixels: Tensor, colours: Tensor) -> Tensor:

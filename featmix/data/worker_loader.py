@@ -17,7 +17,6 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from multiprocessing.connection import Connection
 from multiprocessing.util import Finalize
@@ -31,8 +30,10 @@ from torchvision.transforms.v2 import functional as TF
 
 from featmix.data.batch import Crops, Loader, with_zero_border
 from featmix.data.image_set import ImageSet
-from featmix.data.transforms import Span, Transform
+from featmix.data.policies import Policy
+from featmix.data.transforms import Span, Transform, resize
 from featmix.errors import FeatmixError
+from featmix.rng import seed_for
 
 FORK = sys.platform == "linux"
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
@@ -51,16 +52,28 @@ class Job(NamedTuple):
     placements: list[list[float]]
 
 
-@dataclass(frozen=True)
 class Cutter:
     """Does jobs, in a worker or in the main process."""
 
-    images: ImageSet
-    transform: Transform
-    masks: np.ndarray | None
+    def __init__(
+        self,
+        images: ImageSet,
+        transform: Transform,
+        mean: Sequence[float],
+        masks: np.ndarray | None,
+    ) -> None:
+        self.images, self.transform, self.masks = images, transform, masks
+        self.shape = transform.settings.image_shape
+        # For the pixels, and then for the masks.
+        kinds = (False,) if masks is None else (False, True)
+        self._policies = [
+            Policy(transform.settings, mean, for_masks)
+            for for_masks in kinds
+            if transform.has_policy
+        ]
 
     def fill(self, job: Job, pixels: Tensor, masks: Tensor) -> None:
-        size = self.transform.settings.image_size
+        h, w = self.shape
         for row, index in enumerate(job.indices):
             down, across, flip = job.placements[row]
             image = self.images.load(index)
@@ -72,19 +85,28 @@ class Cutter:
             if self.masks is not None:
                 grid = with_zero_border(self.masks[index][None])[0]
                 height, width = self.masks.shape[1:]
-                mask = grid[rows.cells(height, size)][:, columns.cells(width, size)]
+                mask = grid[rows.cells(height, h)][:, columns.cells(width, w)]
                 masks.numpy()[row] = mask[:, ::-1] if flip else mask
+            for policy, out in zip(self._policies, (pixels, masks), strict=False):
+                seed = seed_for(self.transform.seed, "policy", job.epoch, index)
+                out.numpy()[row] = policy(out.numpy()[row], seed)
 
     def _cut(self, image: Image.Image, rows: Span, columns: Span) -> Tensor:
-        """(3, S, S) uint8."""
-        size = self.transform.settings.image_size
+        """(3, H, W) uint8."""
+        (h, w), interpolation = self.shape, self.transform.settings.interpolation
         top, left = rows.start, columns.start
         bottom, right = top + rows.length, left + columns.length
+        if self.transform.reflects:
+            down, across = (span.cells(span.total, span.length) for span in (rows, columns))
+            padded = np.asarray(image).take(down, 0).take(across, 1)
+            return resize(_tensor(padded), self.shape, interpolation)
         if not self.transform.cuts_window:
             # Pillow fills what lies outside the image with zeros.
-            return TF.resize(_tensor(image.crop((left, top, right, bottom))), [size, size])
-        if rows.total * columns.total <= MAX_WASTE * size * size:
-            resized = TF.resize(_tensor(image), [rows.total, columns.total])
+            return resize(
+                _tensor(image.crop((left, top, right, bottom))), self.shape, interpolation
+            )
+        if rows.total * columns.total <= MAX_WASTE * h * w:
+            resized = resize(_tensor(image), (rows.total, columns.total), interpolation)
             return resized[:, top:bottom, left:right]
         width, height = image.size
         box = (
@@ -93,10 +115,10 @@ class Cutter:
             right * width / columns.total,
             bottom * height / rows.total,
         )
-        return _tensor(image.resize((size, size), Image.Resampling.BILINEAR, box))
+        return _tensor(image.resize((w, h), Image.Resampling[interpolation.upper()], box))
 
 
-def _tensor(image: Image.Image) -> Tensor:
+def _tensor(image: Image.Image | np.ndarray) -> Tensor:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1)
 
 
@@ -113,7 +135,7 @@ class WorkerLoader(Loader):
     ) -> None:
         super().__init__(images, transform, mean, std, device)
         self.workers = workers
-        self._cutter = Cutter(images, transform, masks)
+        self._cutter = Cutter(images, transform, mean, masks)
         self._pool: Pool | None = None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -164,9 +186,8 @@ def _pieces(part: slice) -> list[slice]:
 
 def _shapes(cutter: Cutter, *leading: int) -> list[tuple[int, ...]]:
     """Of the pixels and the masks. Without masks, theirs is a dummy."""
-    size = cutter.transform.settings.image_size
-    mask_size = 1 if cutter.masks is None else size
-    return [(*leading, size, size, 3), (*leading, mask_size, mask_size)]
+    mask_shape = (1, 1) if cutter.masks is None else cutter.shape
+    return [(*leading, *cutter.shape, 3), (*leading, *mask_shape)]
 
 
 class Slot(NamedTuple):

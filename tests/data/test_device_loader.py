@@ -18,9 +18,9 @@ MASKS = RANDOM.integers(1, 4, (12, 4, 2), np.uint8)
 ALL = [np.arange(12)]
 
 
-def loader(images=IMAGES, view="train", masks=None, device="cpu", **settings):
+def loader(images=IMAGES, view="train", masks=None, device="cpu", seed=3, workers=0, **settings):
     settings = DatasetSettings(**{"image_size": 8, "padding": 2} | settings)
-    common = {"mean": MEAN, "std": STD, "seed": 3, "workers": 0}
+    common = {"mean": MEAN, "std": STD, "seed": seed, "workers": workers}
     return make_loader(images, settings, view=view, device=device, masks=masks, **common)
 
 
@@ -28,8 +28,8 @@ def normalised(pixels):
     return TF.normalize(pixels / 255, MEAN, STD)
 
 
-def every_crop(image, padding=2):
-    padded = TF.pad(image, [padding])
+def every_crop(image, padding=2, mode="constant"):
+    padded = TF.pad(image, [padding], padding_mode=mode)
     crops = [TF.crop(padded, *at, 8, 8) for at in np.ndindex(2 * padding + 1, 2 * padding + 1)]
     return torch.stack(crops + [TF.horizontal_flip(crop) for crop in crops])
 
@@ -56,12 +56,13 @@ def test_batches_have_the_promised_form():
     assert list(loader().batches([], 0)) == []
 
 
-def test_an_image_and_its_mask_are_one_of_torchvisions_crops():
-    (batch,) = loader(masks=MASKS).batches(ALL, 0)
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+def test_an_image_and_its_mask_are_one_of_torchvisions_crops(mode):
+    (batch,) = loader(masks=MASKS, padding_mode=mode).batches(ALL, 0)
     for index in range(12):
         stretched = torch.from_numpy(MASKS[index].repeat(2, 0).repeat(4, 1))[None]
-        crop = which(every_crop(chw(index)), batch.images[index])
-        assert torch.equal(batch.masks[index], every_crop(stretched)[crop, 0])
+        crop = which(every_crop(chw(index), mode=mode), batch.images[index])
+        assert torch.equal(batch.masks[index], every_crop(stretched, mode=mode)[crop, 0])
 
 
 def test_every_shift_and_flip_is_equally_likely():
@@ -92,8 +93,19 @@ def test_a_sample_depends_on_epoch_but_not_on_batch_order_or_masks():
     assert torch.equal(torch.get_rng_state(), state)
 
 
-@pytest.mark.parametrize("settings", [{}, {"padding": 0}, {"padding": 9}, {"image_size": 13}])
-def test_the_worker_loader_pads_alike(settings):
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"padding": 0},
+        {"padding": 9},
+        {"image_size": 13},
+        {"image_size": [4, 13], "interpolation": "bicubic", "random_erasing": 0.5},
+    ],
+)
+def test_the_worker_loader_pads_alike(settings, mode):
+    settings = settings | {"padding_mode": mode}
     oblong = ArrayImages(IMAGES.pixels[:, :, : 7 if "image_size" in settings else 8], IMAGES.labels)
     (ours,) = loader(oblong, masks=MASKS, **settings).batches(ALL, 0)
     (theirs,) = loader(JoinedImages([oblong]), masks=MASKS, **settings).batches(ALL, 0)
@@ -108,9 +120,17 @@ def test_masks_of_another_set_are_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [8, 16])
-def test_on_a_gpu_steps_match_and_never_wait(size):
-    settings = {"masks": MASKS, "color_jitter": 0.4, "image_size": size}
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"image_size": 8},
+        {"image_size": 16},
+        {"image_size": [12, 16], "padding_mode": "reflect", "random_erasing": 0.9},
+        {"auto_augment": "trivial", "random_erasing": 0.9, "erasing_mode": "rand"},
+    ],
+)
+def test_on_a_gpu_steps_match_and_never_wait(settings):
+    settings = {"masks": MASKS, "color_jitter": 0.4} | settings
     order = np.split(ALL[0], 3)
     batches = loader(device="cuda", **settings).batches(order, 0)
     found = [next(batches)]

@@ -23,15 +23,19 @@ def boxes(transform, height, width, count):
     return np.array(found)
 
 
+@pytest.mark.parametrize(("scale", "stretch"), [([0.08, 1], 1), ([0.5, 0.9], 2)])
 @pytest.mark.parametrize("shape", [(75, 100), (200, 20), (3, 300), (300, 3), (1, 1)])
-def test_random_resized_crop_has_torchvisions_distribution(shape):
+def test_random_resized_crop_has_torchvisions_distribution(shape, scale, stretch):
     torch.manual_seed(0)
     image, count = torch.empty(3, *shape), 1000 if min(shape) > 3 else 20
-    theirs = [RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(count)]
-    ours = boxes(transform(crop="resized"), *shape, count)
+    ratios = (stretch * 3 / 4, stretch * 4 / 3)
+    theirs = np.array([RandomResizedCrop.get_params(image, scale, ratios) for _ in range(count)])
+    theirs[:, 2:] = theirs[:, 2:].clip(1)
+    settings = {"crop": "resized", "crop_scale": scale, "image_size": [16, 16 * stretch]}
+    ours = boxes(transform(**settings), *shape, count)
     assert (ours[:, :2] >= 0).all()
     assert (ours[:, :2] + ours[:, 2:] <= shape).all()
-    for a, b in zip(ours.T, np.array(theirs).T, strict=True):
+    for a, b in zip(ours.T, theirs.T, strict=True):
         assert ks_2samp(a, b, method="asymp").pvalue > 0.001
 
 
@@ -80,6 +84,15 @@ def test_cells_lie_under_pixel_centres():
     assert Span(0, 6, 6).cells(grid=4, size=3).tolist() == [0, 2, 3]
     assert Span(-2, 4, 4).cells(grid=2, size=4).tolist() == [2, 2, 0, 0]
     assert Span(3, 4, 4).cells(grid=2, size=4).tolist() == [1, 2, 2, 2]
+
+
+@pytest.mark.parametrize("side", [1, 2, 5])
+def test_reflected_cells_are_numpys_padding(side):
+    padded = np.pad(np.arange(side), 12, mode="reflect")
+    for start in range(-12, 13):
+        for zoom in (1, 3):
+            found = Span(start, side, side, reflect=True).cells(side, zoom * side)
+            assert np.array_equal(found, padded[12 + start :][:side].repeat(zoom))
 
 
 @pytest.mark.parametrize(("side", "reach"), [(16, 4), (32, 4), (320, 40)])

@@ -61,6 +61,18 @@ def test_the_test_view_is_torchvisions_resize_and_centre_crop(crop, squash):
         assert_pixels(found, classic.center_crop(resized, SIZE))
 
 
+@pytest.mark.parametrize("interpolation", ["nearest", "bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    ("stored", "resized"), [((31, 31), (24, 24)), ((61, 19), (25, 8)), ((29, 493), (24, 408))]
+)
+def test_an_oblong_test_view_is_the_centre_of_the_least_cover(interpolation, stored, resized):
+    images = Pictures([np.random.default_rng(0).integers(0, 256, (*stored, 3), np.uint8)])
+    ours = loader(images, "test", image_size=[21, 7], interpolation=interpolation)
+    (batch,) = ours.batches([np.arange(1)], 0)
+    cover = classic.resize(images.load(0), resized, classic.InterpolationMode(interpolation))
+    assert_pixels(batch.images[0], classic.center_crop(cover, [21, 7]))
+
+
 @pytest.mark.parametrize("crop", ["pad", "resized", "window"])
 def test_the_whole_view_is_squashed(crop):
     (batch,) = loader(view="whole", crop=crop).batches(ALL, 0)
@@ -83,9 +95,10 @@ def test_the_training_view_is_torchvisions_at_the_drawn_box(crop):
 
 @pytest.mark.parametrize("view", ["train", "test", "whole"])
 @pytest.mark.parametrize("crop", ["pad", "resized", "window"])
-def test_a_mask_stays_on_its_pixels(view, crop):
+@pytest.mark.parametrize(("size", "mode"), [(56, "constant"), ([48, 80], "reflect")])
+def test_a_mask_stays_on_its_pixels(view, crop, size, mode):
     painted = [(60 * mask).repeat(24, 0).repeat(60, 1)[..., None].repeat(3, 2) for mask in MASKS]
-    settings = {"view": view, "crop": crop, "image_size": 56, "padding": 20}
+    settings = {"view": view, "crop": crop, "image_size": size, "padding": 20, "padding_mode": mode}
     (batch,) = loader(Pictures(painted), masks=MASKS, **settings).batches(ALL, 0)
     assert batch.masks.dtype == torch.uint8
     # Resampling blends the cells' edges, so compare where a pixel and its neighbours agree.

@@ -1,12 +1,14 @@
 """The attribute head: k maps for each of C classes, on any convolutional backbone."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from featmix.augment.stack import Augmented
 from featmix.errors import FeatmixError
+from featmix.settings import height_and_width
 
 INITIAL_STD = 0.01
 
@@ -14,7 +16,9 @@ INITIAL_STD = 0.01
 class AttributeNet(nn.Module):
     """A 1 × 1 convolution, then a global average. Channel c · k + j is attribute j of class c."""
 
-    def __init__(self, backbone: nn.Module, num_classes: int, k: int, image_size: int) -> None:
+    def __init__(
+        self, backbone: nn.Module, num_classes: int, k: int, image_size: int | Sequence[int]
+    ) -> None:
         super().__init__()
         self.backbone = backbone
         self.attributes = nn.Conv2d(_feature_channels(backbone, image_size), num_classes * k, 1)
@@ -50,14 +54,14 @@ def logits_and_maps(net: Augmented, images: Tensor, classes: Tensor) -> tuple[Te
     return logits, maps[torch.arange(len(maps), device=maps.device), classes].float()
 
 
-def _feature_channels(backbone: nn.Module, image_size: int) -> int:
+def _feature_channels(backbone: nn.Module, image_size: int | Sequence[int]) -> int:
     if not all(hasattr(backbone, name) for name in ("forward_features", "reset_classifier")):
         raise FeatmixError(
             f"Attribute Mix needs timm's forward_features and reset_classifier, and "
             f"{type(backbone).__name__} lacks them."
         )
     with torch.no_grad():
-        blank = torch.zeros(1, 3, image_size, image_size)
+        blank = torch.zeros(1, 3, *height_and_width(image_size))
         features = backbone.eval().forward_features(blank)  # type: ignore[operator]
     backbone.train()
     if getattr(backbone, "aux_logits", False) and not isinstance(features, Tensor):
@@ -71,9 +75,11 @@ def _feature_channels(backbone: nn.Module, image_size: int) -> int:
             f"Attribute Mix needs a convolutional backbone, and {type(backbone).__name__} does not "
             "end in a feature map (B, C, H, W). Choose another backbone."
         )
-    if min(features.shape[2:]) < 2:
+    height, width = features.shape[2:]
+    if min(height, width) < 2:
         raise FeatmixError(
-            f"At dataset.image_size={image_size} this backbone ends in a 1 × 1 map, which cannot "
-            "show where parts are. Raise the size, or choose a backbone for small images."
+            f"At dataset.image_size={image_size} this backbone ends in a {height} × {width} map, "
+            "which cannot show where parts are. Raise the size, or choose a backbone for small "
+            "images."
         )
     return features.shape[1]

@@ -1,6 +1,7 @@
 """Attribute masks: (N, G, G) uint8, with 0 for none and j + 1 for attribute j. The grid is
 stretched over the whole, uncropped image."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +18,14 @@ from featmix.methods.attribute_mix.head import logits_and_maps
 from featmix.methods.attribute_mix.method import erase_pixels
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.runs.folder import FORMAT, check_format
+from featmix.settings import height_and_width
 
 LARGEST_GRID = 56
 MASKS_FILE = "masks.npz"
 
 
-def empty_masks(count: int, image_size: int) -> np.ndarray:
-    grid = min(LARGEST_GRID, image_size)
+def empty_masks(count: int, image_size: int | Sequence[int]) -> np.ndarray:
+    grid = min(LARGEST_GRID, max(height_and_width(image_size)))
     return np.zeros((count, grid, grid), dtype=np.uint8)
 
 

@@ -48,7 +48,7 @@ class Attributes(Classification):
         self.pool_targets: Tensor | None = None
 
     def build_model(self) -> AttributeNet:
-        context, side = self.context, self.context.config.dataset.image_size
+        context, size = self.context, self.context.config.dataset.image_size
         options = context.config.backbone.options
         for option in (each for each in ("drop_rate", "global_pool") if options.get(each)):
             warn_once(
@@ -56,7 +56,7 @@ class Attributes(Classification):
                 "Attribute Mix replaces. The attribute head does not use it."
             )
         context.seed_weights("attribute head")
-        return AttributeNet(context.backbone(), len(context.dataset.classes), self.k, side)
+        return AttributeNet(context.backbone(), len(context.dataset.classes), self.k, size)
 
     def train_samples(self) -> ImageSet:
         return self.images

@@ -42,8 +42,8 @@ class Classification(ClassificationSettings, Task):
             self._check_logits(entry.name, context.start.model)
 
     def example_batch(self) -> Tensor:
-        side = self.context.config.dataset.image_size
-        return torch.zeros(2, 3, side, side, device=self.context.runtime.device)
+        height, width = self.context.config.dataset.image_shape
+        return torch.zeros(2, 3, height, width, device=self.context.runtime.device)
 
     def build_loader(
         self, samples: Any, split: str, masks: np.ndarray | None = None
@@ -62,7 +62,7 @@ class Classification(ClassificationSettings, Task):
         )
 
     def eval_batch_size(self) -> int:
-        is_small = self.context.config.dataset.image_size <= SMALL_IMAGE_SIDE
+        is_small = max(self.context.config.dataset.image_shape) <= SMALL_IMAGE_SIDE
         return max(super().eval_batch_size(), SMALL_IMAGE_BATCH * is_small)
 
     def fingerprint(self) -> dict[str, Any]:

@@ -44,6 +44,11 @@ class VocSettings(DatasetSettings):
 
     def check(self) -> None:
         super().check()
+        if self.task == "detection" and not isinstance(self.image_size, int):
+            raise FeatmixError(
+                f"dataset.image_size={self.image_size} is not allowed: a detector's images keep "
+                "their shape, so give the short side alone."
+            )
         for name, split in (("train_split", self.train_split), ("test_split", self.test_split)):
             lists = [] if split is None else split.split("+")
             if not all(re.fullmatch(r"(2007|2012)/[\w-]+", each) for each in lists):
