@@ -26,12 +26,29 @@ TINY = {
         # The papers give 36.5 and 0.8 million.
         ("wide_resnet", 100, {"depth": 28, "width": 10}, 36_536_884),
         ("cifar_densenet", 100, {"depth": 100, "growth": 12}, 800_032),
+        # ResNet-18's 11,689,512, less 900 classes of 513 and 64 · 3 kernels of 49 − 9.
+        ("resnet18_cifar", 100, {}, 11_220_132),
     ],
 )
 def test_parameter_counts(name, classes, options, count):
     with torch.device("meta"):
         model = create_backbone(name, classes, **options)
     assert sum(parameter.numel() for parameter in model.parameters()) == count
+
+
+def test_resnet18_cifar_is_timms_with_another_stem():
+    ours = create_backbone("resnet18_cifar", 100).eval()
+    assert not ours.layer1[0].bn2.weight.any()
+    for block in (*ours.layer1, *ours.layer2, *ours.layer3, *ours.layer4):
+        torch.nn.init.ones_(block.bn2.weight)
+    plain = timm.create_model("resnet18", num_classes=100).eval()
+    plain.conv1 = torch.nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    plain.maxpool = torch.nn.Identity()
+    plain.load_state_dict(ours.state_dict())
+    images = torch.randn(1, 3, 32, 32)
+    assert torch.equal(ours(images), plain(images))
+    assert ours.forward_features(images).shape == (1, 512, 4, 4)
+    assert ours.feature_info[-1]["reduction"] == 8
 
 
 def test_densenet265_has_a_plain_stem_and_its_blocks():
