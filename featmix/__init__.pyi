@@ -16,10 +16,16 @@ from .methods.crossnorm.method import CrossNorm as CrossNorm
 from .methods.cutmix.method import CutMix as CutMix
 from .methods.cutout.method import Cutout as Cutout
 from .methods.dropblock.method import DropBlock as DropBlock
+from .methods.dsu.method import DSU as DSU
+from .methods.efdmix.method import EFDMix as EFDMix
+from .methods.fmix.method import FMix as FMix
 from .methods.label_smoothing.method import LabelSmoothing as LabelSmoothing
 from .methods.manifold_mixup.method import ManifoldMixup as ManifoldMixup
+from .methods.mixstyle.method import MixStyle as MixStyle
 from .methods.mixup.method import Mixup as Mixup
 from .methods.moex.method import MoEx as MoEx
+from .methods.padain.method import PermutedAdaIN as PermutedAdaIN
+from .methods.resizemix.method import ResizeMix as ResizeMix
 from .methods.selfnorm.method import SelfNorm as SelfNorm
 from .methods.shakedrop.method import ShakeDrop as ShakeDrop
 from .methods.snapmix.method import SnapMix as SnapMix

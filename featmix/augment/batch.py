@@ -28,6 +28,12 @@ class Batch:
         targets = torch.lerp(self.targets, self.targets[perm], per_sample(weight, self.targets))
         return replace(self, targets=targets).marked(perm, weight > 0)
 
+    def with_pasted(self, perm: Tensor, partners: Tensor, mask: Tensor) -> Self:
+        """Take the pixels of `partners` where `mask` (..., H, W) is true. The partner's target
+        weighs the fraction that was pasted."""
+        weight = mask.sum().to(self.targets.dtype) / mask.numel()
+        return self.with_images(partners.where(mask, self.images)).with_partners(perm, weight)
+
     def marked(self, perm: Tensor, took_part: Tensor) -> Self:
         """Count as mixed the samples that took part, unless they are their own partner."""
         has_partner = perm != torch.arange(len(perm), device=perm.device)

@@ -18,7 +18,11 @@ def image_sides(shape: Sequence[int], key: str) -> tuple[int, int]:
 
 def draw_box(rng: np.random.Generator, alpha: float, height: int, width: int) -> Tensor:
     """CutMix's box, not yet clipped: sides scaled by sqrt(1 − c), with c ~ Beta(α, α)."""
-    scale = math.sqrt(1 - rng.beta(alpha, alpha))
+    return place_box(rng, math.sqrt(1 - rng.beta(alpha, alpha)), height, width)
+
+
+def place_box(rng: np.random.Generator, scale: float, height: int, width: int) -> Tensor:
+    """A box with `scale` times the image's sides and a uniform centre, not yet clipped."""
     # Whole pixels each way from the centre, as in the authors' code.
     dy, dx = int(height * scale) // 2, int(width * scale) // 2
     y, x = int(rng.integers(height)), int(rng.integers(width))

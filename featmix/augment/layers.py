@@ -1,7 +1,7 @@
 """Find `stem`, `stageN` or a module path in a model that knows nothing of featmix."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import nn
 
@@ -48,29 +48,32 @@ class Layer:
 def find_layer(
     model: nn.Module, name: str, *, key: str, channels: str = "auto", option: str = "layer"
 ) -> Layer:
-    names = layer_names(model)
-    in_each = [names.get(prefix + name, "") for prefix in _backbones(model)]
-    if name not in names and in_each and all(in_each):
-        return Layer(in_each[0], name, key, channels, option, twins=tuple(in_each[1:]))
-    if name not in names:
-        raise FeatmixError(
-            f"{key}.{option}={name} is not a layer of this model.{did_you_mean(name, names)}\n"
-            f"{describe_layers(model)}"
-        )
-    return Layer(names[name], name, key, channels, option)
+    return find_sites(model, [name], key=key, channels=channels, option=option)[0]
 
 
-def find_sites(model: nn.Module, names: list[str], *, key: str, channels: str) -> list[Layer]:
-    """The layers of a method's setting `sites`."""
-    return [
-        replace(find_layer(model, name, key=key, channels=channels, option="sites"), index=index)
-        for index, name in enumerate(names)
-    ]
+def find_sites(
+    model: nn.Module, names: list[str], *, key: str, channels: str, option: str = "sites"
+) -> list[Layer]:
+    """The layers that a method's setting `option` names."""
+    known, prefixes, layers = layer_names(model), _backbones(model), []
+    for index, name in enumerate(names):
+        paths = [known[name]] if name in known else [known.get(p + name, "") for p in prefixes]
+        if not paths or not all(paths):
+            raise FeatmixError(
+                f"{key}.{option}={name} is not a layer of this model.{did_you_mean(name, known)}\n"
+                f"{describe_layers(model)}"
+            )
+        layers.append(Layer(paths[0], name, key, channels, option, index, twins=tuple(paths[1:])))
+    return layers
+
+
+def first_backbone(model: nn.Module) -> nn.Module:
+    """The first network of a known family in the model; without one, the model itself."""
+    return next(iter(_backbones(model).values()), model)
 
 
 def stage_names(model: nn.Module, key: str) -> list[str]:
-    first = next(iter(_backbones(model).values()), model)
-    stages = [name for name in _sites(first) if name != "stem"]
+    stages = [name for name in _sites(first_backbone(model)) if name != "stem"]
     if not stages:
         raise FeatmixError(
             f"featmix does not know this model's stages. Name the layers in {key}.sites.\n"

@@ -66,7 +66,8 @@ class Augmentation(MethodSettings):
 
     def draw_layers(self, rng: np.random.Generator, size: int, layers: Sequence[Layer]) -> Draw:
         """The further values that depend on the method's layers, for a batch of `size`. With
-        "acts", a bool for each layer, the pass skips the layers where it is false."""
+        "acts", a bool for each layer, the pass skips the layers where it is false. "perms" are
+        permutations (..., B) of the method's own, which partners that a caller gives replace."""
         return {}
 
     def check_model(self, model: nn.Module, images: Tensor, context: Context) -> None:

@@ -33,13 +33,17 @@ def exchange_moments(
     return Moments(norm, groups, eps, positive_only).exchange(x, perm)
 
 
-def channel_moments(x: Tensor, eps: float, inside: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """μ and σ (B, C, 1, 1) of each channel of a map, over the positions `inside` (1, H, W)."""
+def require_map(x: Tensor) -> None:
     if x.ndim != 4 or x.shape[2:].numel() < 2:
         raise FeatmixError(
             f"its output {tuple(x.shape[1:])} is not a map of several positions, so its channels "
             "have no standard deviation. Use larger images."
         )
+
+
+def channel_moments(x: Tensor, eps: float, inside: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """μ and σ (B, C, 1, 1) of each channel of a map, over the positions `inside` (1, H, W)."""
+    require_map(x)
     if inside is None:
         return Moments("instance", eps=eps).of(x)
     h, count = x.to(torch.promote_types(x.dtype, torch.float32)), inside.sum()
@@ -79,12 +83,7 @@ class Moments:
             scale = std.index_select(0, perm) / std
             centred = centred * (scale if on is None else torch.where(on, scale, 1))
         new_mean = mean if which == "std" else mean.index_select(0, perm)
-        out = centred.add_(new_mean).flatten(1, 2)
-        if x.dtype == torch.float16:
-            out = _saturate_half(out)
-            if h.requires_grad:
-                h.register_hook(_saturate_half)
-        return out.to(x.dtype)
+        return cast_back(centred.add_(new_mean).flatten(1, 2), h, x.dtype)
 
     def _mean(self, h: Tensor, axes: list[int]) -> Tensor:
         if self.positive_only:
@@ -131,6 +130,15 @@ class Moments:
             raise FeatmixError(
                 f"groups={self.groups} does not divide the {x.shape[1]} channels. Use a divisor."
             )
+
+
+def cast_back(out: Tensor, h: Tensor, dtype: torch.dtype) -> Tensor:
+    """`out` as `dtype`, where it was computed from `h`, a float32 copy of such features."""
+    if dtype == torch.float16:
+        out = _saturate_half(out)
+        if h.requires_grad:
+            h.register_hook(_saturate_half)
+    return out.to(dtype)
 
 
 def _entries(h: Tensor, axes: list[int]) -> int:

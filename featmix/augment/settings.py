@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 NORMS = ("pono", "instance", "layer", "group")
 MIXING_PROBABILITY = "probability that a batch is mixed"
+SITE_PROBABILITY = "probability that a site acts on a batch"
 # A grid of pixels; one class for each sample; a network that may change at test time too.
 NEEDS = frozenset({"grid", "labels", "eval_hooks"})
 
@@ -76,6 +77,15 @@ class SitesSettings(MethodSettings):
             raise FeatmixError(
                 f"{self.path('sites')}={self.sites} must name at least one layer, and each once."
             )
+
+
+class StatisticsSettings(SitesSettings):
+    """A method that changes each channel's statistics at some layers, and keeps the labels."""
+
+    phase = Phase.FEATURE
+    needs = frozenset({"grid"})
+
+    p: float = setting(0.5, SITE_PROBABILITY, minimum=0, maximum=1)
 
 
 class PlaceSettings(MethodSettings):

@@ -119,6 +119,7 @@ class Augmented(nn.Module):
             raise FeatmixError("The batch is empty. Give at least one image.")
         if not 0 <= progress <= 1:
             raise FeatmixError(f"progress={progress} must be the fraction of the run done, 0 to 1.")
+        given = perm
         if perm is None:
             perm = torch.from_numpy(
                 rng.generator(self.seed, "partner", *position).permutation(size)
@@ -133,6 +134,8 @@ class Augmented(nn.Module):
                     f'tensor under "on", not {draw!r:.200}.'
                 )
             draw |= method.draw_layers(generator, size, self.method_layers[name])
+            if given is not None and "perms" in draw:
+                draw["perms"] = given.cpu().expand_as(draw["perms"])
             is_off = name in left_out or (size == 1 and method.needs_partner)
             forced = False if is_off else coin
             if forced is not None:

@@ -17,6 +17,7 @@ RESNET = ("backbone.depth=8",)
 PYRAMIDNET = ("backbone=pyramidnet110", "backbone.depth=11", "backbone.alpha=6")
 TIMM_RESNET = ("backbone=timm", "backbone.name=test_resnet", "backbone.pretrained=false")
 MIXING = {"snapmix", "mixup", "cutmix", "manifold_mixup", "crossnorm", "moex"}
+MIXING |= {"resizemix", "fmix", "mixstyle", "efdmix", "padain"}
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,7 @@ def test_snapmix_trains_on_a_frozen_trunk(tmp_path):
     [
         ("aug=cnsn", "aug.crossnorm.p=0.7", *RESNET),
         ("aug=[cutmix,shakedrop,moex]", *PYRAMIDNET),
+        ("aug=[mixup_or_cutmix,resizemix,fmix,padain,mixstyle,efdmix,dsu]", *RESNET),
         ("aug=moments", *RESNET),
         ("aug=moments", "aug.moments.keep=random", *RESNET),
         ("aug=[snapmix,manifold_mixup,dropblock,stochastic_depth]", *RESNET),

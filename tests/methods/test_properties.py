@@ -24,9 +24,33 @@ from tests.augment.nets import (
 )
 
 RIVALS = [(name, other) for name in METHODS for other in METHODS[name].excludes]
-PAIRS = [pair for pair in combinations(METHODS, 2) if set(pair) not in map(set, RIVALS)]
-# Every pair meets in one of the largest stacks.
-LARGEST = [tuple(name for name in METHODS if name not in left) for left in product(*RIVALS)]
+
+
+def without_rivals(names):
+    """The largest stacks that can be made of these methods."""
+    clashes = [pair for pair in RIVALS if set(pair) <= set(names)]
+    return [tuple(name for name in names if name not in left) for left in product(*clashes)]
+
+
+def lines_of_a_grid():
+    """On a grid whose side is a prime, any two methods lie on one line. So all pairs meet in short
+    stacks, whose number grows like that of the methods and not like its square."""
+    side = next(prime for prime in (5, 7, 11) if prime**2 >= len(METHODS))
+    points = {name: divmod(n, side) for n, name in enumerate(METHODS)}
+    for a, b in [(1, 0), *((slope, 1) for slope in range(side))]:
+        for c in range(side):
+            yield [name for name, (x, y) in points.items() if (a * x + b * y) % side == c]
+
+
+# Beside SnapMix targets need not sum to 1, so the others of its lines also meet without it.
+SHORT = {
+    names
+    for line in lines_of_a_grid()
+    for part in (line, [name for name in line if name != "snapmix"])
+    for names in without_rivals(part)
+    if len(names) > 1
+}
+LARGEST = without_rivals(METHODS)
 STACKS = [*((name,) for name in METHODS), *LARGEST]
 every_stack = pytest.mark.parametrize("names", STACKS, ids="+".join)
 
@@ -45,7 +69,13 @@ def test_what_is_asked_of_an_outside_method_holds(name):
     assert check_method(METHODS[name]) is None
 
 
-@pytest.mark.parametrize("names", [*STACKS, *PAIRS], ids="+".join)
+def test_every_pair_meets_in_a_short_stack_and_in_a_largest_one():
+    pairs = {pair for pair in combinations(METHODS, 2) if set(pair) not in map(set, RIVALS)}
+    for stacks in (SHORT, LARGEST):
+        assert {pair for names in stacks for pair in combinations(names, 2)} == pairs
+
+
+@pytest.mark.parametrize("names", [*STACKS, *sorted(SHORT)], ids="+".join)
 def test_targets_keep_their_sums_and_shapes_at_any_batch_size(names):
     net = stack(names)
     for step, shape in enumerate([(1, 8, 8), (2, 5, 9), (3, 8, 64), (7, 3, 3), (16, 8, 8)]):
@@ -157,7 +187,8 @@ def test_apply_is_exact_when_the_method_is_off(name):
 @pytest.mark.parametrize("name", [name for name in METHODS if hasattr(METHODS[name], "p")])
 def test_p_is_the_probability_of_applying(name):
     (method,) = defaults([name])
-    net = Augmented(residual_net(), [replace(method, p=0.25)], num_classes=CLASSES)
+    one_site = {"sites": ["stem"]} if hasattr(method, "sites") else {}  # each may have its own coin
+    net = Augmented(residual_net(), [replace(method, p=0.25, **one_site)], num_classes=CLASSES)
     applied = [net.draw((step,), (4, 3, 8, 8)).draws[name]["on"] for step in range(600)]
     assert torch.stack(applied).float().mean() == pytest.approx(0.25, abs=0.06)
 

@@ -43,7 +43,8 @@ def network(name):
 
 
 def method(name):
-    return METHODS[name]()
+    # At its own p, pAdaIN would not act in so few steps.
+    return METHODS[name](p=0.3) if name == "padain" else METHODS[name]()
 
 
 @pytest.mark.parametrize("name", SHAPES)

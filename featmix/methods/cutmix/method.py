@@ -1,7 +1,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from featmix.augment.batch import Batch
 from featmix.augment.boxes import box_mask, draw_box, image_sides
@@ -20,6 +19,4 @@ class CutMix(CutMixSettings, Augmentation):
 
     def apply(self, batch: Batch, context: Context) -> Batch:
         pasted = box_mask(context.draw["box"], *batch.images.shape[2:]) & context.draw["on"]
-        images = torch.where(pasted, batch.images[context.perm], batch.images)
-        weight = pasted.sum().to(batch.targets.dtype) / pasted.numel()
-        return batch.with_images(images).with_partners(context.perm, weight)
+        return batch.with_pasted(context.perm, batch.images[context.perm], pasted)

@@ -9,20 +9,20 @@ import torch
 from featmix import Augmented
 from featmix.plotting.tiles import CAPTION_WIDTH
 from featmix.tasks.classification import plots as mixing
-from tests.augment.nets import CLASSES, METHODS, batch, defaults, masks_for, residual_net
+from tests.augment.nets import CLASSES, METHODS, batch, masks_for, residual_net
 
 NAMES = [f"{index:03}.Yellow_headed_Blackbird" for index in range(CLASSES)]
 PIXELS_OR_LABELS = {"attribute_mix", "snapmix", "cutout", "mixup", "cutmix", "label_smoothing"}
+PIXELS_OR_LABELS |= {"resizemix", "fmix"}
 
 
 @pytest.mark.parametrize("name", METHODS)
 def test_a_feature_method_is_shown_at_a_layer_that_it_changes(name, monkeypatch):
     tiles = []
     monkeypatch.setattr(mixing, "save_sheet", lambda path, title, rows: [*map(tiles.extend, rows)])
-    net, (images, labels) = (
-        Augmented(residual_net(), defaults([name]), num_classes=CLASSES),
-        batch(),
-    )
+    # At their own α, these two leave many samples all but unchanged.
+    method = METHODS[name](**{"alpha": 2} if name in ("mixstyle", "efdmix") else {})
+    net, (images, labels) = Augmented(residual_net(), [method], num_classes=CLASSES), batch()
     samples = SimpleNamespace(images=images, labels=labels, masks=masks_for(images))
     mixing.MixingPlot(net, NAMES, [0.5] * 3, [0.2] * 3).draw(None, samples, labels)
     assert all(len(line) <= CAPTION_WIDTH for tile in tiles for line in tile.caption.splitlines())

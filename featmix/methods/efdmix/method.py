@@ -1,0 +1,27 @@
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from featmix.augment.batch import per_sample
+from featmix.augment.layers import stage_names
+from featmix.augment.plan import Draw
+from featmix.augment.statistics import StatisticsMethod, draw_lams, draw_perms
+from featmix.methods.efdmix import EFDMixSettings
+
+
+class EFDMix(EFDMixSettings, StatisticsMethod):
+    """In each channel, the value of rank r becomes λ_i · itself + (1 − λ_i) · the partner's value
+    of rank r. The gradient to itself is 1, and to the partner's value 1 − λ_i."""
+
+    def default_sites(self, backbone: nn.Module) -> list[str]:
+        return stage_names(backbone, self.key)[:-1]
+
+    def draw_sites(self, rng: np.random.Generator, sites: int, size: int) -> Draw:
+        perms = draw_perms(rng, sites, size)
+        return {"perms": perms, "lam": draw_lams(rng, self.alpha, sites, size)}
+
+    def change(self, h: Tensor, draw: Draw) -> Tensor:
+        # Behind a ReLU many values are equal. A stable sort ranks them alike on every device.
+        values, positions = h.flatten(2).sort(stable=True)
+        matched = torch.zeros_like(values).scatter(2, positions, values[draw["perms"]])
+        return h + (1 - per_sample(draw["lam"], h)) * (matched.view_as(h) - h.detach())

@@ -1,0 +1,29 @@
+import numpy as np
+from torch import Tensor, nn
+
+from featmix.augment.batch import per_sample
+from featmix.augment.layers import stage_names
+from featmix.augment.moments import channel_moments
+from featmix.augment.plan import Draw
+from featmix.augment.statistics import StatisticsMethod, draw_lams, draw_perms
+from featmix.methods.mixstyle import MixStyleSettings
+
+EPS = 1e-6
+
+
+class MixStyle(MixStyleSettings, StatisticsMethod):
+    """h'_i = σ'_i · (h_i − μ_i) / σ_i + μ'_i for each channel, with μ'_i = λ_i · μ_i + (1 − λ_i) ·
+    μ_π(i), and likewise σ'_i. No gradient flows through a moment."""
+
+    def default_sites(self, backbone: nn.Module) -> list[str]:
+        return stage_names(backbone, self.key)[:-1][:2]
+
+    def draw_sites(self, rng: np.random.Generator, sites: int, size: int) -> Draw:
+        perms = draw_perms(rng, sites, size)
+        return {"perms": perms, "lam": draw_lams(rng, self.alpha, sites, size)}
+
+    def change(self, h: Tensor, draw: Draw) -> Tensor:
+        mean, std = channel_moments(h.detach(), EPS)
+        perm, lam = draw["perms"], per_sample(draw["lam"], h)
+        new_mean, new_std = mean[perm].lerp(mean, lam), std[perm].lerp(std, lam)
+        return (h - mean) * (new_std / std) + new_mean

@@ -1,0 +1,32 @@
+import numpy as np
+from torch import Tensor, nn
+
+from featmix.augment.layers import Layer
+from featmix.augment.method import Context
+from featmix.augment.moments import channel_moments
+from featmix.augment.plan import Draw
+from featmix.augment.statistics import StatisticsMethod, convolutions, draw_perms
+from featmix.methods.padain import PermutedAdaINSettings
+
+EPS = 1e-5
+
+
+class PermutedAdaIN(PermutedAdaINSettings, StatisticsMethod):
+    """h'_i = σ_π(i) · (h_i − μ_i) / (σ_i + ε) + μ_π(i) for each channel. No gradient flows through
+    the partner's moments."""
+
+    def default_sites(self, backbone: nn.Module) -> list[str]:
+        return [path for path in convolutions(backbone) if "downsample" not in path.split(".")]
+
+    def draw_sites(self, rng: np.random.Generator, sites: int, size: int) -> Draw:
+        return {"perms": draw_perms(rng, sites, size)}
+
+    def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
+        if self.sites is None and features.shape[2:] == (1, 1):
+            return features
+        return super().at_layer(features, layer, context)
+
+    def change(self, h: Tensor, draw: Draw) -> Tensor:
+        mean, std = channel_moments(h, EPS)
+        new_mean, new_std = mean.detach()[draw["perms"]], std.detach()[draw["perms"]]
+        return (h - mean) * (new_std / (std + EPS)) + new_mean
