@@ -3,6 +3,7 @@
 import argparse
 
 from featmix import plugins
+from featmix.config.overrides import name_replaced
 
 
 def parse_with_overrides(
@@ -20,4 +21,6 @@ def parse_with_overrides(
         help="a further folder of config files",
     )
     parser.add_argument("--plugin", metavar="PATH", help=plugins.HELP)  # `main` has taken it
-    return parser.parse_intermixed_args(arguments)
+    options = parser.parse_intermixed_args(arguments)
+    name_replaced(options.overrides)
+    return options

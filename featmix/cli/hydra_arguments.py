@@ -1,5 +1,6 @@
 """From `featmix train`'s arguments to those that Hydra's parser takes."""
 
+import argparse
 import ast
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,24 +9,40 @@ from typing import Any
 from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from featmix.config.overrides import parse
+from featmix.config.overrides import name_replaced, parse
 from featmix.errors import FeatmixError
 
 SUPERVISOR = "++hydra.callbacks.featmix._target_=featmix.launch.supervisor.Supervisor"
 
 
 def for_hydra(arguments: list[str]) -> list[str]:
-    parser = get_args_parser()
-    parser.prog = "featmix train"
+    parser = argparse.ArgumentParser(
+        "featmix train", parents=[get_args_parser()], add_help=False, conflict_handler="resolve"
+    )
+    parser.add_argument("--config-dir", "-cd", action="append", default=[])
     flags = [flag for flag in parser._option_string_actions if flag.startswith("--")]
     arguments = [line for argument in arguments for line in _undashed(argument, flags)]
     options = parser.parse_intermixed_args(arguments)
+    if options.multirun and (options.cfg or options.info or options.run):
+        raise FeatmixError(
+            "--cfg, --info and --run take one job. Drop -m, and give one value each."
+        )
+    name_replaced(options.overrides)
     # Hydra's parser refuses overrides on both sides of a flag.
     overrides, rest = list(options.overrides), list(arguments)
     for override in overrides:
         rest.remove(override)
     if options.multirun and (options.config_path or options.config_name):
         overrides.append(SUPERVISOR)  # another primary config, such as a run's, does not name it
+    folders = [Path(folder).expanduser().absolute() for folder in options.config_dir]
+    for typed, folder in zip(options.config_dir, folders, strict=True):
+        if not folder.is_dir():
+            raise FeatmixError(f"--config-dir {typed} is not a folder.")
+    if folders:
+        rest.append(f"--config-dir={folders.pop()}")
+    if folders:  # Hydra would take only the last
+        addresses = ",".join(_quoted(f"file://{folder}") for folder in folders)
+        overrides.insert(0, f"hydra.searchpath=[{addresses}]")
     # Hydra would look for a relative path inside featmix.
     if options.config_path and not options.config_path.startswith("pkg://"):
         path = Path(options.config_path).expanduser().absolute()
@@ -40,8 +57,8 @@ def for_hydra(arguments: list[str]) -> list[str]:
 def _undashed(argument: str, flags: list[str]) -> Iterator[str]:
     """`wandb agent` passes --KEY=VALUE, with the value as Python prints it."""
     key, equals, text = argument.partition("=")
-    # argparse takes the beginning of a flag for the flag, and Hydra has --experimental-rerun.
-    is_flag = key != "--experiment" and any(flag.startswith(key) for flag in flags)
+    # argparse takes the beginning of a flag for the flag. Hydra has --experimental-rerun and --run.
+    is_flag = key not in ("--experiment", "--run") and any(flag.startswith(key) for flag in flags)
     if is_flag or not (key.startswith("--") and equals):
         yield argument
         return
@@ -61,5 +78,9 @@ def _overrides(key: str, value: Any) -> Iterator[str]:
     try:
         parse([line])
     except FeatmixError:
-        line = f"{key}={QuotedString(str(value), Quote.single).with_quotes()}"
+        line = f"{key}={_quoted(str(value))}"
     yield line
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()

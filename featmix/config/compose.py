@@ -19,7 +19,7 @@ from featmix.config.assembly import config_class, default_config, register_optio
 from featmix.config.locations import CONF_DIR
 from featmix.config.messages import plain_config_errors
 from featmix.config.nodes import copied, merge_into, to_container, to_object
-from featmix.config.overrides import parse, refuse_unused
+from featmix.config.overrides import parse, refuse_added_option, refuse_unused
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
 from featmix.config.sources import reading
@@ -131,6 +131,7 @@ def job_config(composed: DictConfig) -> Config:
     sections = (str(key) for key in composed if key != "hydra")
     config = to_config({key: to_container(composed._get_node(key)) for key in sections})
     refuse_chdir(composed)
+    refuse_added_option(to_container(composed.hydra.overrides.task))
     chosen, name = composed.hydra.runtime.choices.get("dataset"), config.dataset.name
     if chosen in DATASETS and chosen != name:
         raise FeatmixError(

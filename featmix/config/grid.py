@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any
 
-from hydra.core.override_parser.types import IntervalSweep, Override, RangeSweep
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override, RangeSweep
 
 from featmix.config.overrides import parse
 from featmix.errors import FeatmixError
@@ -49,14 +49,14 @@ def grid_jobs(overrides: Sequence[str], config_loader: Any = None) -> list[list[
     return [list(job) for job in product(*map(_lines, by_key))]
 
 
-def search_jobs(
-    overrides: Sequence[str], config_loader: Any = None
-) -> tuple[list[list[str]], bool]:
+def search_jobs(overrides: Sequence[str]) -> tuple[list[list[str]], bool]:
     """A few jobs to check a search by, and whether they hold every combination of its choices.
 
     Each combination comes with all ranges at their start, and with all at their end.
     """
-    by_key = _by_key(overrides, config_loader)
+    by_key = _by_key(overrides)
+    for override in by_key:
+        _refuse_unsearchable(override)
     ranges = [each for each in by_key if each.is_range_sweep() or each.is_interval_sweep()]
     choices = [_lines(each) for each in by_key if each not in ranges]
     complete = math.prod(map(len, choices)) <= MOST_CHECKED_CHOICES
@@ -69,7 +69,21 @@ def search_jobs(
     return [[*combination, *end] for combination in combinations for end in ends], complete
 
 
-def _by_key(overrides: Sequence[str], config_loader: Any) -> list[Override]:
+def _refuse_unsearchable(override: Override) -> None:
+    sweep, line = override.value(), override.input_line
+    if isinstance(sweep, Glob):
+        raise FeatmixError(f"A search cannot expand {line}. List the options.")
+    if isinstance(sweep, RangeSweep) and sweep.shuffle and count_values(override) > MOST_JOBS:
+        raise FeatmixError(f"{line} lists more than the limit of {MOST_JOBS:,}. Drop shuffle().")
+    if isinstance(sweep, IntervalSweep):
+        assert sweep.start is not None and sweep.end is not None
+        if sweep.start > sweep.end:
+            raise FeatmixError(f"{line} has no values. Put the lower end first.")
+        if "log" in sweep.tags and sweep.start <= 0:
+            raise FeatmixError(f"{line} is on a log scale, so it must start above 0.")
+
+
+def _by_key(overrides: Sequence[str], config_loader: Any = None) -> list[Override]:
     """The last override of each key."""
     return list({each.get_key_element(): each for each in parse(overrides, config_loader)}.values())
 

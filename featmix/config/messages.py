@@ -50,7 +50,7 @@ def _explain(error: BaseException) -> str:
     if missing and missing.partition("/")[0] in GROUPS:
         return _unknown_option(missing)
     if missing == "hydra/sweeper/optuna":
-        return "A search needs an extra: pip install hydra-optuna-sweeper."
+        return "A search needs an extra: pip install hydra-optuna-sweeper 'sqlalchemy<2'."
     if missing and (extra := re.search(r"hydra/launcher/(joblib|submitit)", missing)):
         return f"This launcher needs an extra: pip install hydra-{extra[1]}-launcher."
     if "@experiment." in text:

@@ -39,6 +39,9 @@ class Supervisor(Callback):
                 raise FeatmixError(
                     "hydra/launcher has no effect without -m: the job would run here. Add -m."
                 )
+            sweeper = config.hydra.sweeper
+            if not sweeper._target_.startswith(BASIC) or sweeper.get("params"):
+                raise FeatmixError("hydra/sweeper has no effect without -m. Add -m.")
             _check_single(config)
             refuse_inactive_setting(config)
         except FeatmixError as error:
@@ -118,7 +121,9 @@ def _check_search(config: DictConfig) -> None:
             "or what its score lacks to 100. Use minimize."
         )
     overrides = _swept(config)
-    jobs, complete = search_jobs(overrides, GlobalHydra.instance().config_loader())
+    if str(OmegaConf.select(config, "hydra.sweeper.sampler._target_")).endswith("GridSampler"):
+        grid_jobs(overrides, GlobalHydra.instance().config_loader())  # which it lists at once
+    jobs, complete = search_jobs(overrides)
     configs = list(_composed(jobs, config))
     if complete:
         refuse_unused(overrides, configs)

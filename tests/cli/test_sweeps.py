@@ -49,11 +49,17 @@ def error_line(capsys):
         ("train -m optim.lr=interval(0,1)", "needs a search"),
         ("train seed=range(0,1e9)", "Add -m"),
         ("reproduce demo/digits seed=shuffle(range(1000000000))", "1,000"),
-        ("train +train.ema=1 --cfg job", "train.ema is not a setting. `featmix"),
+        ("train +train.swa=1 --cfg job", "train.swa is not a setting. `featmix"),
         ("train aug=moex aug.moex.p=2 --cfg all --resolve", "not allowed"),
         ("train train.lr=1", "Did you mean optim.lr"),
         ("train --train.epoch=1", "Did you mean train.epochs?"),
         ("train --config-path nowhere", "nowhere is not a folder"),
+        ("train --config-dir nowhere -cd .", "nowhere is not a folder"),
+        ("train aug=cutmix +aug=moex", "aug=cutmix and +aug=moex both choose the aug"),
+        ("preview +dataset=cub dataset=digits", "both choose the dataset"),
+        ("train -m seed=0,1 --cfg job", "Drop -m"),
+        pytest.param(f"train seed={'[' * 5000}{']' * 5000}", "nested too deeply", id="deep"),
+        pytest.param(f"train --seed={'[' * 5000}{']' * 5000}", "nested too deeply", id="--deep"),
     ],
 )
 def test_refused_in_a_line(typed, words, started, capsys):
@@ -104,6 +110,24 @@ def test_a_relative_config_path(flag, started, tmp_path, monkeypatch):
     assert main(["train", "seed=4", *flag.split(), "optim.lr=1"]) == 0
     assert [(each.train.epochs, each.seed) for each in started] == [(7, 4)]
     assert main(["train", "-m", *flag.split(), "seed=range(0,1e9)"]) == 1
+
+
+def test_each_config_dir_counts(started, capsys):
+    for folder, name, seed in [("a é", "one", 1), ("b", "two", 2), ("c", "one", 3)]:
+        Path(folder, "experiment").mkdir(parents=True)
+        Path(folder, f"experiment/{name}.yaml").write_text(f"# @package _global_\nseed: {seed}")
+    assert main(["train", "-m", "-cd", "a é", "--config-dir=b", "experiment=one,two"]) == 0
+    assert [each.seed for each in started] == [1, 2]
+    assert main(["train", "-cd", "a é", "-cd", "c", "experiment=one"]) == 1
+    assert "are both experiment/one" in error_line(capsys)
+
+
+def test_an_option_or_a_sweep_that_is_replaced_is_named(started, capsys):
+    assert main(["train", "aug=cutmix", "aug=moex", "seed=1", "seed=2"]) == 0
+    assert "aug=moex replaces aug=cutmix. Methods stack as a list" in error_line(capsys)
+    assert main(["train", "-m", "aug=moex", "aug=moex", "seed=0,1", "seed=2"]) == 0
+    assert "seed=2 replaces seed=0,1" in error_line(capsys)
+    assert [(each.aug.label, each.seed) for each in started] == [("moex", 2)] * 2
 
 
 def test_the_arguments_of_wandb_agent(started):
@@ -174,12 +198,32 @@ def test_a_search_starts_at_once_and_says_that_it_tunes_on_the_test_set(started,
         ("aug.moex.p=interval(0,1)", "no effect"),
         ("train.epochs=interval(1,9)", "wrong type"),
         ("seed=0,1 hydra.sweeper.direction=maximize", "worst"),
+        ("aug=glob(cut*)", "List the options"),
+        ("optim.lr=tag(log,interval(0,1))", "above 0"),
+        ("optim.lr=interval(1,0.1)", "lower end first"),
+        ("seed=shuffle(range(1000000000))", "limit"),
+        ("seed=range(1000000000) hydra/sweeper/sampler=grid", "limit"),
     ],
 )
 def test_a_search_that_cannot_work(typed, words, started, capsys):
     pytest.importorskip("optuna")
     assert main(["train", *SEARCH, *typed.split()]) == 1
     assert words in error_line(capsys)
+
+
+def test_a_sweeper_needs_m(started, capsys):
+    pytest.importorskip("optuna")
+    assert main(["train", "hydra/sweeper=optuna"]) == 1
+    assert "Add -m" in error_line(capsys)
+
+
+def test_a_study_in_a_database_goes_on(started):
+    optuna = pytest.importorskip("optuna")
+    stored = ["hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=mine"]
+    for _ in range(2):
+        assert main(["train", *SEARCH, *stored, "optim.lr=interval(0,1)"]) == 0
+    trials = optuna.load_study("mine", "sqlite:///study.db").trials
+    assert [each.params["optim.lr"] for each in trials] == [each.optim.lr for each in started]
 
 
 @pytest.mark.parametrize("method", ["moex", "attribute_mix"])
