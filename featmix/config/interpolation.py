@@ -1,6 +1,6 @@
 """A limit on `${...}` values that refer to each other many times over."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -10,7 +10,7 @@ from omegaconf import Container, Node
 from featmix.errors import FeatmixError
 
 # For a whole config. A long result counts once for every 100 letters.
-MOST_LOOKUPS = 2000
+MOST_LOOKUPS = 1000
 
 
 class _Spent(BaseException):
@@ -20,23 +20,19 @@ class _Spent(BaseException):
 @contextmanager
 def limited(where: str) -> Iterator[None]:
     lookups = 0
+    resolve = Container.resolve_parse_tree
 
-    def counting(name: str) -> Any:
-        resolve: Callable[..., Any] = getattr(Container, name)
-
-        def counted(*arguments: Any, **keywords: Any) -> Any:
-            nonlocal lookups
-            lookups += 1
-            if lookups > MOST_LOOKUPS:
-                raise _Spent
-            value = resolve(*arguments, **keywords)
-            lookups += len(str(value)) // 100
-            return value
-
-        return patch.object(Container, name, counted)
+    def counted(container: Container, parse_tree: Any, *arguments: Any, **keywords: Any) -> Any:
+        nonlocal lookups
+        lookups += parse_tree.getText().count("${")
+        if lookups > MOST_LOOKUPS:
+            raise _Spent
+        value = resolve(container, parse_tree, *arguments, **keywords)
+        lookups += len(str(value)) // 100
+        return value
 
     try:
-        with counting("resolve_parse_tree"), counting("_resolve_node_interpolation"):
+        with patch.object(Container, "resolve_parse_tree", counted):
             yield
     except (_Spent, RecursionError):
         raise FeatmixError(

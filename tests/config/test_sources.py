@@ -4,9 +4,11 @@ import shutil
 
 import pytest
 import yaml
+from omegaconf import OmegaConf
 
 from featmix.cli.main import main
 from featmix.config.compose import CONF_DIR, config_from, stored_config
+from featmix.config.interpolation import limited
 from featmix.errors import FeatmixError
 from featmix.reproduce.spec import read_spec
 
@@ -103,6 +105,13 @@ def test_interpolations_that_multiply(tmp_path, kind, monkeypatch):
     stored["backbone"]["options"] = yaml.safe_load(MULTIPLYING[kind])
     path = write(tmp_path, "config.yaml", yaml.safe_dump(stored).encode())
     assert f"{path}: the ${{...}} values multiply" in refusal(stored_config, path)
+
+
+def test_each_use_of_a_resolver_counts(monkeypatch):
+    monkeypatch.setattr("featmix.config.interpolation.MOST_LOOKUPS", 9)
+    config = OmegaConf.create({"a": 1, "b": "${oc.select:a}" * 10})
+    with pytest.raises(FeatmixError, match="multiply"), limited("here"):
+        OmegaConf.resolve(config)
 
 
 def test_aliases_and_interpolations_work(tmp_path):
