@@ -16,7 +16,7 @@ def show_plan(spec: Spec, cells: Sequence[CellConfig], seeds: Sequence[int]) -> 
     share_compiled_code()
     plans = []
     with progress("checking and timing cells", len(cells)) as advance:
-        for plan in plan_cells(cells, seeds, spec.metric):
+        for plan in plan_cells(cells, seeds, list(spec.view.columns())):
             plans.append(plan)
             advance(1)
     problems = list(dict.fromkeys(plan.problem for plan in plans if plan.problem))

@@ -5,9 +5,12 @@ import io
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from featmix.cli.arguments import parse_with_overrides
+from featmix.cli.table_options import add_table_options, typed_view
 from featmix.config.compose import composing
 from featmix.config.locations import CONF_DIR, RESULTS_DIR
 from featmix.console import say, warn
@@ -21,8 +24,11 @@ from featmix.reproduce.spec import Spec, read_spec
 from featmix.runs.provenance import other_code
 from featmix.runs.sweep import SUCCESSES
 from featmix.tables.layout import Block, Grid
-from featmix.tables.publish import publish
-from featmix.tables.results import LeftOut, read_runs
+from featmix.tables.paper import publish_with_paper_files
+from featmix.tables.results import Flat, LeftOut, flatten, read_runs
+from featmix.tables.search import best_rows
+from featmix.tables.selection import Subject, check_conditions, matches
+from featmix.tables.table import Cell, Table
 from featmix.tables.terminal import print_grid
 
 
@@ -42,6 +48,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("-o", "--out", type=Path, help="default: <run.root>/tables/TABLE")
     # A table is always a sweep, but habit types -m beside a launcher.
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
+    add_table_options(parser)
     options = parse_with_overrides(parser, arguments)
     folders = [
         CONF_DIR,
@@ -55,9 +62,10 @@ def main(arguments: list[str]) -> int:
         raise FeatmixError(f"Name the table first: featmix reproduce TABLE {options.table}.")
 
     spec = find_spec(options.table, folders)
+    spec = spec.shown_as(typed_view(options, spec.view))
     seeds, typed = split_seeds(options.overrides, spec.seeds)
     with composing(options.config_dir):
-        cells = compose_cells(spec, typed)
+        cells = _chosen(spec, compose_cells(spec, typed))
         if options.plan:
             from featmix.cli.plan import show_plan  # imports torch
 
@@ -70,6 +78,26 @@ def main(arguments: list[str]) -> int:
             return 0 if sweep is None or _train(sweep, cells, seeds) else 1
         finally:
             _show(spec, cells, seeds, options.out, or_stored=options.no_train)
+
+
+def _chosen(spec: Spec, cells: Sequence[CellConfig]) -> list[CellConfig]:
+    """The cells that meet the view's `where`, with those that meet its `baseline` marked."""
+    where, baseline = spec.view.where, spec.view.baseline
+    if any(condition.key == "seed" for condition in where):
+        raise FeatmixError("`where` chooses a table's cells. To choose its seeds, add seed=0,1.")
+    pairs = [(c, Subject(c.settings, partial(_whole_config, c))) for c in cells]
+    check_conditions(where, [subject for _, subject in pairs], f"{spec.name}, where", "cell")
+    pairs = [(cell, subject) for cell, subject in pairs if matches(subject, where)]
+    check_conditions(baseline, [subject for _, subject in pairs], f"{spec.name}, baseline", "cell")
+    for cell, subject in pairs:
+        cell.is_baseline = bool(baseline) and matches(subject, baseline)
+    chosen = [cell for cell, _ in pairs]
+    fill_table(spec, chosen, [], [])  # an unclear baseline raises now, and not after the training
+    return chosen
+
+
+def _whole_config(cell: CellConfig) -> Flat:
+    return flatten(asdict(cell.config))
 
 
 def _list_tables(folders: Sequence[Path]) -> None:
@@ -150,11 +178,23 @@ def _show(
     if or_stored and not table.runs:
         stored = fill_from_stored(spec, cells, seeds, RESULTS_DIR)
         table = stored if stored.runs else table
-    publish([table], folder, config.wandb)
+    _note_best_rows(table, cells)
+    publish_with_paper_files([table], folder, config.wandb)
     finished = {run.seed for run in runs if any(run.settings == cell.settings for cell in cells)}
     if finished - set(seeds):
         listed = ",".join(map(str, sorted(finished | set(seeds))))
         say(f"Further seeds have finished runs. To show them too, add seed={listed}.")
+
+
+def _note_best_rows(table: Table, cells: Sequence[CellConfig]) -> None:
+    """A table is taken for a search if it is sorted, or has a validation split to choose on."""
+    overrides = {(cell.row, cell.column): cell.overrides for cell in cells}
+
+    def overrides_of(best: Cell, _: Sequence[Cell]) -> list[str]:
+        return overrides[best.row, best.column]
+
+    found = best_rows(table, overrides_of) if table.measures else ()
+    table.best_rows = [best for best in found if table.is_sorted or best.split == "val"]
 
 
 def _note_left_out(left_out: LeftOut, cells: Sequence[CellConfig], seeds: Sequence[int]) -> None:

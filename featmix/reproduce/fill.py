@@ -11,6 +11,8 @@ import yaml
 from featmix.errors import FeatmixError
 from featmix.registry import METHODS
 from featmix.reproduce.spec import Spec
+from featmix.tables.arrange import arrange, set_baselines
+from featmix.tables.measures import find_measure
 from featmix.tables.results import Flat, RunResult, as_typed, differing, flatten, frozen, read_runs
 from featmix.tables.table import (
     GUESS,
@@ -21,6 +23,7 @@ from featmix.tables.table import (
     Table,
     conditions_in_words,
     method_remarks,
+    slug,
 )
 from featmix.yaml_files import read_settings
 
@@ -43,6 +46,7 @@ class Request:
     hashes: set[str] | None = None
     # By seed: "failed", "unfinished" and so on.
     states: dict[int, str] = field(default_factory=dict)
+    is_baseline: bool = False  # by the view's `baseline`
 
     @cached_property
     def key(self) -> tuple[frozenset[Any], frozenset[Any]]:
@@ -90,7 +94,6 @@ def fill_table(
     cells = {}
     for request in requests:
         cell = _cell(request, requests, seeds, runs)
-        cell.runs = [run.measured_as(spec.metric) for run in cell.runs]
         cell.published = (spec.published or {}).get((cell.row, cell.column), [])
         guesses = (spec.guess, spec.rows[cell.row].guess)
         cell.remarks += [Remark(GUESS, guess) for guess in guesses if guess]
@@ -104,15 +107,32 @@ def fill_table(
     if len(metrics) > 1:
         names = " and ".join(sorted(metric.name for metric in metrics))
         raise FeatmixError(f"The runs of {spec.name} measure {names}. Make a table for each.")
-    return Table(
+    table = Table(
         title=spec.title,
-        metric=next(iter(metrics), None),
         cells=[cells[row, c] for c in spec.columns for row in spec.rows if (row, c) in cells],
         seeds=seeds,
         has_published=spec.published is not None,
         ablations=_ablations(spec, requests, cells),
         notes=spec.notes,
+        label=spec.view.label or f"tab:{slug(spec.name)}",
+        latex_rows={label: row.latex for label, row in spec.rows.items()},
+        latex_columns=spec.latex_columns,
     )
+    baselines = {cells[each.row, each.column] for each in requests if each.is_baseline}
+    for column in table.by_column().values() if baselines else ():
+        set_baselines(column, [cell for cell in column if cell in baselines])
+    arrange([table], spec.view)
+    if table.measures and not _is_published(table, spec):
+        table.has_published = False
+        for cell in table.cells:
+            cell.published = []
+    return table
+
+
+def _is_published(table: Table, spec: Spec) -> bool:
+    """Whether the first metric is still that of the published results; a command may change it."""
+    first, theirs = table.measures[0], find_measure(spec.published_metric, table.runs)
+    return theirs is not None and (first.split, first.name) == (theirs.split, theirs.name)
 
 
 def fill_from_stored(
@@ -157,11 +177,11 @@ def _cell(
         if run.settings == request.settings and run.seed in seeds
         if not telling or not any(key in _unlike(request, run) for key in telling)
     ]
-    cell = Cell(request.row, request.column, best_group(request, candidates))
+    cell = Cell(request.row, request.column, best_group(request, candidates), request.settings)
     if request.changes:
         cell.remarks.append(Remark(REDUCED, f"Changed settings: {', '.join(request.changes)}."))
     cell.remarks += method_remarks(request.settings["aug"])
-    shown = set(cell.by_seed())
+    shown = cell.seeds
     if cell.runs and request.hashes is not None and not any(map(request.made_or_found, cell.runs)):
         text = "This command did not reuse these earlier runs: their data or conditions may differ."
         cell.remarks.append(Remark(REDUCED, text))

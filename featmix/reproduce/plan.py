@@ -11,7 +11,8 @@ from featmix.pipeline.run import Run
 from featmix.reproduce.cells import CellConfig
 from featmix.reproduce.timing import Cost, measure
 from featmix.runs.job import Job
-from featmix.tables.results import check_metric, frozen, settings_of
+from featmix.tables.measures import check_metric
+from featmix.tables.results import frozen, settings_of
 from featmix.training.cuda_errors import explaining_sticky_errors
 
 # With the methods' names, these decide what a step costs. A run's length decides on compiling.
@@ -31,7 +32,7 @@ class CellPlan:
 
 
 def plan_cells(
-    cells: Sequence[CellConfig], seeds: Sequence[int], metric: str
+    cells: Sequence[CellConfig], seeds: Sequence[int], metrics: Sequence[str]
 ) -> Iterator[CellPlan]:
     costs: dict[Any, Cost] = {}
     planned: set[str] = set()
@@ -40,13 +41,22 @@ def plan_cells(
         try:
             with explaining_sticky_errors():
                 run = prepare_run(cell.config)
-                check_metric(metric, run.blank_task().metric.name, cell.config.dataset.name)
                 _fill_in(plan, run, seeds, costs, planned)
+                if cost := costs.get(_workload(run)):
+                    _check_metrics(metrics, run, cost)
         except DeviceLost:
             raise
         except FeatmixError as error:
             plan.problem = str(error)
         yield plan
+
+
+def _check_metrics(metrics: Sequence[str], run: Run, cost: Cost) -> None:
+    """The timed batches lack some classes, and so those classes' own metrics."""
+    own, classes = run.blank_task().metric.name, run.context.dataset.classes
+    for asked in metrics:
+        if not asked.endswith(tuple(f"_{name}" for name in classes)):
+            check_metric(asked, own, cost.metrics, run.context.config.dataset.name)
 
 
 def _fill_in(

@@ -4,7 +4,7 @@ typed, a repeated label is noticed, and every message has its line."""
 import re
 import shlex
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,18 +13,23 @@ import yaml
 from featmix.config.grid import MOST_JOBS
 from featmix.console import warn
 from featmix.errors import FeatmixError, did_you_mean
+from featmix.tables.measures import MEDIAN
 from featmix.tables.published import STANDINGS, PublishedResult
+from featmix.tables.view import PARSERS, View
 from featmix.yaml_files import read_nodes
 
 MOST_CELLS = MOST_SEEDS = 1000
 TABLE_KEYS = (
-    *("title", "base", "seeds", "metric", "rows", "columns"),
+    *("title", "base", "seeds", "rows", "columns", *PARSERS, "sort"),
     *("baselines", "factors", "guess", "published", "notes"),
 )
-ROW_KEYS = ("overrides", "guess", "columns", "shared")
+ROW_KEYS = ("overrides", "guess", "columns", "shared", "latex")
+COLUMN_KEYS = ("overrides", "latex")
 SOURCE_KEYS = ("source", "standing", "statistic", "figures")
 STATISTIC = re.compile(
-    r"not stated|(?P<epoch>best|last) epoch(, (one run|(?P<over>mean|best) of (?P<runs>[1-9]\d*)))?"
+    r"not stated|((?P<epoch>best|last) epoch"
+    r"|(?P<median>median[ _]of[ _](the )?last[ _]10( epochs)?))"
+    r"(, (one run|(?P<over>mean|best) of (?P<runs>[1-9]\d*)))?"
 )
 
 
@@ -34,6 +39,7 @@ class Row:
     columns: list[str]
     guess: str = ""  # the part of its recipe that no source gives
     shared: bool = False  # its cells may have the recipe of another cell
+    latex: str = ""  # its label in LaTeX, unescaped
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,15 +48,20 @@ class Spec:
     title: str
     base: list[str]
     seeds: list[int]
-    metric: str
+    view: View
     rows: dict[str, Row]
     columns: dict[str, list[str]]  # a table without columns has one, named ""
+    latex_columns: dict[str, str]
     baselines: list[str]
     factors: list[str]  # what the rows vary, and the columns
     guess: str
     notes: list[str]
     # By row and column. None if the table is no paper's, and so has no Published column.
     published: dict[tuple[str, str], list[PublishedResult]] | None
+    published_metric: str  # the file's first SPLIT/METRIC, whatever a command shows
+
+    def shown_as(self, view: View) -> "Spec":
+        return replace(self, view=view)
 
     def places(self) -> list[tuple[str, str]]:
         return [(label, column) for label, row in self.rows.items() for column in row.columns]
@@ -71,9 +82,12 @@ def read_spec(path: Path, name: str) -> Spec:
 
 def _spec(root: yaml.Node, name: str) -> Spec:
     given = _mapping(root, "the table", TABLE_KEYS, required=["rows"])
-    columns = {
-        label: _overrides(node) for label, node in _mapping(given.get("columns"), "columns").items()
-    } or {"": []}
+    nodes = _mapping(given.get("columns"), "columns")
+    parts = {label: _column(node) for label, node in nodes.items()}
+    columns = {label: _overrides(part.get("overrides")) for label, part in parts.items()} or {
+        "": []
+    }
+    view = _view(given)
     rows = {label: _row(node, columns) for label, node in _mapping(given["rows"], "rows").items()}
     if not 0 < len(rows) * len(columns) <= MOST_CELLS:
         _refuse(given["rows"], f"a table has from 1 to {MOST_CELLS:,} cells.")
@@ -88,30 +102,74 @@ def _spec(root: yaml.Node, name: str) -> Spec:
         title=_text(given.get("title")) or name,
         base=_overrides(given.get("base")),
         seeds=seeds,
-        metric=_text(given.get("metric")),
+        view=view,
         rows=rows,
         columns=columns,
+        latex_columns={label: _latex(part.get("latex")) for label, part in parts.items()},
         baselines=_chosen(given.get("baselines"), rows, "a row") or list(rows)[:1],
         factors=factors,
         guess=_guess(given.get("guess")),
         notes=[_text(node) for node in _items(given.get("notes"))],
         published=_published(given["published"], rows) if "published" in given else None,
+        published_metric=next(iter(view.columns())),
     )
+
+
+def _view(given: dict[str, yaml.Node]) -> View:
+    if "baseline" in given and "baselines" in given:
+        _refuse(given["baseline"], "baseline and baselines both choose the baseline. Keep one.")
+    view = View(sort=_flag(given.get("sort"), "sort"))
+    for name, parse in PARSERS.items():
+        node = given.get(name)
+        if isinstance(node, yaml.MappingNode) and name in ("where", "baseline"):
+            _refuse(node, f"write {name} as on the command line, as in `{name}: aug=mixup`.")
+        typed = [_text(item) for item in _items(node)]
+        try:
+            view = replace(view, **{name: parse(typed)}) if typed else view
+            view.columns()
+        except FeatmixError as error:
+            rows = " To name a row, write `baselines:`." * (name == "baseline")
+            _refuse(given[name], f"{error}{rows}")
+    return view
+
+
+def _column(node: yaml.Node) -> dict[str, yaml.Node]:
+    if isinstance(node, yaml.MappingNode):
+        return _mapping(node, "a column", COLUMN_KEYS)
+    return {"overrides": node}
+
+
+def _flag(node: yaml.Node | None, name: str) -> bool:
+    value = yaml.SafeLoader.bool_values.get(_text(node).lower() or "false")
+    if node is not None and value is None:
+        _refuse(node, f"{name} is true or false.")
+    return bool(value)
+
+
+def _latex(node: yaml.Node | None) -> str:
+    """Refuses what would silently move or lose a table's entries."""
+    text = _text(node)
+    if node is None:
+        return text
+    if getattr(node, "style", "") == '"' and not node.value.isprintable():
+        _refuse(node, "in double quotes, YAML takes \\t or \\b for a sign. Use single quotes.")
+    plain = re.sub(r"\\[^\\]", "", text.replace("\\\\", ""))
+    if re.search(r"[%&\\]", plain) or plain.count("{") != plain.count("}") or plain.count("$") % 2:
+        _refuse(node, "in this LaTeX, write \\% and \\&, and close each { and $.")
+    return text
 
 
 def _row(node: yaml.Node, columns: Collection[str]) -> Row:
     if not isinstance(node, yaml.MappingNode):
         return Row(_overrides(node), list(columns))
     given = _mapping(node, "a row", ROW_KEYS)
-    shared = yaml.SafeLoader.bool_values.get(_text(given.get("shared")).lower() or "false")
-    if shared is None:
-        _refuse(given["shared"], "shared is true or false.")
     only = _chosen(given.get("columns"), columns, "a column") or columns
     return Row(
         _overrides(given.get("overrides")),
         [column for column in columns if column in only],
         _guess(given.get("guess")),
-        shared,
+        _flag(given.get("shared"), "shared"),
+        _latex(given.get("latex")),
     )
 
 
@@ -194,12 +252,12 @@ def _origin(given: dict[str, yaml.Node]) -> dict[str, Any]:
     if not (parts := STATISTIC.fullmatch(statistic)):
         _refuse(
             given["statistic"],
-            "statistic is `best epoch` or `last epoch`, which `, one run`, `, mean of N` or "
-            "`, best of N` may follow; or it is `not stated`.",
+            "statistic is `best epoch`, `last epoch` or `median of last 10 epochs`, which "
+            "`, one run`, `, mean of N` or `, best of N` may follow; or it is `not stated`.",
         )
     origin = {"source": _text(given["source"]), "standing": standing, "statistic": statistic}
     runs = {f"{parts['over']}_of": int(parts["runs"])} if parts["over"] else {}
-    return {**origin, "epoch": parts["epoch"], **runs}
+    return {**origin, "epoch": MEDIAN if parts["median"] else parts["epoch"], **runs}
 
 
 def _results(node: yaml.Node, rows: dict[str, Row]) -> Iterator[tuple[tuple[str, str], yaml.Node]]:
@@ -228,7 +286,7 @@ def _mapping(
             _refuse(key, f"{name} comes twice in {what}.")
         if keys and name not in keys:
             known = f"{did_you_mean(name, keys)} The keys are: {', '.join(keys)}."
-            example = " Write settings as aug=moex, not aug: moex." if keys is ROW_KEYS else ""
+            example = " Write settings as aug=moex, not aug: moex." * ("overrides" in keys)
             _refuse(key, f"{name} is not a key of {what}.{known}{example}")
         entries[name] = value
     for name in required:

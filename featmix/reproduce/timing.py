@@ -26,6 +26,7 @@ class Cost(NamedTuple):
     memory: int  # bytes, for one step
     available: int
     fast_paths: str = ""  # those that were timed
+    metrics: tuple[str, ...] = ()  # those that the timed evaluation gave
 
     @property
     def fits(self) -> bool:
@@ -69,27 +70,31 @@ def measure(run: Run) -> Cost:
             with fast_paths(trainer, samples, False if is_untried else compile) as in_use:
                 if device.type == "cuda":
                     torch.cuda.reset_peak_memory_stats(device)
-                seconds = _seconds_an_image(trainer, lambda: batches(size, TIMED_STEPS + 1), size)
+                seconds, metrics = _seconds_an_image(
+                    trainer, lambda: batches(size, TIMED_STEPS + 1), size
+                )
                 if device.type == "cuda":
                     memory = torch.cuda.max_memory_reserved(device)
                     seconds = [each / devices for each in seconds]  # as if they scaled perfectly
         except torch.OutOfMemoryError:
             return Cost(float("nan"), float("nan"), max(memory, available + 1), available)
     notes = [*in_use.names(), *["compiling not tried"] * is_untried]
-    return Cost(seconds[0], seconds[1], memory, available, ", ".join(notes))
+    return Cost(seconds[0], seconds[1], memory, available, ", ".join(notes), metrics)
 
 
 def _seconds_an_image(
     trainer: Trainer, batches: Callable[[], Iterator[Any]], size: int
-) -> list[float]:
-    """In training and in testing, each after a first batch that warms up."""
+) -> tuple[list[float], tuple[str, ...]]:
+    """In training and in testing, each after a batch that warms up; and the metrics' names."""
+    metrics: set[str] = set()
 
     def train(step: int, batch: Any) -> None:
         trainer.step([batch], [1.0], step, 0.0)
 
     def test(_: int, batch: Any) -> None:
         with torch.no_grad(), trainer.runtime.autocast():
-            trainer.task.compute_metrics([trainer.task.eval_step(trainer.net.eval(), batch)])
+            outputs = trainer.task.eval_step(trainer.net.eval(), batch)
+            metrics.update(trainer.task.compute_metrics([outputs]))
 
     def pace(act: Callable[[int, Any], None], batches: Iterator[Any]) -> float:
         act(0, next(batches))
@@ -103,7 +108,7 @@ def _seconds_an_image(
         return (time.perf_counter() - began) / step
 
     trainer.enter_training_mode()
-    return [pace(act, batches()) / size for act in (train, test)]
+    return [pace(act, batches()) / size for act in (train, test)], tuple(metrics)
 
 
 def _bytes_kept(trainer: Trainer, batch: Any) -> tuple[int, int]:

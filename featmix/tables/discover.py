@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from featmix.registry import METHODS
-from featmix.tables.results import Flat, RunResult, as_typed, differing, frozen
+from featmix.tables.arrange import most_alike
+from featmix.tables.labels import in_words, is_long, rounded, short_labels
+from featmix.tables.results import RunResult, as_typed, differing, frozen
+from featmix.tables.selection import is_method_setting, rank
 from featmix.tables.table import Ablation, Cell, Remark, Table, method_remarks
 
+FEWEST_DRAWS = 4  # fewer long numbers are a grid's, such as 0.30000000000000004
 # Conditions that these settings account for, so that a row's label tells them already.
 CAUSES = {
     "data": ("dataset.train_size", "dataset.val_fraction", "dataset.train_split"),
@@ -27,11 +30,15 @@ def discover_tables(runs: Collection[RunResult]) -> list[Table]:
     tables = []
     for (dataset, metric, test), alike in sorted(kinds.items()):
         cells = _cells(alike)
-        notes = [_common_settings(cells)]
+        keys = _varying(cells)
+        notes = list(filter(None, [_common_settings(cells), _label(cells, keys)]))
         title = dataset if splits[dataset, metric] == 1 else f"{dataset}, test split {test}"
-        tables.append(
-            Table(title=title, metric=metric, cells=cells, ablations=_plots(cells), notes=notes)
-        )
+        table = Table(title=title, cells=cells, notes=notes)
+        if any(_is_drawn_at_random(cells, key) for key in keys):
+            table.searched = keys
+        else:
+            table.ablations = _plots(cells)
+        tables.append(table)
     return tables
 
 
@@ -42,43 +49,38 @@ def _cells(runs: Sequence[RunResult]) -> list[Cell]:
         # The same seed twice means that the stages differ, in a way that their folders would tell.
         clash = key in groups and groups[key][-1].seed == run.seed
         groups.setdefault((key, run.hash) if clash else key, []).append(run)
-    cells = [Cell("", "", group) for group in groups.values()]
+    cells = [Cell("", "", group, group[0].settings) for group in groups.values()]
     keys = _varying(cells)
-    outer = [key for key in keys if not _is_method_setting(key)]
-    inner = [key for key in keys if _is_method_setting(key)]
-    cells.sort(key=lambda cell: [_rank(_settings(cell).get(key)) for key in outer + inner])
-    _label(cells, keys)
+    outer = [key for key in keys if not is_method_setting(key)]
+    inner = [key for key in keys if is_method_setting(key)]
+    cells.sort(key=lambda cell: [rank(cell.settings.get(key)) for key in outer + inner])
 
     # Each row is compared with the row without methods that has its other settings.
     plain: dict[Any, list[Cell]] = {}
     conditions = _unexplained_conditions(cells, keys)
     for cell in cells:
-        cell.remarks = method_remarks(_settings(cell)["aug"])
+        cell.remarks = method_remarks(cell.settings["aug"])
         if conditions:
-            own = cell.runs[0].conditions
+            own = cell.conditions
             made_with = (f"{key}={as_typed(own.get(key))}" for key in conditions)
             cell.remarks.append(Remark("conditions", f"Made with {', '.join(made_with)}."))
-        if "aug" in keys and _settings(cell)["aug"] == "none":
-            plain.setdefault(_levels(cell, outer), []).append(cell)
+        if "aug" in keys and cell.settings["aug"] == "none":
+            plain.setdefault(cell.levels(outer), []).append(cell)
     for cell in cells:
-        ours = frozen(cell.runs[0].conditions)
-        cell.baseline = max(
-            plain.get(_levels(cell, outer), []) if plain else cells[:1],
-            key=lambda other: len(ours & frozen(other.runs[0].conditions)),
-            default=None,
-        )
+        others = plain.get(cell.levels(outer), []) if plain else cells[:1]
+        cell.baseline = most_alike(cell, others)
     return cells
 
 
 def _varying(cells: Sequence[Cell]) -> list[str]:
     """Without the settings that are only absent or present along with another: a method's come
     with the method."""
-    keys = differing(map(_settings, cells))
-    rows = len({_levels(cell, keys) for cell in cells})
-    single = [key for key in keys if len({_settings(c).get(key) for c in cells} - {None}) == 1]
-    for key in filter(_is_method_setting, single):
+    keys = differing(cell.settings for cell in cells)
+    rows = len({cell.levels(keys) for cell in cells})
+    single = [key for key in keys if len({c.settings.get(key) for c in cells} - {None}) == 1]
+    for key in filter(is_method_setting, single):
         rest = [other for other in keys if other != key]
-        if len({_levels(cell, rest) for cell in cells}) == rows:
+        if len({cell.levels(rest) for cell in cells}) == rows:
             keys = rest
     return keys
 
@@ -86,27 +88,37 @@ def _varying(cells: Sequence[Cell]) -> list[str]:
 def _unexplained_conditions(cells: Sequence[Cell], keys: Sequence[str]) -> list[str]:
     """Those that differ between rows, though the rows' settings give no cause."""
     unexplained = []
-    for key in differing(cell.runs[0].conditions for cell in cells):
+    for key in differing(cell.conditions for cell in cells):
         causes = [each for each in keys if each.startswith(CAUSES.get(key.partition(".")[0], ()))]
         # A method's revision, or its extra data, exists only where the method is used.
-        having = [cell for cell in cells if key in cell.runs[0].conditions or key == "weights"]
-        if not _follows({cell: cell.runs[0].conditions.get(key) for cell in having}, causes):
+        having = [cell for cell in cells if key in cell.conditions or key == "weights"]
+        if not _follows({cell: cell.conditions.get(key) for cell in having}, causes):
             unexplained.append(key)
     return sorted(unexplained)
 
 
-def _label(cells: Sequence[Cell], keys: list[str]) -> None:
+def _label(cells: Sequence[Cell], keys: list[str]) -> str:
+    """Returns a note on how the labels were shortened, if they were."""
+    labels, note = short_labels([cell.settings for cell in cells], keys)
     namesakes: dict[str, list[Cell]] = {}
-    for cell in cells:
-        cell.row = _in_words(_settings(cell), keys)
+    for cell, label in zip(cells, labels, strict=True):
+        cell.row, cell.short_row = in_words(cell.settings, keys), label
         namesakes.setdefault(cell.row, []).append(cell)
     for same in namesakes.values():
-        conditions = differing(cell.runs[0].conditions for cell in same)
+        conditions = differing(cell.conditions for cell in same)
         for cell in same:
-            apart = _in_words(cell.runs[0].conditions, conditions)
+            apart = in_words(cell.conditions, conditions)
             if len(same) > 1 and not conditions:
                 apart = f"run={cell.runs[0].hash}"
-            cell.row = f"{cell.row} {apart}".strip() or f"aug={_settings(cell)['aug']}"
+            cell.row = f"{cell.row} {apart}".strip() or f"aug={cell.settings['aug']}"
+            cell.short_row = f"{cell.short_row} {apart}".strip()
+    return note
+
+
+def _is_drawn_at_random(cells: Sequence[Cell], key: str) -> bool:
+    """Whether most rows that have the setting have a long number of their own for it."""
+    values = [cell.settings[key] for cell in cells if key in cell.settings]
+    return len(set(filter(is_long, values))) >= max(FEWEST_DRAWS, len(values) * 0.6)
 
 
 def _plots(cells: Sequence[Cell], title: str = "") -> list[Ablation]:
@@ -114,19 +126,20 @@ def _plots(cells: Sequence[Cell], title: str = "") -> list[Ablation]:
     factors = varying = _varying(cells)
     for key in reversed(varying):
         # A setting that follows from one other, as lr does from the batch size, is no factor.
-        values = {cell: _settings(cell).get(key) for cell in cells}
+        values = {cell: cell.settings.get(key) for cell in cells}
         if any(_follows(values, [other]) for other in factors if other != key):
             factors = [other for other in factors if other != key]
-    methods = dict.fromkeys(_settings(cell)["aug"] for cell in cells)
-    own = any(key != "aug" and _is_method_setting(key) for key in varying)
+    methods = dict.fromkeys(cell.settings["aug"] for cell in cells)
+    own = any(key != "aug" and is_method_setting(key) for key in varying)
     if len(methods) > 1 and (own or len(factors) > 2):
         return [
             plot
             for aug in methods
-            for plot in _plots([c for c in cells if _settings(c)["aug"] == aug], f"aug={aug}")
+            for plot in _plots([c for c in cells if c.settings["aug"] == aug], f"aug={aug}")
         ]
-    ordered = sorted(cells, key=lambda cell: list(map(_rank, _levels(cell, factors))))
-    points = {tuple(map(as_typed, _levels(cell, factors))): cell for cell in ordered}
+    ordered = sorted(cells, key=lambda cell: list(map(rank, cell.levels(factors))))
+    ticks = [map(as_typed, rounded([c.settings.get(key) for c in ordered])) for key in factors]
+    points = dict(zip(zip(*ticks, strict=True), ordered, strict=False))
     drawable = len(factors) in (1, 2) and factors != ["aug"] and len(points) == len(cells)
     if dependent := [key for key in varying if key not in factors]:
         title = f"{title} (also varying: {', '.join(dependent)})".strip()
@@ -135,36 +148,12 @@ def _plots(cells: Sequence[Cell], title: str = "") -> list[Ablation]:
 
 def _follows(values: dict[Cell, Any], keys: Sequence[str]) -> bool:
     """Whether cells that agree in these settings also have one value."""
-    pairs = {(_levels(cell, keys), value) for cell, value in values.items()}
+    pairs = {(cell.levels(keys), value) for cell, value in values.items()}
     return len(pairs) == len({levels for levels, _ in pairs})
 
 
 def _common_settings(cells: Sequence[Cell]) -> str:
-    varying = differing(map(_settings, cells))
+    varying = differing(cell.settings for cell in cells)
     shown = ("aug", "backbone.name", "backbone.depth", "dataset.train_size", "dataset.test_size")
     keys = [key for key in (*shown, "train.epochs", "train.batch_size") if key not in varying]
-    return f"Common to all rows: {_in_words(_settings(cells[0]), keys) or 'the other settings'}."
-
-
-def _settings(cell: Cell) -> Flat:
-    return cell.runs[0].settings
-
-
-def _levels(cell: Cell, keys: Sequence[str]) -> tuple[Any, ...]:
-    return tuple(map(_settings(cell).get, keys))
-
-
-def _is_method_setting(key: str) -> bool:
-    sections = {"aug", *(name for entry in METHODS.values() for name in entry.target.sections)}
-    return key.partition(".")[0] in sections or key.startswith("pretraining.aug.")
-
-
-def _rank(value: Any) -> tuple[int, float, str]:
-    """Absent first, then numbers by size, then text."""
-    if value in (None, "none"):
-        return 0, 0, ""
-    return (1, value, "") if isinstance(value, int | float) else (2, 0, as_typed(value))
-
-
-def _in_words(flat: Flat, keys: Sequence[str]) -> str:
-    return " ".join(f"{key}={as_typed(flat[key])}" for key in keys if key in flat)
+    return f"Common to all rows: {in_words(cells[0].settings, keys) or 'the other settings'}."

@@ -3,7 +3,9 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 
+from featmix.tables.entries import Styled
 from featmix.tables.layout import Grid, Sheet
 
 LINES_A_PAGE = 36
@@ -15,6 +17,7 @@ SIGNS = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "–": r"\textendash{}"},
     **{"±": r"$\pm$", "−": "$-$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$", "∞": r"$\infty$"},
     **{"≈": r"$\approx$", "≠": r"$\ne$", "√": r"$\surd$"},
+    **{"↓": r"$\downarrow$", "↑": r"$\uparrow$"},
     **{
         letter: f"$\\{name if letter.islower() else name.capitalize()}$"
         for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"
@@ -30,6 +33,7 @@ def latex(sheets: Sequence[Sheet]) -> str:
         for number, tabular in enumerate(pages):
             caption = _escape(sheet.title) + (" (continued)" if number else "")
             lines += ["", r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption}}}"]
+            lines += [rf"\label{{{sheet.label}}}"] if sheet.label and not number else []
             lines += [r"\smallskip\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%"]
             lines += tabular
             if number == len(pages) - 1:
@@ -37,6 +41,22 @@ def latex(sheets: Sequence[Sheet]) -> str:
                 lines += [rf"{_escape(note)}\par" for note in sheet.notes]
             lines += [r"\end{table}", *[r"\clearpage"] * (len(tabular) > LINES_A_PAGE)]
     return "\n".join(lines) + "\n"
+
+
+def bare_tabular(grid: Grid, spans: Sequence[tuple[str, int]], comments: Sequence[str]) -> str:
+    """A `tabular` alone. `spans` are headings above the header's, each with its columns' count."""
+    lines = [r"% Needs \usepackage{booktabs}", *(f"% {comment}" for comment in comments)]
+    lines += [rf"\begin{{tabular}}{{l{'r' * (len(grid.header) - 1)}}}", r"\toprule"]
+    if spans:
+        above = (rf"\multicolumn{{{count}}}{{c}}{{{_escape(text)}}}" for text, count in spans)
+        ends = list(accumulate((count for _, count in spans), initial=1))
+        lines += [rf" & {' & '.join(above)} \\"]
+        lines += [" ".join(rf"\cmidrule(lr){{{start + 1}-{end}}}" for start, end in pairwise(ends))]
+    lines += [_line(grid.header)]
+    for block in grid.blocks:
+        lines += [r"\midrule", *map(_line, block.lines)]
+    # The % keeps \input from adding a space, which \resizebox would count.
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}%"]) + "\n"
 
 
 def _tabulars(grid: Grid) -> Iterator[list[str]]:
@@ -69,5 +89,8 @@ def _line(texts: list[str]) -> str:
 
 
 def _escape(text: str) -> str:
+    if isinstance(text, Styled) and text.latex:
+        return "{}" * text.latex.startswith(("[", "*")) + text.latex
     escaped = "".join(SIGNS.get(sign, sign) for sign in text)
-    return re.sub(r"-(?=-)", "-{}", escaped)  # two hyphens would join into a dash
+    escaped = re.sub(r"-(?=-)", "-{}", escaped)  # two hyphens would join into a dash
+    return rf"\textbf{{{escaped}}}" if isinstance(text, Styled) and text.is_bold else escaped

@@ -1,20 +1,22 @@
 """A table as plain text in rows and columns, which every format only has to escape and frame."""
 
-import re
 from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import count, groupby, product
 from string import ascii_lowercase
 from typing import NamedTuple
 
-from featmix.registry import TASKS
+from featmix.tables import entries
+from featmix.tables.entries import DASH, Styled, printable
+from featmix.tables.measures import BEST, EPOCH_SPLITS, MEDIAN, STATISTICS, Measure, metric_in_words
 from featmix.tables.published import RULE, STANDINGS, PublishedResult
-from featmix.tables.statistics import Summary
-from featmix.tables.table import REDUCED, Cell, Remark, Table
+from featmix.tables.table import REDUCED, BestRow, Cell, Remark, Table
 
-DASH = "–"
 TEXT_COLUMNS = ("", "Published", "Verdict", "Notes")
-# Control characters, and what else XML and UTF-8 cannot hold.
-UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+BETTER = {"min": ", lower is better", "max": ", higher is better", "": ""}
+
+Marks = dict[Cell, list[tuple[str, str]]]  # each remark's tag and letter
 
 
 class Block(NamedTuple):
@@ -35,6 +37,8 @@ class Sheet(NamedTuple):
     title: str
     grids: list[Grid]  # with several columns, an overview comes before the details
     notes: list[str]
+    label: str = ""
+    best_rows: Sequence[BestRow] = ()
 
 
 def lay_out(table: Table) -> Sheet:
@@ -50,9 +54,8 @@ def lay_out(table: Table) -> Sheet:
     sources = list(dict.fromkeys(_source(r) for cell in table.cells for r in cell.published))
 
     title = table.title
-    if table.metric is not None:
-        better = "lower" if table.metric.direction == "min" else "higher"
-        title += f": {metric_in_words(table.metric.name)}, {better} is better"
+    if len(table.measures) == 1:
+        title += f": {table.measures[0].title}{BETTER[table.measures[0].direction]}"
     if any(remark.tag == REDUCED for remark in common):
         title += " (reduced)"
     overview = [_overview(table, marks)] if len(table.by_column()) > 1 else []
@@ -64,12 +67,8 @@ def lay_out(table: Table) -> Sheet:
         *_method_notes(table),
     ]
     grids = [_printable_grid(grid) for grid in (*overview, _details(table, marks, sources))]
-    return Sheet(printable(title), grids, list(map(printable, notes)))
-
-
-def printable(text: str) -> str:
-    """With a space for each line break or tab, and an escape such as \\x07 for the like."""
-    return UNPRINTABLE.sub(lambda sign: " " if sign[0].isspace() else ascii(sign[0])[1:-1], text)
+    best_rows = [BestRow(*map(printable, each)) for each in table.best_rows]
+    return Sheet(printable(title), grids, list(map(printable, notes)), table.label, best_rows)
 
 
 def _printable_grid(grid: Grid) -> Grid:
@@ -80,89 +79,99 @@ def _printable_grid(grid: Grid) -> Grid:
     return Grid(list(map(printable, grid.header)), blocks)
 
 
-def metric_in_words(name: str) -> str:
-    for task in TASKS.values():
-        if name in task.target.metric_titles:
-            return task.target.metric_titles[name]
-    words = name.replace("top1_", "top-1 ").replace("top5_", "top-5 ").replace("_", " ")
-    return f"{words} (%)" if name.endswith(("_error", "_accuracy")) else words
+def _overview(table: Table, marks: Marks) -> Grid:
+    columns, most = table.by_column(), entries.most_seeds(table)
+    labels = {cell.row: entries.row_label(table, cell) for cell in table.cells}
+    blocks = []
+    for measure in table.measures_or_none:
+        best = entries.best_cells(table, measure)
+        texts = {
+            (cell.row, cell.column): Styled(
+                entries.spread(cell, measure, of=most)
+                + "".join(f" ({letter})" for _, letter in marks[cell]),
+                cell in best,
+            )
+            for cell in table.cells
+        }
+        lines: list[list[str]] = [
+            [labels[row], *(texts.get((row, column), "") for column in columns)]
+            for row in entries.row_order(table)
+        ]
+        name = f", {measure.title}" if measure and len(table.measures) > 1 else ""
+        blocks.append(Block(_statistic(measure) + name, lines))
+    return Grid(["", *(entries.column_label(table, column) for column in columns)], blocks)
 
 
-def _overview(table: Table, marks: dict[Cell, list[tuple[str, str]]]) -> Grid:
-    columns = table.by_column()
-    most = len(table.seeds or max((cell.runs for cell in table.cells), key=len))
-    texts = {
-        (cell.row, cell.column): _spread(cell.summary())
-        + (f", n = {len(cell.runs)}" if 0 < len(cell.runs) < most else "")
-        + "".join(f" ({letter})" for _, letter in marks[cell])
-        for cell in table.cells
-    }
-    fullest = max(columns.values(), key=len)
-    rows = dict.fromkeys(cell.row for cell in (*fullest, *table.cells))
-    lines = [[row, *(texts.get((row, column), "") for column in columns)] for row in rows]
-    return Grid(["", *columns], [Block("Last epoch", lines)])
-
-
-def _details(table: Table, marks: dict[Cell, list[tuple[str, str]]], sources: list[str]) -> Grid:
+def _details(table: Table, marks: Marks, sources: list[str]) -> Grid:
+    ours = _own_columns(table)
     shown = {
-        "": True,
-        "n": True,
-        "Epochs": any(run.stage_epochs for run in table.runs),
-        "Last epoch": True,
-        "Best epoch": True,
-        "Δ last [95 % interval]": len(table.cells) > 1,
         "Published": table.has_published,
         "Verdict": bool(sources),
         "Notes": any(marks.values()),
     }
+    first = table.measures_or_none[0]
     blocks = []
     for column, cells in table.by_column().items():
-        for number, (_, alike) in enumerate(groupby(cells, lambda cell: cell.baseline)):
+        groups = groupby(cells, lambda cell: table.is_sorted or cell.baseline)
+        for number, (_, alike) in enumerate(groups):
             lines = []
             for cell in alike:
-                ours = _ours(cell, table.seeds)
+                texts = [entry(cell) for _, entry in ours]
                 notes = ", ".join(f"{tag} ({letter})" for tag, letter in marks[cell])
-                compared = [_published(cell, result, sources) for result in cell.published]
+                compared = [_published(cell, each, first, sources) for each in cell.published]
                 for published in compared or [[DASH, ""]]:
-                    line = zip([*ours, *published, notes], shown.values(), strict=True)
-                    lines.append([text for text, is_shown in line if is_shown])
-                    ours, notes = [""] * len(ours), ""
-            blocks.append(Block("" if number else column, lines))
-    return Grid([name for name in shown if shown[name]], blocks)
+                    others = zip([*published, notes], shown.values(), strict=True)
+                    lines.append([*texts, *(text for text, is_shown in others if is_shown)])
+                    texts, notes = [""] * len(texts), ""
+            blocks.append(Block("" if number else entries.column_label(table, column), lines))
+    return Grid([*(name for name, _ in ours), *(name for name in shown if shown[name])], blocks)
 
 
-def _ours(cell: Cell, seeds: list[int] | None) -> list[str]:
-    n = len(cell.runs)
-    counted = str(n) if seeds is None or n == len(seeds) else f"{n} of {len(seeds)}"
-    if not cell.runs:
-        return [cell.row, counted, "", _spread(None), "", ""]
-    epochs = str(cell.runs[0].total_epochs)
-    spreads = [_spread(cell.summary(epoch)) for epoch in ("last", "best")]
-    return [cell.row, counted, epochs, *spreads, _difference(cell)]
+def _own_columns(table: Table) -> list[tuple[str, Callable[[Cell], str]]]:
+    """The heading and the entries of each column that tells of our runs."""
+
+    def counted(cell: Cell) -> str:
+        n, seeds = len(cell.runs), table.seeds
+        return str(n) if seeds is None or n == len(seeds) else f"{n} of {len(seeds)}"
+
+    def spreads(measure: Measure | None, statistic: str = "") -> Callable[[Cell], str]:
+        best = entries.best_cells(table, measure, statistic)
+        return lambda cell: Styled(
+            entries.spread(cell, measure, statistic) if cell.runs or not statistic else "",
+            cell in best,
+        )
+
+    columns: list[tuple[str, Callable[[Cell], str]]] = [
+        ("", partial(entries.row_label, table)),
+        ("n", counted),
+    ]
+    if any(run.stage_epochs for run in table.runs):
+        columns += [("Epochs", lambda cell: str(cell.runs[0].total_epochs) if cell.runs else "")]
+    differences: list[tuple[str, Measure | None]]
+    if len(table.measures) > 1:
+        columns += [(entries.heading(measure), spreads(measure)) for measure in table.measures]
+        differences = [(f"Δ {measure.title}", measure) for measure in table.measures]
+    else:
+        only = table.measures_or_none[0]
+        columns += [(_statistic(only), spreads(only))]
+        if only is None or only.has_epochs:
+            columns += [("Best epoch", spreads(only, BEST))]
+        differences = [(f"Δ {_statistic(only).split()[0].lower()} [95 % interval]", only)]
+    if len(table.cells) > 1:
+        columns += [(name, partial(entries.difference, measure=m)) for name, m in differences]
+    return columns
 
 
-def _spread(summary: Summary | None) -> str:
-    if summary is None:
-        return "not run"
-    std = "" if summary.std is None else f" ± {summary.std:.2f}"
-    return f"{summary.mean:.2f}{std}"
+def _statistic(measure: Measure | None) -> str:
+    if measure is None:
+        return "Last epoch"
+    return STATISTICS[measure.statistic] if measure.has_epochs else "Score"
 
 
-def _difference(cell: Cell) -> str:
-    if cell.baseline is None or not cell.baseline.runs:
-        return DASH
-    if (difference := cell.difference()) is None:
-        return "baseline" if cell.baseline is cell else "no common seed"
-    text = f"{difference.mean:+z.2f}"
-    if difference.interval is not None:
-        text += " [{:+z.2f}, {:+z.2f}]".format(*difference.interval)
-    if difference.pairs < max(len(cell.runs), len(cell.baseline.runs)):
-        text += f", {difference.pairs} paired"
-    return text.replace("-", "−")
-
-
-def _published(cell: Cell, result: PublishedResult, sources: list[str]) -> list[str]:
-    word, ours, margin = cell.verdict(result)
+def _published(
+    cell: Cell, result: PublishedResult, measure: Measure | None, sources: list[str]
+) -> list[str]:
+    word, ours, margin = cell.verdict(result, measure)
     return [
         f"{result.printed} {result.standing} [{sources.index(_source(result)) + 1}]",
         word if ours is None else f"{word}: ours {ours:.2f}, margin {margin:.2f}",
@@ -182,12 +191,24 @@ def _method_notes(table: Table) -> list[str]:
         return []
     seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
     precisions = " or ".join(sorted({str(run.conditions.get("precision")) for run in runs}))
-    splits = " or ".join(sorted({"test" if run.best_on_test else "held-out" for run in runs}))
+    splits = dict.fromkeys(EPOCH_SPLITS.get(each.split, each.split) for each in table.measures)
     method = (
-        f"Mean ± standard deviation on the test split, over seeds {seeds}, trained in "
-        f"{precisions}. The best epoch is chosen on the {splits} split. Δ is the difference from "
-        "the baseline, paired by seed, with Student's interval."
+        f"Mean ± standard deviation on the {' and '.join(splits)} split{'s' * (len(splits) > 1)}, "
+        f"over seeds {seeds}, trained in {precisions}. "
     )
+    if any(measure.statistic == MEDIAN for measure in table.measures):
+        method += "A run's value is the median of its last 10 epochs. "
+    elif len(table.measures) > 1 and any(measure.has_epochs for measure in table.measures):
+        method += "A run's value is that of its last epoch. "
+    if kept := dict.fromkeys(each.split for each in table.measures if not each.has_epochs):
+        method += f"The scores on {' and '.join(kept)} are from featmix eval. "
+    elif len(table.measures) == 1:
+        on = " or ".join(sorted({"test" if run.best_on_test else "validation" for run in runs}))
+        by = metric_in_words(runs[0].metric.name).removesuffix(" (%)")
+        method += f"The best epoch is chosen on the {on} split, by {by}. "
+    method += "Δ is the difference from the baseline, paired by seed, with Student's 95 % interval."
+    if len(table.measures) > 1 and any(cell.published for cell in table.cells):
+        method += f" Published results are of the {table.measures[0].title}."
     if stages := sorted({stage for run in runs for stage in run.stage_epochs}):
         method += f" Epochs include {' and '.join(stages)}."
     return [method, RULE] if any(cell.published for cell in table.cells) else [method]

@@ -14,6 +14,8 @@ def markdown(sheets: Sequence[Sheet]) -> str:
     for sheet in sheets:
         parts += [f"### {_escape(sheet.title)}", *("\n".join(_grid(g)) for g in sheet.grids)]
         parts += ["\n".join(f"- {_escape(note)}" for note in sheet.notes)]
+        for best in sheet.best_rows:
+            parts += [_escape(best.text), f"    {best.overrides}"]
     return "\n\n".join(parts).rstrip() + "\n"
 
 

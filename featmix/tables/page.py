@@ -2,10 +2,12 @@
 
 import base64
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from html import escape
 
+from featmix.tables.entries import Styled
 from featmix.tables.layout import Grid, Sheet
-from featmix.tables.plots import plots
+from featmix.tables.plots import Plot, plots
 from featmix.tables.table import Table
 
 STYLE = """
@@ -21,6 +23,8 @@ tbody + tbody tr:first-child > * { border-top: 1px solid #c4c9cf }
 tbody tr:hover { background: #eef3f8 }
 td:first-child { min-width: 9rem }
 .number { text-align: right; white-space: nowrap }
+.best { font-weight: 700 }
+pre { background: #eef3f8; padding: .6rem; white-space: pre-wrap; user-select: all }
 .notes, figcaption { color: #4b535c; font-size: .86rem; max-width: 60rem }
 .notes { list-style: none; padding: 0; overflow-wrap: anywhere }
 .notes li { margin: .25rem 0 }
@@ -28,6 +32,12 @@ figure { margin: 2rem 0 }
 img { max-width: 100% }
 @media print { .grid { max-height: none } }
 """
+
+
+@lru_cache(maxsize=16)
+def drawn(table: Table) -> list[Plot]:
+    """A table's plots, drawn once for the page and for the PDF files."""
+    return plots(table)
 
 
 def page(tables: Sequence[Table], sheets: Sequence[Sheet]) -> str:
@@ -40,18 +50,25 @@ def page(tables: Sequence[Table], sheets: Sequence[Sheet]) -> str:
     for table, sheet in zip(tables, sheets, strict=True):
         lines += [f"<h1>{escape(sheet.title)}</h1>", *(x for g in sheet.grids for x in _grid(g))]
         lines += ['<ul class="notes">', *(f"<li>{escape(n)}</li>" for n in sheet.notes), "</ul>"]
-        for caption, svg in plots(table):
+        for best in sheet.best_rows:
+            lines += [f"<p>{escape(best.text)}</p>", f"<pre>{escape(best.overrides)}</pre>"]
+        for file, caption, svg, _ in drawn(table):
             source = f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
             lines += [f'<figure><img alt="{escape(caption)}" src="{source}">']
-            lines += [f"<figcaption>{escape(caption)}</figcaption></figure>"]
+            lines += [f"<figcaption>{escape(caption)} <code>{file}</code></figcaption></figure>"]
     return "\n".join(lines) + "\n</html>\n"
 
 
 def _grid(grid: Grid) -> Iterator[str]:
     def line(tag: str, texts: list[str]) -> str:
-        opening = [f'<{tag} class="number">' if each else f"<{tag}>" for each in grid.numeric]
-        fields = zip(opening, map(escape, texts), strict=True)
-        return f"<tr>{''.join(f'{start}{text}</{tag}>' for start, text in fields)}</tr>"
+        fields = []
+        for text, is_number in zip(texts, grid.numeric, strict=True):
+            classes = ["number"] * is_number + ["best"] * (
+                isinstance(text, Styled) and text.is_bold
+            )
+            attribute = f' class="{" ".join(classes)}"' if classes else ""
+            fields.append(f"<{tag}{attribute}>{escape(text)}</{tag}>")
+        return f"<tr>{''.join(fields)}</tr>"
 
     yield f'<div class="grid"><table><thead>{line("th", grid.header)}</thead>'
     for heading, lines in grid.blocks:

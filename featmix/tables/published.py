@@ -33,7 +33,7 @@ class PublishedResult:
     source: str
     standing: str
     statistic: str  # in words; the next three say the same
-    epoch: str | None  # "best" or "last"
+    epoch: str | None  # "best", "last" or "median_of_last_10"
     mean_of: int = 1
     best_of: int = 1
 

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from featmix.tables.measures import BEST, LAST, MEDIAN, Measure
 from featmix.tables.table import Cell, Table
 
 FIELDS = (
@@ -13,18 +14,22 @@ FIELDS = (
     *("baseline", "difference", "difference_low", "difference_high", "pairs"),
     *("published", "standing", "statistic", "source", "verdict", "ours", "margin"),
     *("notes", "runs"),
+    *("split", f"{MEDIAN}_mean", f"{MEDIAN}_deviation", "difference_of"),
 )
 FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def records(tables: Sequence[Table]) -> list[list[Any]]:
-    """A line for each cell, and a further one for each further published result."""
-    return [
-        list(map((_own_fields(table, cell) | published).get, FIELDS))
-        for table in tables
-        for cell in table.cells
-        for published in list(_published_fields(cell)) or [{}]
-    ]
+    """A line for each cell and metric, and a further one for each further published result."""
+    lines = []
+    for table in tables:
+        for cell in table.cells:
+            own = _own_fields(table, cell)
+            for number, measure in enumerate(table.measures_or_none):
+                fields = own | (_measured(cell, measure) if measure and cell.runs else {})
+                published = [] if number else list(_published_fields(cell, measure))
+                lines += [list(map((fields | each).get, FIELDS)) for each in published or [{}]]
+    return lines
 
 
 def csv_text(lines: Sequence[list[Any]]) -> str:
@@ -34,32 +39,44 @@ def csv_text(lines: Sequence[list[Any]]) -> str:
 
 
 def _own_fields(table: Table, cell: Cell) -> dict[str, Any]:
-    fields: dict[str, Any] = {
+    return {
         "table": table.title,
         "row": cell.row,
         "column": cell.column,
-        "n": len(cell.runs),
-        "seeds": " ".join(str(run.seed) for run in cell.runs),
+        "n": 0,
+        "seeds": "",
+        "epochs": cell.runs[0].total_epochs if cell.runs else None,
         "baseline": cell.baseline and cell.baseline.row,
         "notes": " ".join(f"{tag.capitalize()}: {text}" for tag, text in cell.all_remarks()),
         "runs": " ".join(run.folder.path.name for run in cell.runs),
     }
-    for epoch in ("last", "best"):
-        if summary := cell.summary(epoch):
-            fields[f"{epoch}_mean"], fields[f"{epoch}_deviation"], _ = summary
-    for run in cell.runs[:1]:
-        fields["metric"], fields["direction"] = run.metric
-        fields["epochs"] = run.total_epochs
-    if difference := cell.difference():
+
+
+def _measured(cell: Cell, measure: Measure) -> dict[str, Any]:
+    seeds = cell.by_seed(measure)
+    fields: dict[str, Any] = {
+        "metric": measure.name,
+        "direction": measure.direction,
+        "split": measure.split,
+        "n": len(seeds),
+        "seeds": " ".join(map(str, seeds)),
+    }
+    for statistic in {LAST, BEST, measure.statistic}:
+        if summary := cell.summary(measure, statistic):
+            fields[f"{statistic}_mean"], fields[f"{statistic}_deviation"], _ = summary
+    if difference := cell.difference(measure):
+        fields["difference_of"] = measure.statistic
         fields["difference"], interval, fields["pairs"] = difference
         fields["difference_low"], fields["difference_high"] = interval or (None, None)
     return fields
 
 
-def _published_fields(cell: Cell) -> Iterator[dict[str, Any]]:
+def _published_fields(cell: Cell, measure: Measure | None) -> Iterator[dict[str, Any]]:
     for result in cell.published:
         origin = {name: getattr(result, name) for name in ("standing", "statistic", "source")}
-        verdict = dict(zip(("verdict", "ours", "margin"), cell.verdict(result), strict=True))
+        verdict = dict(
+            zip(("verdict", "ours", "margin"), cell.verdict(result, measure), strict=True)
+        )
         yield {"published": float(result.printed), **origin, **verdict}
 
 

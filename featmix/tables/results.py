@@ -1,15 +1,21 @@
-"""The finished runs under a root, and what tells them apart."""
+"""The finished runs under some roots, and what tells them apart."""
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from featmix.augment.settings import stack_label
 from featmix.errors import FeatmixError
 from featmix.runs.folder import RunFolder
+from featmix.tables.scores import NO_SCORES, Scores, read_scores, score_files
+
+MOST_LISTED = 40
 
 # Dotted keys, such as "optim.lr", to values that can be compared and hashed.
 Flat = dict[str, Any]
@@ -20,32 +26,25 @@ class Metric(NamedTuple):
     direction: str  # "min" or "max"
 
 
-def check_metric(asked: str, own: str, subject: object) -> None:
-    """An error in per cent can also be shown as an accuracy."""
-    if asked not in ("", own, own.replace("_error", "_accuracy")):
-        raise FeatmixError(
-            f"The table's metric is {asked}, but {subject} is scored by {own}. "
-            "Name that, or for an error its _accuracy."
-        )
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class RunResult:
     folder: RunFolder
     hash: str
     seed: int
     settings: Flat  # the recipe without the seed
     conditions: Flat  # the rest of its identity, as far as that is the same for every seed
-    metric: Metric
-    last: float
-    best: float
+    metric: Metric  # the task's own, which chose the best epoch
+    values: dict[str, dict[str, dict[str, float]]]  # by "last" or "best", split and metric
     best_on_test: bool
-    curve: dict[int, float]  # by epoch
+    history: dict[str, dict[str, np.ndarray]]  # by split and metric; NaN where it was not scored
+    history_epochs: np.ndarray
     epochs: int
     stage_epochs: dict[str, int]  # by stage, those that trained its network before
     shortfalls: list[str]
     provenance: dict[str, Any]
     other_code: dict[str, str] = field(default_factory=dict)  # by stage, how its code differed
+    copies: list[RunFolder] = field(default_factory=list)  # other folders with this very result
+    _scores: dict[str, Scores] = field(default_factory=dict)
 
     @property
     def dataset(self) -> str:
@@ -55,17 +54,16 @@ class RunResult:
     def total_epochs(self) -> int:
         return self.epochs + sum(self.stage_epochs.values())
 
-    def measured_as(self, name: str) -> "RunResult":
-        check_metric(name, self.metric.name, self.folder.path)
-        if name in ("", self.metric.name):
-            return self
-        return replace(
-            self,
-            metric=Metric(name, "max"),
-            last=100 - self.last,
-            best=100 - self.best,
-            curve={epoch: 100 - value for epoch, value in self.curve.items()},
-        )
+    @cached_property
+    def score_files(self) -> dict[str, Path]:
+        """By test set. A run may have been scored in only one of its copies."""
+        folders = reversed([self.folder, *self.copies])
+        return {name: path for each in folders for name, path in score_files(each.path).items()}
+
+    def scores(self, test_set: str) -> Scores:
+        if test_set in self.score_files and test_set not in self._scores:
+            self._scores[test_set] = read_scores(self.score_files[test_set])
+        return self._scores.get(test_set, NO_SCORES)
 
 
 class LeftOut(NamedTuple):
@@ -82,17 +80,26 @@ Reading = tuple[RunResult | LeftOut | None, dict[str, dict[str, Any]]]
 Mapper = Callable[[Callable[[RunFolder], Reading], list[RunFolder]], Iterable[Reading]]
 
 
-def read_runs(root: Path, mapper: Mapper = map) -> tuple[list[RunResult], list[LeftOut]]:
-    """Stages count only through the runs that build on them."""
+def read_runs(*roots: Path, mapper: Mapper = map) -> tuple[list[RunResult], list[LeftOut]]:
+    """A run in several roots counts once. Stages count only through the runs that build on them."""
     runs: dict[str, RunResult] = {}
     stages: dict[str, dict[str, Any]] = {}
     left_out = []
-    for found, identities in mapper(_read, list(map(RunFolder, sorted(root.glob("[!.]*/"))))):
+    folders = [RunFolder(path) for root in roots for path in sorted(root.glob("[!.]*/"))]
+    for found, identities in mapper(_read, folders):
         stages |= identities
         if isinstance(found, LeftOut):
             left_out.append(found)
         elif found and (first := runs.setdefault(found.hash, found)) is not found:
-            left_out.append(LeftOut(found.folder, "a copy", f"See {first.folder.path.name}."))
+            left_out += _second_copy(first, found)
+    # Another root's copy of a run may be from before it finished.
+    done = {run.folder.path.name for run in runs.values()}
+    left_out = [
+        each
+        for each in left_out
+        if each.folder.path not in roots
+        if each.state not in ("unfinished", "failed") or each.folder.path.name not in done
+    ]
     for run in runs.values():
         # A stage's own hash depends on the seed, so take from the stage what does not.
         for name, stage in run.provenance["identity"].get("stages", {}).items():
@@ -102,6 +109,17 @@ def read_runs(root: Path, mapper: Mapper = map) -> tuple[list[RunResult], list[L
             further = identity.keys() - run.provenance["identity"].keys() | {"revisions"}
             run.conditions.update(flatten({key: identity.get(key) for key in further}))
     return list(runs.values()), left_out
+
+
+def _second_copy(first: RunResult, second: RunResult) -> list[LeftOut]:
+    """A true copy in another root is expected, and needs no word."""
+    if repr(first.values) != repr(second.values):
+        detail = f"Its result differs from that in {first.folder.path}, which is shown."
+        return [LeftOut(second.folder, "a copy", detail)]
+    first.copies.append(second.folder)
+    if first.folder.path.parent != second.folder.path.parent:
+        return []
+    return [LeftOut(second.folder, "a copy", f"See {first.folder.path.name}.")]
 
 
 def _read(folder: RunFolder) -> Reading:
@@ -128,11 +146,14 @@ def _without_result(folder: RunFolder) -> LeftOut | None:
 
 def _run(folder: RunFolder, result: dict[str, Any]) -> RunResult:
     metric = Metric(result["metric"]["name"], result["metric"]["direction"])
-    identity, curve_key = result["provenance"]["identity"], f"test/{metric.name}"
-    last, best = (float(result[epoch][metric.name]) for epoch in ("last", "best"))
-    if not math.isfinite(last + best):
+    identity = result["provenance"]["identity"]
+    if not math.isfinite(sum(float(result[epoch][metric.name]) for epoch in ("last", "best"))):
         raise ValueError(f"{metric.name} is not finite")
-    history = result.get("history", [])
+    rows = result.get("history", [])
+    history: dict[str, dict[str, np.ndarray]] = {}
+    for key in sorted(set().union(*rows) - {"epoch"}):
+        split, _, name = key.partition("/")
+        history.setdefault(split, {})[name] = np.array([row.get(key) for row in rows], float)
     return RunResult(
         folder=folder,
         hash=result["hash"],
@@ -140,10 +161,10 @@ def _run(folder: RunFolder, result: dict[str, Any]) -> RunResult:
         settings=settings_of(identity["recipe"]),
         conditions=flatten({key: identity[key] for key in identity.keys() - {"recipe", "stages"}}),
         metric=metric,
-        last=last,
-        best=best,
+        values={epoch: _epoch_values(result[epoch], rows) for epoch in ("last", "best")},
         best_on_test="val" not in result["best"],
-        curve={int(row["epoch"]): float(row[curve_key]) for row in history if curve_key in row},
+        history=history,
+        history_epochs=np.array([row["epoch"] for row in rows], int),
         epochs=int(result["last"]["epoch"]),
         stage_epochs={
             key.removesuffix("_epochs"): int(result[key])
@@ -154,6 +175,23 @@ def _run(folder: RunFolder, result: dict[str, Any]) -> RunResult:
         provenance=result["provenance"],
         other_code=dict(result.get("other_code", {})),
     )
+
+
+def _epoch_values(scored: dict[str, Any], rows: list[Any]) -> dict[str, dict[str, float]]:
+    """By split and metric. Only the history has the training split's."""
+    row: dict[str, Any] = next(
+        (row for row in reversed(rows) if row["epoch"] == scored["epoch"]), {}
+    )
+    splits = {
+        "test": {name: scored[name] for name in scored if name not in ("epoch", "val")},
+        "val": scored.get("val", {}),
+        "train": {key.removeprefix("train/"): row[key] for key in row if key.startswith("train/")},
+    }
+    return {
+        split: {name: float(value) for name, value in metrics.items()}
+        for split, metrics in splits.items()
+        if metrics
+    }
 
 
 def settings_of(recipe: dict[str, Any]) -> Flat:
@@ -198,3 +236,9 @@ def as_typed(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return value if isinstance(value, str) else json.dumps(value)
+
+
+def listing(names: Sequence[str]) -> str:
+    """For a message, which a thousand names would bury."""
+    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(names[:MOST_LISTED]) + more

@@ -1,15 +1,17 @@
 """A table with its runs, before it takes any format."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
-from typing import NamedTuple
+from itertools import chain, combinations, count
+from typing import Any, NamedTuple
 
 from featmix.registry import METHODS
 from featmix.runs.provenance import changed_contents, changes_between, every_version
+from featmix.tables.measures import MEDIAN, MEDIAN_EPOCHS, Measure
 from featmix.tables.published import PublishedResult, Verdict
-from featmix.tables.results import Metric, RunResult, differing
+from featmix.tables.results import Flat, RunResult, differing
 from featmix.tables.statistics import Difference, Summary, paired_difference, summarise
 
 REDUCED, GUESS, MIXED_CODE = "reduced", "our guess", "other code or device"
@@ -25,36 +27,63 @@ class Cell:
     row: str
     column: str
     runs: list[RunResult]  # one a seed, all under the same conditions
+    settings: Flat
+    short_row: str = ""  # where `row` is too long to read
     baseline: "Cell | None" = None
     published: list[PublishedResult] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
 
     @property
+    def short(self) -> str:
+        return self.short_row or self.row
+
+    @property
     def label(self) -> str:
-        return f"{self.row}, {self.column}" if self.column else self.row
+        return f"{self.short}, {self.column}" if self.column else self.short
 
-    def by_seed(self, epoch: str = "last") -> dict[int, float]:
-        return {run.seed: run.last if epoch == "last" else run.best for run in self.runs}
+    @property
+    def seeds(self) -> set[int]:
+        return {run.seed for run in self.runs}
 
-    def summary(self, epoch: str = "last") -> Summary | None:
-        return summarise(list(self.by_seed(epoch).values())) if self.runs else None
+    @property
+    def conditions(self) -> Flat:
+        return self.runs[0].conditions if self.runs else {}
 
-    def difference(self) -> Difference | None:
+    def levels(self, keys: Sequence[str]) -> tuple[Any, ...]:
+        return tuple(map(self.settings.get, keys))
+
+    def by_seed(self, measure: Measure, statistic: str = "") -> dict[int, float]:
+        """Without the runs that have not recorded it."""
+        values = {run.seed: measure.value(run, statistic) for run in self.runs}
+        return {seed: value for seed, value in values.items() if value is not None}
+
+    def summary(self, measure: Measure, statistic: str = "") -> Summary | None:
+        values = list(self.by_seed(measure, statistic).values())
+        return summarise(values) if values else None
+
+    def mean(self, measure: Measure) -> float | None:
+        return summary.mean if (summary := self.summary(measure)) else None
+
+    def difference(self, measure: Measure) -> Difference | None:
         if self.baseline is None or self.baseline is self:
             return None
-        return paired_difference(self.by_seed(), self.baseline.by_seed())
+        return paired_difference(self.by_seed(measure), self.baseline.by_seed(measure))
 
-    def verdict(self, result: PublishedResult) -> Verdict:
-        if not self.runs:
+    def verdict(self, result: PublishedResult, measure: Measure | None) -> Verdict:
+        if not self.runs or measure is None:
             return Verdict("none: not run")
         for tag in (REDUCED, GUESS):
             if any(remark.tag == tag for remark in self.all_remarks()):
                 return Verdict(f"none: {tag}")
         if result.epoch is None:
             return Verdict("none: statistic not stated")
-        return result.compare(
-            list(self.by_seed(result.epoch).values()), self.runs[0].metric.direction
-        )
+        if measure.split in ("val", "train"):
+            return Verdict("none: not a test split")
+        if result.epoch == MEDIAN and any(
+            len(measure.late_values(run)) < MEDIAN_EPOCHS for run in self.runs
+        ):
+            return Verdict(f"none: needs {MEDIAN_EPOCHS} scored epochs")
+        return result.compare(list(self.by_seed(measure, result.epoch).values()), measure.direction)
 
     def all_remarks(self) -> list[Remark]:
         """Those that it was given, and those that follow from its runs."""
@@ -99,19 +128,42 @@ class Ablation(NamedTuple):
     cells: dict[tuple[str, ...], Cell]
 
 
-@dataclass(kw_only=True)
+class BestRow(NamedTuple):
+    text: str
+    overrides: str  # quoted for a shell
+    split: str  # on which it was chosen
+
+
+@dataclass(kw_only=True, eq=False)
 class Table:
     title: str
-    metric: Metric | None  # unknown until a run has finished
     cells: list[Cell]
+    # None until a run has finished. Published results and sorting refer to the first.
+    measures: list[Measure] = field(default_factory=list)
     seeds: list[int] | None = None  # those that every cell should have
     has_published: bool = False
     ablations: list[Ablation] = field(default_factory=list)
+    searched: list[str] = field(default_factory=list)  # the keys of a search with random values
+    best_rows: list[BestRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    is_sorted: bool = False
+    name: str = ""  # among several tables, it begins the names of this one's files
+    label: str = ""  # for LaTeX's \label
+    # LaTeX that a table file gives in place of a label.
+    latex_rows: dict[str, str] = field(default_factory=dict)
+    latex_columns: dict[str, str] = field(default_factory=dict)
 
     @property
     def runs(self) -> list[RunResult]:
         return [run for cell in self.cells for run in cell.runs]
+
+    @property
+    def measures_or_none(self) -> Sequence[Measure | None]:
+        """A table without runs still has a column, to say so."""
+        return self.measures or [None]
+
+    def file_name(self, ending: str) -> str:
+        return f"{self.name}-{ending}" if self.name else ending
 
     def by_column(self) -> dict[str, list[Cell]]:
         columns: dict[str, list[Cell]] = {}
@@ -141,3 +193,16 @@ def method_remarks(methods: str) -> list[Remark]:
 
 def conditions_in_words(keys: Iterable[str]) -> str:
     return " and ".join(sorted({key.partition(".")[0].replace("_", " ") for key in keys}))
+
+
+def slug(text: str) -> str:
+    """For a file's name or a LaTeX label."""
+    return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:60].strip("-")
+
+
+def unique(name: str, taken: set[str]) -> str:
+    """`name`, with a number if it is taken; some disks ignore case. Adds it to `taken`."""
+    tries = chain([name], (f"{name}-{number}" for number in count(2)))
+    name = next(each for each in tries if each.lower() not in taken)
+    taken.add(name.lower())
+    return name

@@ -22,6 +22,9 @@ def print_sheet(sheet: Sheet) -> None:
     width = min(NOTE_WIDTH, shutil.get_terminal_size((NOTE_WIDTH, 0)).columns)
     for note in sheet.notes:
         say(textwrap.fill(note, width, subsequent_indent="    "))
+    for best in sheet.best_rows:
+        # Unwrapped, so that it can be pasted.
+        say(f"\n{textwrap.fill(best.text, width)}\n\n    {best.overrides}")
 
 
 def print_grid(grid: Grid) -> None:

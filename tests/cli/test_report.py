@@ -94,7 +94,7 @@ def test_each_metric_and_dataset_has_its_own_table(tmp_path, capsys):
         ("cifar10", "mAP", "76.0"),
         ("digits", "top1_error", "9.0"),
     ]
-    assert "cifar10: mAP, higher is better" in capsys.readouterr().out
+    assert "cifar10: test mAP, higher is better" in capsys.readouterr().out
 
 
 def test_runs_on_other_test_images_get_a_table_of_their_own(tmp_path):

@@ -1,6 +1,7 @@
 """Run folders with made-up metrics and real recipes, without training."""
 
 import csv
+import json
 from copy import deepcopy
 from dataclasses import asdict
 from functools import cache
@@ -50,6 +51,37 @@ def make_runs(root, overrides, errors, *, seeds=None, identity=(), **facts):
         )
         folders.append(folder)
     return folders
+
+
+def record(folder, **curves):
+    """Rewrites a run's epochs as training records them. `val__loss=[2, 1]` gives val/loss."""
+    result = folder.read_result()
+    keys = [key.replace("__", "/") for key in curves]
+    history = [
+        {"epoch": epoch, **{key: v for key, v in zip(keys, row, strict=True) if v is not None}}
+        for epoch, row in enumerate(zip(*curves.values(), strict=True), 1)
+    ]
+
+    def scored(row):
+        def of(split):
+            return {key.split("/")[1]: row[key] for key in row if key.startswith(split)}
+
+        return {"epoch": row["epoch"], **of("test/"), **({"val": of("val/")} if of("val/") else {})}
+
+    key = "val/top1_error" if "val/top1_error" in keys else "test/top1_error"
+    best = min((row for row in history if key in row), key=lambda row: row[key])
+    folder.write_result(
+        result | {"history": history, "last": scored(history[-1]), "best": scored(best)}
+    )
+
+
+def keep_scores(folder, name, examples=100, directions=(), **metrics):
+    """As `featmix eval` keeps them."""
+    path = folder.path / "scores" / name / "scores.json"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    kept = {"format": 1, "examples": examples, "metrics": metrics, "directions": dict(directions)}
+    path.write_text(json.dumps(kept))
+    return path
 
 
 def read_csv(folder):

@@ -1,0 +1,84 @@
+"""Applies a view to tables: their metrics, their baselines and the order of their rows."""
+
+from collections.abc import Collection, Sequence
+
+from featmix.errors import FeatmixError
+from featmix.tables.measures import MEDIAN, MEDIAN_EPOCHS, find_measure, not_recorded
+from featmix.tables.results import differing, frozen
+from featmix.tables.selection import is_method_setting
+from featmix.tables.table import Cell, Remark, Table
+from featmix.tables.view import View
+
+
+def arrange(tables: Sequence[Table], view: View) -> None:
+    """Each table gets those of the view's metrics that it has. One that none has is an error."""
+    runs = [run for table in tables for run in table.runs]
+    for asked, decimals in view.columns().items() if runs else ():
+        found = [find_measure(asked, table.runs, view.statistic, decimals) for table in tables]
+        if not any(found):
+            raise not_recorded(asked, runs)
+        for table, measure in zip(tables, found, strict=True):
+            if measure and measure not in table.measures:
+                table.measures.append(measure)
+    for table in tables:
+        _note_unlike_values(table)
+        if view.sort and table.measures:
+            _sort(table)
+
+
+def set_baselines(cells: Sequence[Cell], baselines: Collection[Cell]) -> None:
+    """Each cell gets the baseline that it agrees with in the settings that tell those apart."""
+    apart = differing(each.settings for each in baselines)
+    by_levels: dict[tuple[object, ...], list[Cell]] = {}
+    for each in baselines:
+        by_levels.setdefault(each.levels(apart), []).append(each)
+    for cell in cells:
+        # A row without the baselines' method says nothing about that method's settings.
+        told = [key for key in apart if key in cell.settings or not is_method_setting(key)]
+        fitting = by_levels.get(cell.levels(apart)) or [
+            each for each in baselines if each.levels(told) == cell.levels(told)
+        ]
+        if unclear := differing(each.settings for each in fitting):
+            raise FeatmixError(
+                f"{len(fitting)} rows could be the baseline of {cell.label}. They differ in "
+                f"{' and '.join(unclear)}: give the baseline's value of that too."
+            )
+        cell.baseline = cell if cell in fitting else most_alike(cell, fitting)
+
+
+def most_alike(cell: Cell, others: Sequence[Cell]) -> Cell | None:
+    """The one whose runs were made under the most of the cell's conditions."""
+    ours = frozen(cell.conditions)
+    return max(others, key=lambda other: len(ours & frozen(other.conditions)), default=None)
+
+
+def _sort(table: Table) -> None:
+    measure = table.measures[0]
+    if not measure.direction:
+        raise FeatmixError(
+            f"To sort by {measure.name}, say which way is better: name the metric as "
+            f"{measure.name}:min or {measure.name}:max."
+        )
+    table.is_sorted = True
+    table.cells = [
+        cell
+        for cells in table.by_column().values()
+        for cell in sorted(cells, key=lambda cell: measure.rank(cell.mean(measure)))
+    ]
+
+
+def _note_unlike_values(table: Table) -> None:
+    """Marks a median of fewer than ten epochs, and a test set whose size differs between runs."""
+    medians = [measure for measure in table.measures if measure.statistic == MEDIAN]
+    for cell in table.cells:
+        counts = [len(measure.late_values(run)) for measure in medians for run in cell.runs]
+        if (fewest := min(filter(None, counts), default=MEDIAN_EPOCHS)) < MEDIAN_EPOCHS:
+            text = f"Only {fewest} of the last {MEDIAN_EPOCHS} epochs were scored."
+            cell.remarks.append(Remark("short median", text))
+    for split in dict.fromkeys(each.split for each in table.measures if not each.has_epochs):
+        for cells in table.by_column().values():
+            sizes = {c: {run.scores(split).examples or 0 for run in c.runs} - {0} for c in cells}
+            for cell, own in sizes.items() if len(set().union(*sizes.values())) > 1 else ():
+                if own:
+                    text = f"{split} had {' or '.join(f'{n:,}' for n in sorted(own))} examples."
+                    cell.remarks.append(Remark("test sets differ", text))

@@ -1,0 +1,118 @@
+"""The best row of a search, and the overrides that train it again."""
+
+import re
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+from featmix.registry import METHODS
+from featmix.tables.measures import MEDIAN, Measure, find_measure
+from featmix.tables.results import as_typed, differing
+from featmix.tables.selection import stored_settings
+from featmix.tables.table import BestRow, Cell, Table, conditions_in_words
+
+# The conditions that an override sets, with its key.
+SET_BY = {"precision": "runtime.precision", "batch_split.accumulation": "train.accumulation"}
+# Those that follow from settings.
+FOLLOWING = ("revisions.", "data.", "normalisation", "pretraining.", "weights")
+EARLIER = "pretraining."
+GROUP_OF = {"task.name": "task", f"{EARLIER}dataset.name": f"{EARLIER}dataset"}
+
+Overrides = Callable[[Cell, Sequence[Cell]], Sequence[str]]
+
+
+def best_rows(table: Table, overrides_of: Overrides) -> Iterator[BestRow]:
+    """One for each column with several rows. Where rows have a validation split, it decides."""
+    for column, cells in table.by_column().items():
+        for split in ("val", "test"):
+            measure = _criterion(table, split, cells)
+            means = {c: m for c in cells if measure and (m := c.mean(measure)) is not None}
+            if measure and len(means) > 1:
+                best = min(means, key=lambda cell: measure.rank(means[cell]))
+                text = f"{column}: best" if column else "Best"
+                text += f" of {len(means)} rows by {measure.title}"
+                text += ", median of the last 10 epochs" * (measure.statistic == MEDIAN)
+                text += f": {best.short}, with {means[best]:.{measure.decimals}f}."
+                if split == "test":
+                    text += (
+                        " It was chosen on the test split, which flatters it. To choose on"
+                        " validation, search with dataset.val_fraction=0.1."
+                    )
+                words = overrides_of(best, list(means))
+                yield BestRow(text + _unset(list(means)), shlex.join(words), split)
+                break
+
+
+def differing_overrides(best: Cell, rivals: Sequence[Cell]) -> list[str]:
+    """What sets a row apart from the others, at full precision and as Hydra reads it."""
+    settings = best.settings
+    varying = differing(cell.settings for cell in rivals)
+    # A search's `backbone=` or `optim=` also set keys in which its options happen to agree.
+    groups = tuple(f"{name}." for name in ("backbone", "optim") if f"{name}.name" in varying)
+    keys = [key for key in settings if key in varying or key.startswith(groups)]
+    overrides = [
+        _override(key, settings[key])
+        for key in keys
+        if not _is_unsearched_default(key, settings[key], rivals) and not _is_inherited(key)
+    ]
+    conditions = differing(cell.conditions for cell in rivals)
+    overrides += [
+        _override(SET_BY[key], best.conditions[key]) for key in SET_BY if key in conditions
+    ]
+    if "weights" in conditions:
+        weights = stored_settings(best.runs[0].folder).get("backbone.weights")
+        overrides += [_override("backbone.weights", weights)] if weights else []
+    return overrides
+
+
+def _criterion(table: Table, split: str, cells: Sequence[Cell]) -> Measure | None:
+    """The table's first metric on this split, if it is one to choose by; else the runs' own."""
+    first, runs = table.measures[0], [run for cell in cells for run in cell.runs]
+    if first.split in ("test", "val") and first.direction:
+        return replace(first, split=split)
+    return find_measure(f"{split}/", runs, first.statistic)
+
+
+def _unset(rivals: Sequence[Cell]) -> str:
+    keys = differing(cell.conditions for cell in rivals)
+    keys = [key for key in keys if key not in SET_BY and not key.startswith(FOLLOWING)]
+    words = conditions_in_words(keys)
+    return f" The rows also differ in {words}, which these overrides do not set." if keys else ""
+
+
+def _is_unsearched_default(key: str, value: Any, rivals: Sequence[Cell]) -> bool:
+    """Whether a method's setting differs only because other rows lack the method."""
+    section, _, name = key.rpartition(".")
+    method = METHODS.get(section.removeprefix(EARLIER).removeprefix("aug."))
+    defaults = {each.name: each.default for each in fields(method.target)} if method else {}
+    return defaults.get(name) == value and all(c.settings.get(key, value) == value for c in rivals)
+
+
+def _is_inherited(key: str) -> bool:
+    """A pre-training has the network of the run that builds on it."""
+    return key.startswith(f"{EARLIER}backbone.") and not key.endswith((".pretrained", ".freeze"))
+
+
+def _override(key: str, value: Any) -> str:
+    if key in ("aug", f"{EARLIER}methods"):
+        option = f"[{value.replace('+', ',')}]" if "+" in value else value
+        return f"{key.replace('methods', 'aug')}={option}"
+    if key in GROUP_OF:
+        key = GROUP_OF[key]
+    elif key.startswith(EARLIER):
+        key = f"++{EARLIER}overrides.{key.removeprefix(EARLIER)}"
+    elif ".options." in key:
+        return f"++{key}={'null' if value == 'null' else _for_hydra(value)}"
+    return f"{key}={_for_hydra(value)}"
+
+
+def _for_hydra(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(map(_for_hydra, value))}]"
+    if not isinstance(value, str):
+        return repr(value) if isinstance(value, float) else as_typed(value)
+    is_word = re.fullmatch(r"[a-z_/][\w./-]*", value, re.ASCII | re.IGNORECASE)
+    if is_word and value.lower() not in ("null", "true", "false", "inf", "nan"):
+        return value
+    return '"{}"'.format(value.replace('"', r"\""))

@@ -1,0 +1,153 @@
+"""Conditions such as `aug=none,moex`, which choose a table's runs and its baselines."""
+
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import fields
+from functools import cache
+from typing import Any, NamedTuple
+
+import yaml
+
+from featmix.backbones.settings import BackboneSettings
+from featmix.data.settings import DatasetSettings
+from featmix.errors import FeatmixError, did_you_mean
+from featmix.registry import METHODS
+from featmix.runs.folder import RunFolder
+from featmix.settings import Rule
+from featmix.tables.results import Flat, RunResult, as_typed, flatten, listing
+from featmix.training.settings import OptimSettings, TrainSettings
+
+GROUPS = ("dataset", "backbone", "optim", "task")  # `dataset=` stands for `dataset.name=`
+PLUMBING = ("run.", "runtime.", "wandb.")
+TAGS = "run.tags"
+COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
+
+
+class Condition(NamedTuple):
+    key: str
+    values: list[str]  # as typed; one of them must hold
+
+    def __str__(self) -> str:
+        return f"{self.key}={','.join(self.values)}"
+
+
+class Subject(NamedTuple):
+    """A run, or a cell of a table file."""
+
+    settings: Flat
+    config: Callable[[], Flat]  # slow to read, and needed only for keys that no recipe holds
+
+    def values(self, key: str) -> Sequence[Any]:
+        """One value, which is None if the key has no effect here; or all of its tags."""
+        if key in self.settings:
+            return [self.settings[key]]
+        section, _, name = key.partition(".")
+        if section == "aug" and name.partition(".")[0] not in self.settings["aug"].split("+"):
+            return [None]
+        rule = _rules().get(key)
+        if key.startswith(PLUMBING) or (rule and not rule.in_recipe):
+            value = self.config().get(key)
+            return (value or [None]) if key == TAGS else [value]
+        # A recipe leaves out the value that gives the behaviour from before a key was added.
+        return [flatten({key: rule.neutral}).get(key) if rule else None]
+
+
+def parse_condition(typed: str) -> Condition:
+    key, _, text = (part.strip() for part in typed.partition("="))
+    values = [value.strip() for value in COMMA_OUTSIDE_BRACKETS.split(text)]
+    if not key or not all(values):
+        raise FeatmixError(f"{typed} is not KEY=VALUE, as in aug=moex or optim.lr=0.1,0.2.")
+    return Condition(f"{key}.name" if key in GROUPS else key, values)
+
+
+def subject_of(run: RunResult) -> Subject:
+    settings = run.conditions | run.settings | {"seed": run.seed}
+    return Subject(settings, cache(lambda: stored_settings(run.folder)))
+
+
+def stored_settings(folder: RunFolder) -> Flat:
+    """A run's config.yaml; nothing if the result was copied without it."""
+    with suppress(OSError, yaml.YAMLError, AttributeError):
+        return flatten(yaml.load(folder.config.read_bytes(), yaml.CSafeLoader))
+    return {}
+
+
+def matches(subject: Subject, conditions: Sequence[Condition]) -> bool:
+    return all(
+        any(_is(key, value, typed) for value in subject.values(key) for typed in values)
+        for key, values in conditions
+    )
+
+
+def check_conditions(
+    conditions: Sequence[Condition], subjects: Sequence[Subject], option: str, noun: str = "run"
+) -> None:
+    """Refuses a key or a value that no subject has, and conditions that none meets together."""
+    for key, values in conditions:
+        found = list(dict.fromkeys(value for each in subjects for value in each.values(key)))
+        if found == [None]:
+            raise FeatmixError(f"{option}: no {noun} has {key}.{_known_keys(key, subjects)}")
+        for typed in values:
+            if not any(_is(key, value, typed) for value in found):
+                known = [as_typed(value) for value in sorted(found, key=rank)]
+                raise FeatmixError(
+                    f"{option}: no {noun} has {key}={typed}.{did_you_mean(typed, known)} "
+                    f"Its values are: {listing(known)}."
+                )
+    if not any(matches(subject, conditions) for subject in subjects):
+        raise FeatmixError(f"{option}: no {noun} has {' and '.join(map(str, conditions))} at once.")
+
+
+def rank(value: Any) -> tuple[int, float, str]:
+    """A sort key: absent first, then numbers by size, then text."""
+    if value in (None, "none"):
+        return 0, 0, ""
+    return (1, value, "") if isinstance(value, int | float) else (2, 0, as_typed(value))
+
+
+def is_method_setting(key: str) -> bool:
+    sections = {"aug", *(name for entry in METHODS.values() for name in entry.target.sections)}
+    return key.partition(".")[0] in sections or key.startswith("pretraining.aug.")
+
+
+def _is(key: str, value: Any, typed: str) -> bool:
+    """Whether `typed` spells the value, as 1e-3 does 0.001 and [moex,cutmix] does cutmix+moex."""
+    if key == "aug":
+        names = set(re.split(r"[+,\s]+", typed.strip("[] ")))
+        extended = {METHODS[name].target.extends for name in names if name in METHODS}
+        return set(value.split("+")) == names | set(filter(None, extended))
+    if isinstance(value, tuple):
+        items = [item.strip() for item in typed.strip("[]").split(",") if item.strip()]
+        return len(items) == len(value) and all(map(_is, [key] * len(items), value, items))
+    if isinstance(value, str):
+        return value in (typed, typed.strip("'\""))
+    if value is None or isinstance(value, bool):
+        return as_typed(value) == typed.lower()
+    with suppress(ValueError):
+        return bool(value == (int(typed) if typed.isdecimal() else float(typed)))
+    return False
+
+
+def _known_keys(key: str, subjects: Sequence[Subject]) -> str:
+    keys = {each for subject in subjects for each in subject.settings}
+    keys |= {each for each in subjects[0].config() if each.startswith("run.")}
+    keys -= {key}
+    endings = sorted(each for each in keys if each.endswith(f".{key}"))
+    hint = f" Did you mean {endings[0]}?" if endings else did_you_mean(key, keys)
+    return f"{hint} The keys are: {', '.join(sorted(keys))}."
+
+
+def _rules() -> dict[str, Rule]:
+    sections = (DatasetSettings, BackboneSettings, TrainSettings, OptimSettings)
+    return _rules_of((*sections, *(entry.target for entry in METHODS.values())))
+
+
+@cache
+def _rules_of(sections: tuple[Any, ...]) -> dict[str, Rule]:
+    return {
+        f"{section.key}.{each.name}": each.metadata["rule"]
+        for section in sections
+        for each in fields(section)
+        if "rule" in each.metadata
+    }
