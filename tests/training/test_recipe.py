@@ -14,7 +14,19 @@ from featmix.pipeline.prepare import prepare_run
 from featmix.runs.folder import RunFolder
 from featmix.training.checkpoint import read_weights, restore_net
 from featmix.training.evaluation import evaluate
-from tests.running import TINY, at_call, command, folders, on_ranks, result, rows, train
+from tests.methods.attribute_mix import drawn
+from tests.running import (
+    TINY,
+    at_call,
+    command,
+    folders,
+    on_ranks,
+    result,
+    rows,
+    signalled,
+    train,
+    untimed,
+)
 
 STEP = "featmix.training.trainer.Trainer.step"
 WRITE = "featmix.training.checkpoint.write_checkpoint"
@@ -120,6 +132,31 @@ def test_a_failure_between_the_checkpoint_and_the_best_weights_loses_neither(pea
     assert len(read_weights(stopped)["record"]["history"]) == best
     assert not stopped.best.exists() or read_weights(stopped, "best")["epoch"] < best
     assert all(same(train(tmp_path, *PEAKING), peaked, which) for which in ("last", "best", "ema"))
+
+
+def test_a_killed_run_with_everything_on_ends_as_an_unbroken_one(tmp_path):
+    drawn.write_dataset(tmp_path / "data", 9)
+    rivals = "resizemix,fmix,mixstyle,dsu,padain,efdmix"
+    everything = (
+        *("experiment=deit/imagenet_small", "dataset=folder", f"dataset.root={tmp_path / 'data'}"),
+        *("backbone.name=test_resnet", "backbone.pretrained=false", "runtime.device=cpu"),
+        *(
+            "dataset.image_size=[48,32]",
+            "dataset.crop=resized",
+            "dataset.crop_scale=[0.5,1]",
+            "dataset.val_fraction=0.2",
+        ),
+        *(f"aug=[mixup_or_cutmix,label_smoothing,{rivals}]", "aug.padain.p=0.5"),
+        *("optim.layer_decay=0.8", "optim.clip_norm=1", "optim.betas=[0.9,0.95]"),
+        *("optim.warmup_epochs=1", "train.ema_decay=0.8", "train.batch_size=6", "train.epochs=3"),
+        *("run.checkpoint_minutes=0", "runtime.workers=0"),
+    )
+    killed = command(tmp_path / "killed", base=everything)
+    assert signalled(killed, STEP, 5, signal.SIGKILL) == -9
+    assert read_weights(RunFolder(folders(tmp_path / "killed")[0]))["record"]["step"] == 4
+    one, other = (train(tmp_path / name, base=everything) for name in ("killed", "unbroken"))
+    assert all(same(one, other, which) for which in ("last", "best", "ema"))
+    assert untimed(rows(one)) == untimed(rows(other))
 
 
 def test_two_ranks_score_and_resume_rank_0s_ema(tmp_path):
