@@ -41,14 +41,19 @@ def with_range(name: str, values: np.ndarray) -> str:
     return f"{name}\n{values.min():.2g} to {values.max():.2g}"
 
 
-def as_grid(values: np.ndarray) -> np.ndarray:
+def as_grid(values: np.ndarray, image_shape: Sequence[int] = (1, 1)) -> np.ndarray:
+    """A map as it is; patches laid out as the image (H, W) is; anything else as stripes."""
     if values.ndim == 2:
         return values
     flat = values.ravel()
-    side = round(len(flat) ** 0.5)
+    height, width = image_shape
+    rows, columns = (
+        round((len(flat) * ratio) ** 0.5) for ratio in (height / width, width / height)
+    )
     # A transformer's patches come last, after its class token.
-    square = 0 <= len(flat) - side**2 <= 1
-    return flat[-(side**2) :].reshape(side, side) if square else np.tile(flat, (len(flat), 1))
+    if rows * columns and 0 <= len(flat) - rows * columns <= 1:
+        return flat[-rows * columns :].reshape(rows, columns)
+    return np.tile(flat, (len(flat), 1))
 
 
 def with_masks(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:

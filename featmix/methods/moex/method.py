@@ -71,7 +71,10 @@ class MoEx(MoExSettings, Augmentation):
             "the partner's μ": mean.roll(-1, 0),
             "the partner's σ": std.roll(-1, 0),
         }
-        return [_moment_tile(name, shown[name][i]) for i in range(len(mean)) for name in shown]
+        shape = batch.images.shape[-2:]
+        return [
+            _moment_tile(name, shown[name][i], shape) for i in range(len(mean)) for name in shown
+        ]
 
     def _layer(self, model: nn.Module) -> Layer:
         channels = "first" if self.norm == "layer" else self.channels
@@ -81,8 +84,8 @@ class MoEx(MoExSettings, Augmentation):
         return Moments(norm=self.norm, groups=self.groups, positive_only=self.positive_only)
 
 
-def _moment_tile(name: str, moment: Tensor) -> Tile:
+def _moment_tile(name: str, moment: Tensor, image_shape: Sequence[int]) -> Tile:
     """A map where the moment has positions, else a grid of its channels' or tokens' values."""
     values = moment.float().cpu().numpy()
     shown = values.mean(0) if values[0].size > 1 else values.ravel()
-    return Tile(as_grid(shown), with_range(name, values))
+    return Tile(as_grid(shown, image_shape), with_range(name, values))

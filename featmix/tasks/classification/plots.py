@@ -109,7 +109,7 @@ def _before_and_after(
     for both in seen[0].float().cpu().unbind(1):
         channel = int((both[1] - both[0]).reshape(both.shape[1], -1).norm(dim=1).argmax())
         maps = both[:, channel].numpy()
-        pixels = np.stack(list(map(as_grid, maps)))
+        pixels = np.stack([as_grid(each, images.shape[-2:]) for each in maps])
         # On one colour scale, or a rescaled map would look the same.
         if net.methods[name].keeps_feature_scale:
             pixels = colormaps["viridis"](Normalize(maps.min(), maps.max())(pixels))[..., :3]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from featmix import Augmented
-from featmix.plotting.tiles import CAPTION_WIDTH
+from featmix.plotting.tiles import CAPTION_WIDTH, as_grid
 from featmix.tasks.classification import plots as mixing
 from tests.augment.nets import CLASSES, METHODS, batch, masks_for, residual_net
 
@@ -29,6 +29,14 @@ def test_a_feature_method_is_shown_at_a_layer_that_it_changes(name, monkeypatch)
     after = [at for at, tile in enumerate(tiles) if tile.caption.startswith(f"after {name}")]
     assert len(after) == (0 if name in {*PIXELS_OR_LABELS, "moex"} else 6)
     assert not any(np.array_equal(tiles[at].pixels, tiles[at - 1].pixels) for at in after)
+
+
+@pytest.mark.parametrize("grid", [(4, 4), (8, 2), (2, 8), (14, 7)])
+@pytest.mark.parametrize("class_tokens", [0, 1])
+def test_patches_are_laid_out_as_their_image_is(grid, class_tokens):
+    patches = np.arange(np.prod(grid)).reshape(grid)
+    tokens = np.concatenate([[-1] * class_tokens, patches.ravel()])
+    assert np.array_equal(as_grid(tokens, [16 * side for side in grid]), patches)
 
 
 def test_equal_attribute_weights_are_written_once_and_names_in_full():
