@@ -30,6 +30,7 @@ from .methods.selfnorm.method import SelfNorm as SelfNorm
 from .methods.shakedrop.method import ShakeDrop as ShakeDrop
 from .methods.snapmix.method import SnapMix as SnapMix
 from .methods.stochastic_depth.method import StochasticDepth as StochasticDepth
+from .pipeline.trained import load_run as load_run
 from .plotting.tiles import Tile as Tile
 from .settings import setting as setting
 from .tasks.classification.task import Classification as Classification

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -32,6 +32,32 @@ def start_backbone(
     """The classifier is always new. It is drawn from torch's global generator, and is the same
     wherever the other weights come from."""
     settings.check()
+    options = network_options(settings, image_size)
+    model = create_backbone(settings.name, num_classes, **options)
+    if settings.name not in BACKBONES:
+        _check_input_size(model, settings.name, image_size)
+
+    parameters = {name for name, _ in model.named_parameters()}
+    if settings.weights is not None:
+        source = settings.weights
+        weights = find_network(model, read_weights(source), source)
+    elif settings.pretrained:
+        from featmix.backbones.timm_models import pretrained_weights  # slow to import
+
+        source, weights = settings.name, pretrained_weights(settings.name, options)
+    else:
+        return Started(model, parameters, None, None, None)
+    for method in weights.part_of_network:
+        warn(f"{source} was trained with {method}; only its plain backbone is taken.")
+    loaded = load_backbone(model, weights.state_dict, source)
+    state_dict = model.state_dict()
+    fingerprint = _fingerprint({name: state_dict[name] for name in loaded})
+    foreign = weights._replace(state_dict={}) if weights.which else None
+    return Started(model, parameters - set(loaded), weights.mean, weights.std, fingerprint, foreign)
+
+
+def network_options(settings: BackboneSettings, image_size: int | Sequence[int]) -> dict[str, Any]:
+    """The options of `create_backbone`, for inputs of this size."""
     options = settings.arguments()
     if settings.name not in BACKBONES:
         # timm takes seconds to import, and featmix's own networks do without it.
@@ -44,25 +70,7 @@ def start_backbone(
             )
         if timm_models.has_fixed_input_size(settings.name):
             options.setdefault("img_size", height_and_width(image_size))
-    model = create_backbone(settings.name, num_classes, **options)
-    if settings.name not in BACKBONES:
-        _check_input_size(model, settings.name, image_size)
-
-    parameters = {name for name, _ in model.named_parameters()}
-    if settings.weights is not None:
-        source = settings.weights
-        weights = find_network(model, read_weights(source), source)
-    elif settings.pretrained:
-        source, weights = settings.name, timm_models.pretrained_weights(settings.name, options)
-    else:
-        return Started(model, parameters, None, None, None)
-    for method in weights.part_of_network:
-        warn(f"{source} was trained with {method}; only its plain backbone is taken.")
-    loaded = load_backbone(model, weights.state_dict, source)
-    state_dict = model.state_dict()
-    fingerprint = _fingerprint({name: state_dict[name] for name in loaded})
-    foreign = weights._replace(state_dict={}) if weights.which else None
-    return Started(model, parameters - set(loaded), weights.mean, weights.std, fingerprint, foreign)
+    return options
 
 
 def _check_input_size(model: nn.Module, name: str, image_size: int | Sequence[int]) -> None:

@@ -11,7 +11,7 @@ from timm.models import DenseNet, get_pretrained_cfg, is_model_in_modules, split
 from torch import nn
 
 from featmix.backbones.foreign import Normalisation
-from featmix.backbones.settings import own_networks
+from featmix.backbones.settings import RESERVED_OPTIONS, own_networks
 from featmix.backbones.weights import Weights
 from featmix.errors import FeatmixError, did_you_mean
 
@@ -73,6 +73,16 @@ def published_normalisations(name: str, model: Any) -> list[Normalisation]:
     names = [name] if split_model_name_tag(name)[1] else timm.list_pretrained(f"{name}.*")
     found = [each for each in map(default_normalisation, names) if each]
     return [each for n, each in enumerate(found) if each not in found[:n]]
+
+
+def architecture_of(model: Any) -> dict[str, Any]:
+    """The name and the options that build a model of hf-hub: or local-dir: without that source."""
+    config = model.pretrained_cfg
+    options = dict(getattr(model, "pretrained_model_args", {}))
+    if config.get("fixed_input_size"):
+        options.setdefault("img_size", list(config["input_size"][1:]))
+    own = {key: value for key, value in options.items() if key not in RESERVED_OPTIONS}
+    return {"name": config["architecture"], "options": own}
 
 
 def one_line(error: Exception) -> str:

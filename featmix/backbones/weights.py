@@ -1,4 +1,4 @@
-"""Weights from a file or a finished run, and their strict loading into a model."""
+"""Weights from a file, a finished run or an export, and their strict loading into a model."""
 
 import re
 from collections import Counter
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from featmix.backbones import foreign
 from featmix.backbones.cifar_resnet import CifarResNet
+from featmix.backbones.exports import ExportFolder
 from featmix.backbones.foreign import StateDict
 from featmix.backbones.pyramidnet import STEM_WIDTH, block_widths
 from featmix.backbones.settings import FAMILIES
@@ -41,9 +42,14 @@ class Weights(NamedTuple):
 
 def read_weights(path: str | Path, ema: bool = True) -> Weights:
     path = Path(path).expanduser()
+    export = ExportFolder(path if path.is_dir() else path.parent)
+    if export.is_export and path in (export.path, export.model):
+        card = export.read_card()
+        known = {key: card[key] for key in ("mean", "std", "classes", "part_of_network")}
+        return Weights(read_file(export.model), **known)
     if path.is_dir():
         path = _finished_checkpoint(path)
-    content = _read(path)
+    content = read_file(path)
     state_dict, which = foreign.find_state_dict(content, path, ema)
     if "format" not in content or "model" not in content:
         mean, std = foreign.stated_normalisation(content, path)
@@ -175,7 +181,8 @@ def _finished_checkpoint(folder: Path) -> Path:
     )
 
 
-def _read(path: Path) -> Any:
+def read_file(path: Path) -> Any:
+    """What safetensors or `torch.save` wrote."""
     if not path.is_file():
         raise FeatmixError(f"There is no weights file or run folder at {path}.")
     try:

@@ -18,6 +18,8 @@ COMMANDS = {
     "reproduce": ("reproduce", "train what a paper's table lacks, and show the table"),
     "report": ("report", "show any runs as a table and plots"),
     "eval": ("evaluate", "score a run folder or a weights file"),
+    "predict": ("predict", "write a run's predictions for new files"),
+    "export": ("export", "write a run's model for timm, as safetensors"),
     "preview": ("preview", "draw what the augmentations do to a batch"),
     "data": ("data", "check or download a dataset"),
 }

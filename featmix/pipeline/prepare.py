@@ -22,10 +22,16 @@ def prepare_run(config: Config, ranks: Ranks = ALONE, dataset: Dataset | None = 
     run = Run(_open(config, ranks, dataset))
     if pretraining:
         run = PretrainedRun.after(prepare_run(pretraining, ranks), run.context)
-    # A method that extends another comes last.
-    for method in sorted(config.aug.chosen.values(), key=lambda each: bool(each.extends)):
-        run = method.wrap_run(run)
+    run = wrapped_by_methods(run)
     run.blank_trainer()
+    return run
+
+
+def wrapped_by_methods(run: Run) -> Run:
+    """A method that extends another comes last."""
+    chosen = run.context.config.aug.chosen.values()
+    for method in sorted(chosen, key=lambda each: bool(each.extends)):
+        run = method.wrap_run(run)
     return run
 
 

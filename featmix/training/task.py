@@ -1,6 +1,6 @@
 """What differs between tasks, handed to the one training loop."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
+from featmix.backbones.settings import BackboneSettings
 from featmix.data.batch import BatchSource
 from featmix.errors import FeatmixError
 from featmix.training.batches import inputs_of
@@ -91,7 +92,12 @@ class Task(TaskSettings):
 
     def model_card(self) -> dict[str, Any]:
         """For the checkpoint: what a reader of the weights needs."""
-        return {"classes": self.context.dataset.classes}
+        card: dict[str, Any] = {"classes": self.context.dataset.classes}
+        if ":" in self.context.config.backbone.name:  # its source may be gone by then
+            from featmix.backbones.timm_models import architecture_of  # slow to import
+
+            card["architecture"] = architecture_of(self.context.start.model)
+        return card
 
     # Training
 
@@ -133,6 +139,32 @@ class Task(TaskSettings):
 
     def plot_results(self, folder: Path, net: Augmented) -> None:
         """Plots of what a finished run has learned."""
+
+    # Using a trained network. The dataset then has its classes, and no samples.
+
+    def load_model_card(self, card: dict[str, Any]) -> None:
+        """Takes what `model_card` gave. Called after `setup` and before `build_model`."""
+
+    def predict(
+        self, net: Augmented, paths: list[Path]
+    ) -> Iterable[Mapping[str, Any] | FeatmixError]:
+        """The rows of `featmix predict` for these files and folders, all with the same keys.
+        In place of an input that cannot be read, yield an error that names it."""
+        raise self._lacks("featmix predict")
+
+    def inference_model(self, net: Augmented, description: str) -> nn.Module:
+        """What `featmix.load_run` returns."""
+        raise self._lacks("featmix.load_run")
+
+    def plain_backbone(self, model: nn.Module) -> tuple[BackboneSettings, dict[str, Tensor]]:
+        """For `featmix export`: a backbone that gives the class logits, and its state dict."""
+        raise self._lacks("featmix export")
+
+    def _lacks(self, feature: str) -> FeatmixError:
+        return FeatmixError(
+            f"task={self.context.config.task.name} does not support {feature}. "
+            "`featmix eval` scores its runs."
+        )
 
     @classmethod
     def check_contract(cls) -> None:

@@ -7,6 +7,7 @@ import signal
 import pytest
 import torch
 
+import featmix
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
@@ -55,6 +56,14 @@ def test_a_run_is_scored_without_its_training_samples(unbroken, task_data, tmp_p
     assert main(["eval", str(unbroken), f"dataset.root={copy}", "runtime.device=cpu"]) == 0
     name = result(unbroken)["metric"]["name"]
     assert json.loads(capsys.readouterr().out)[name] == result(unbroken)["last"][name]
+
+
+def test_predicting_and_exporting_get_a_clear_line(unbroken, tmp_path, capsys):
+    for name, inputs in (("predict", [str(tmp_path)]), ("export", [])):
+        assert main([name, str(unbroken), *inputs, "--out", str(tmp_path / "out")]) == 1
+        assert f"does not support featmix {name}" in capsys.readouterr().err
+    with pytest.raises(FeatmixError, match=r"does not support featmix\.load_run"):
+        featmix.load_run(unbroken)
 
 
 def test_two_ranks_train_together_and_score_as_one(task, tmp_path, capsys):

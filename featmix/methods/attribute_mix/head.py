@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,6 +53,36 @@ def logits_and_maps(net: Augmented, images: Tensor, classes: Tensor) -> tuple[Te
         logits = net(images)
     maps = seen[-1].unflatten(1, (net.num_classes, -1))
     return logits, maps[torch.arange(len(maps), device=maps.device), classes].float()
+
+
+@torch.no_grad()
+def fold_head(model: AttributeNet, k: int, plain: Any, images: Tensor) -> None:
+    """Make `plain`, the same backbone with a classifier, give the class scores of `model`.
+
+    The means over the map and over j are linear, so class c gets the mean of its k filters.
+    """
+    has_head = hasattr(plain, "get_classifier") and hasattr(plain, "forward_head")
+    head, classifier = model.attributes, plain.get_classifier() if has_head else None
+    assert head.bias is not None
+    weight, bias = (each.unflatten(0, (-1, k)).mean(1) for each in (head.weight, head.bias))
+    plain.eval().load_state_dict(model.backbone.state_dict(), strict=False)
+    if (
+        isinstance(classifier, nn.Linear | nn.Conv2d)
+        and classifier.bias is not None
+        and classifier.weight.numel() == weight.numel()
+    ):
+        classifier.weight.copy_(weight.reshape_as(classifier.weight))
+        classifier.bias.copy_(bias)
+        # On such maps, a norm, an activation or another pooling in its head would show.
+        shape, generator = plain.forward_features(images).shape, torch.Generator().manual_seed(0)
+        maps = torch.randn(shape, generator=generator)
+        scores = class_scores(head(maps).mean((2, 3)), k)
+        if torch.allclose(plain.forward_head(maps), scores, rtol=1e-4, atol=1e-4):
+            return
+    raise FeatmixError(
+        f"The head of {type(plain).__name__} is not just an average and a linear layer, so "
+        "Attribute Mix's head does not fold into it. featmix.load_run takes the run's folder."
+    )
 
 
 def _feature_channels(backbone: nn.Module, image_size: int | Sequence[int]) -> int:

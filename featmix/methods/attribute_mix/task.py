@@ -1,24 +1,35 @@
 """k attributes a class: binary cross-entropy, scored as a classifier."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from featmix.augment.method import warn_once
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
+from featmix.backbones.settings import BackboneSettings
+from featmix.backbones.start import start_backbone
 from featmix.data.batch import Batch, BatchSource
 from featmix.data.image_set import ImageSet
 from featmix.methods.attribute_mix import AttributeMixSettings
-from featmix.methods.attribute_mix.head import AttributeNet, class_scores, logits_and_maps
+from featmix.methods.attribute_mix.head import (
+    AttributeNet,
+    class_scores,
+    fold_head,
+    logits_and_maps,
+)
 from featmix.methods.attribute_mix.masks import empty_masks
 from featmix.methods.attribute_mix.method import attribute_targets
 from featmix.tasks.classification.task import Classification, sample_outputs
 from featmix.training.context import RunContext
 from featmix.training.task import StepOutput
+
+# Of the backbone's own head.
+HEAD_OPTIONS = ("drop_rate", "global_pool")
 
 
 def attribute_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -50,7 +61,7 @@ class Attributes(Classification):
     def build_model(self) -> AttributeNet:
         context, size = self.context, self.context.config.dataset.image_size
         options = context.config.backbone.options
-        for option in (each for each in ("drop_rate", "global_pool") if options.get(each)):
+        for option in (each for each in HEAD_OPTIONS if options.get(each)):
             warn_once(
                 f"backbone.options.{option} is an option of the backbone's own head, which "
                 "Attribute Mix replaces. The attribute head does not use it."
@@ -79,6 +90,9 @@ class Attributes(Classification):
         out = net.run(batch.images, self.targets(batch, net.num_classes), plan, batch.masks)
         return StepOutput(attribute_loss(out.logits, out.targets), out.mixed.sum())
 
+    def class_logits(self, net: Augmented, images: Tensor) -> Tensor:
+        return class_scores(net(images), self.k)
+
     def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
         logits, maps = logits_and_maps(net, batch.images, batch.labels)
         outputs = sample_outputs(class_scores(logits, self.k), batch.labels)
@@ -89,3 +103,12 @@ class Attributes(Classification):
         if self.k > 1:
             metrics["map_correlation"] = torch.cat(outputs)[:, -1].mean().item()
         return metrics
+
+    def plain_backbone(self, model: nn.Module) -> tuple[BackboneSettings, dict[str, Tensor]]:
+        assert isinstance(model, AttributeNet)
+        config, classes = self.context.config, len(self.context.dataset.classes)
+        options = {k: v for k, v in config.backbone.options.items() if k not in HEAD_OPTIONS}
+        settings = replace(config.backbone, options=options)
+        plain = start_backbone(settings, classes, config.dataset.image_size).model
+        fold_head(model, self.k, plain, self.example_batch())
+        return settings, plain.state_dict()

@@ -1,5 +1,6 @@
 """Cross-entropy on soft targets, and the usual error metrics."""
 
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,12 +13,16 @@ from featmix.augment.hooks import leaving_no_trace
 from featmix.augment.outputs import find_logits
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
+from featmix.backbones.settings import BackboneSettings
+from featmix.console import say, warn
 from featmix.data.batch import Batch, BatchSource
 from featmix.data.loaders import make_loader
+from featmix.data.preprocess import Preprocess
 from featmix.data.transforms import View
 from featmix.errors import FeatmixError
 from featmix.registry import BACKBONES
-from featmix.tasks.classification import ClassificationSettings
+from featmix.settings import is_builtin
+from featmix.tasks.classification import ClassificationSettings, inference
 from featmix.training.context import RunContext
 from featmix.training.task import Metric, StepOutput, Task
 
@@ -37,6 +42,7 @@ class Classification(ClassificationSettings, Task):
     def setup(self, context: RunContext) -> None:
         super().setup(context)
         self.per_class_metric = context.dataset.per_class_metric
+        self._decoding = inference.decoding_of(context.dataset)
         entry = BACKBONES.get(context.config.backbone.name)
         if entry and not entry.is_builtin:
             self._check_logits(entry.name, context.start.model)
@@ -69,7 +75,8 @@ class Classification(ClassificationSettings, Task):
         return super().fingerprint() | {"normalisation": self.context.normalisation()}
 
     def model_card(self) -> dict[str, Any]:
-        return super().model_card() | self.context.normalisation()
+        decoding = {"decoding": self._decoding._asdict()} if self.samples == "images" else {}
+        return super().model_card() | self.context.normalisation() | decoding
 
     def targets(self, batch: Batch, num_classes: int) -> Tensor:
         """What the augmentations start from."""
@@ -83,8 +90,12 @@ class Classification(ClassificationSettings, Task):
             loss = loss + AUXILIARY_WEIGHT * F.cross_entropy(logits, out.targets)
         return StepOutput(loss, out.mixed.sum())
 
+    def class_logits(self, net: Augmented, images: Tensor) -> Tensor:
+        """(B, C), in evaluation mode: what scores and predictions are made from."""
+        return all_logits(net(images), net.num_classes)[0]
+
     def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
-        return sample_outputs(all_logits(net(batch.images), net.num_classes)[0], batch.labels)
+        return sample_outputs(self.class_logits(net, batch.images), batch.labels)
 
     def compute_metrics(self, outputs: list[Tensor]) -> dict[str, float]:
         return error_metrics(torch.cat(outputs).cpu().double(), self.per_class_metric)
@@ -94,6 +105,42 @@ class Classification(ClassificationSettings, Task):
 
         plot = MixingPlot(net, self.context.dataset.classes, self.context.mean, self.context.std)
         plot.draw(path, batch, self.targets(batch, net.num_classes))
+
+    def load_model_card(self, card: dict[str, Any]) -> None:
+        self._decoding = inference.stored_decoding(card, self.context.config.dataset)
+
+    def predict(
+        self, net: Augmented, paths: list[Path]
+    ) -> Iterable[Mapping[str, Any] | FeatmixError]:
+        if self.samples != "images":
+            return super().predict(net, paths)
+        model, device = self.inference_model(net, ""), self.context.runtime.device
+        say(f"Images are read {self._decoding}.")
+        return inference.predict_files(model, paths, self.eval_batch_size(), device)
+
+    def inference_model(self, net: Augmented, description: str) -> inference.Classifier:
+        if self.samples != "images":
+            raise self._lacks("featmix.load_run")
+        context = self.context
+        for hook in ("build_loader", "eval_step"):
+            if not is_builtin(getattr(type(self), hook)):
+                warn(
+                    f"task={context.config.task.name} has its own {hook}, which new images do not "
+                    "go through. They get featmix's test crop, and then class_logits."
+                )
+        preprocess = Preprocess(context.config.dataset, self._decoding, context.mean, context.std)
+        classes = context.dataset.classes
+        return inference.Classifier(net, self.class_logits, preprocess, classes, description)
+
+    def plain_backbone(self, model: nn.Module) -> tuple[BackboneSettings, dict[str, Tensor]]:
+        if self.samples != "images":
+            return super().plain_backbone(model)
+        if model.state_dict().keys() != self.context.start.model.state_dict().keys():
+            raise FeatmixError(
+                f"The model of task={self.context.config.task.name} is more than its backbone, so "
+                "it cannot be exported. featmix.load_run takes the run's folder."
+            )
+        return self.context.config.backbone, model.state_dict()
 
     def _check_logits(self, name: str, backbone: nn.Module) -> None:
         """Too many logits would train, and give a wrong loss without a word."""

@@ -1,0 +1,41 @@
+"""featmix export: a run's model as a folder that timm or featmix loads."""
+
+import argparse
+from pathlib import Path
+
+from featmix.cli.arguments import add_trained_run
+from featmix.console import say
+from featmix.errors import FeatmixError
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="featmix export",
+        description="Write a run's model as safetensors with timm's config, and check that these "
+        "files give the run's logits.",
+    )
+    add_trained_run(parser)
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder"
+    )
+    options = parser.parse_args(arguments)
+    out: Path = options.out.expanduser()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise FeatmixError(
+            f"--out {out} exists, and is no empty folder. Remove it, or give another."
+        )
+
+    from featmix.pipeline.export import export  # imports torch
+    from featmix.pipeline.trained import load_trained
+
+    trained = load_trained(options.run.expanduser(), options.weights, ["runtime.device=cpu"])
+    not_in_timm, difference, card = export(trained, out)
+    say(f"Wrote {trained.description} to {out}.")
+    say(f"Loaded again, they give the run's logits to within {difference:.1g}.")
+    if not_in_timm:
+        say(f"timm has no {' or '.join(not_in_timm)}. Load it with featmix.load_run({str(out)!r}).")
+        return 0
+    say(f"Load it with timm.create_model({f'local-dir:{out}'!r}, pretrained=True).")
+    if rows := card["decoding"]["cut_bottom"]:
+        say(f"The run cut the bottom {rows} rows off each image. timm's transform does not.")
+    return 0

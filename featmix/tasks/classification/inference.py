@@ -1,0 +1,126 @@
+"""A trained classifier on new images."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from featmix.augment.stack import Augmented
+from featmix.console import progress, warn
+from featmix.data.dataset import Dataset
+from featmix.data.file_images import skipped_notes
+from featmix.data.image_set import ImageSet
+from featmix.data.listing import scan
+from featmix.data.preprocess import Decoding, Preprocess
+from featmix.data.settings import DatasetSettings
+from featmix.data.threads import batches, in_threads
+from featmix.errors import FeatmixError
+from featmix.tasks.classification.readers.aircraft import BANNER_ROWS
+
+OFFICIAL_SETS = ("cifar10", "cifar100", "imagenet", "cub", "aircraft", "cars")
+
+
+class Classifier(nn.Module):
+    """From preprocessed images (B, 3, H, W) to logits (B, C), in the order of `classes`."""
+
+    def __init__(
+        self,
+        net: Augmented,
+        class_logits: Callable[[Augmented, Tensor], Tensor],
+        preprocess: Preprocess,
+        classes: list[str],
+        description: str,
+    ) -> None:
+        super().__init__()
+        self._net, self._class_logits = net, class_logits
+        self.preprocess, self.classes, self.description = preprocess, classes, description
+        self.eval()
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.training:
+            raise FeatmixError(
+                "This model is for evaluation mode: call eval(). To go on training, export the "
+                "run, or give it as backbone.weights."
+            )
+        logits = self._class_logits(self._net, images)
+        if logits.shape != (len(images), len(self.classes)):
+            raise FeatmixError(
+                f"The network gives {tuple(logits.shape)}, not a logit for each of "
+                f"{len(self.classes)} classes. Its task must override class_logits."
+            )
+        return logits
+
+
+def decoding_of(dataset: Dataset) -> Decoding:
+    files = dataset.test.files() if isinstance(dataset.test, ImageSet) else []
+    if files:
+        return Decoding(files[0].as_stored, int(files[0].cut_bottom))
+    return Decoding(dataset.official is not None, 0)
+
+
+def stored_decoding(card: dict[str, Any], settings: DatasetSettings) -> Decoding:
+    """Earlier checkpoints do not state it. The first release read every image as stored."""
+    if "decoding" in card:
+        as_stored, cut_bottom = card["decoding"]["as_stored"], card["decoding"]["cut_bottom"]
+    else:
+        knew_viewers = "data.pixels" in card["provenance"].get("modules", {})
+        as_stored = settings.name in OFFICIAL_SETS or not knew_viewers
+        cut_bottom = BANNER_ROWS * (settings.name == "aircraft")
+    return Decoding(as_stored, cut_bottom * settings.cut_banner)
+
+
+def predict_files(
+    model: Classifier, paths: list[Path], batch_size: int, device: torch.device
+) -> Iterator[dict[str, Any] | FeatmixError]:
+    """A row for each image, or an error that names it."""
+
+    def read(file: Path) -> Tensor | FeatmixError:
+        try:
+            return model.preprocess(file)
+        except FeatmixError as error:
+            return error
+
+    found: dict[Path, None] = {}  # in order, and once each
+    for path in paths:
+        try:
+            found |= dict.fromkeys(_images_in(path) if os.path.isdir(path) else [path])  # noqa: PTH112
+        except FeatmixError as error:
+            yield FeatmixError(f"{path}: {error}")
+    files = list(found)
+    with progress("predicting", len(files)) as advance:
+        for batch in batches(len(files), batch_size):
+            images, names = {}, files[batch.start : batch.stop]
+            for file, image in zip(names, in_threads(read, names), strict=True):
+                if isinstance(image, FeatmixError):
+                    yield image
+                else:
+                    images[file] = image
+            if images:
+                inputs = torch.stack([*images.values()]).to(
+                    device, memory_format=torch.channels_last
+                )
+                yield from _rows(list(images), model(inputs).cpu(), model.classes)
+            advance(len(batch))
+
+
+def _images_in(folder: Path) -> list[Path]:
+    listing = scan(folder)
+    for note in skipped_notes(folder, listing):
+        warn(note)
+    if not len(listing.names):
+        raise FeatmixError("it holds no images")
+    return [folder / os.fsdecode(name) for name in sorted(listing.names)]
+
+
+def _rows(
+    files: list[Path], logits: Tensor, classes: list[str]
+) -> Iterator[dict[str, Any] | FeatmixError]:
+    for file, own in zip(files, logits, strict=True):
+        if own.isfinite().all():
+            probability = round(own.softmax(0).max().item(), 6)
+            yield {"file": file, "class": classes[own.argmax()], "probability": probability}
+        else:
+            yield FeatmixError(f"{file}: its logits are not finite; try runtime.precision=float32")
