@@ -126,7 +126,19 @@ def fill_table(
         table.has_published = False
         for cell in table.cells:
             cell.published = []
+    else:
+        table.cells = [each for own in table.by_column().values() for each in _quoting(spec, own)]
     return table
+
+
+def _quoting(spec: Spec, cells: list[Cell]) -> list[Cell]:
+    """A column's cells, and after them those of the rows that are only quoted."""
+    last, published = cells[-1], spec.published or {}
+    return cells + [
+        Cell(label, last.column, [], {}, baseline=last.baseline, published=results, is_quoted=True)
+        for label, row in spec.rows.items()
+        if row.quoted and (results := published.get((label, last.column)))
+    ]
 
 
 def _is_published(table: Table, spec: Spec) -> bool:

@@ -23,7 +23,7 @@ TABLE_KEYS = (
     *("title", "base", "seeds", "rows", "columns", *PARSERS, "sort"),
     *("baselines", "factors", "guess", "published", "notes"),
 )
-ROW_KEYS = ("overrides", "guess", "columns", "shared", "latex")
+ROW_KEYS = ("overrides", "guess", "columns", "shared", "latex", "quoted")
 COLUMN_KEYS = ("overrides", "latex")
 SOURCE_KEYS = ("source", "standing", "statistic", "figures")
 STATISTIC = re.compile(
@@ -40,6 +40,7 @@ class Row:
     guess: str = ""  # the part of its recipe that no source gives
     shared: bool = False  # its cells may have the recipe of another cell
     latex: str = ""  # its label in LaTeX, unescaped
+    quoted: bool = False  # it has only published results, and is never trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +65,9 @@ class Spec:
         return replace(self, view=view)
 
     def places(self) -> list[tuple[str, str]]:
-        return [(label, column) for label, row in self.rows.items() for column in row.columns]
+        """The row and column of each cell that is trained."""
+        rows = {label: row for label, row in self.rows.items() if not row.quoted}
+        return [(label, column) for label, row in rows.items() for column in row.columns]
 
     def baseline_of(self, label: str) -> str:
         """The nearest baseline at or above a row, or else the first."""
@@ -91,6 +94,11 @@ def _spec(root: yaml.Node, name: str) -> Spec:
     rows = {label: _row(node, columns) for label, node in _mapping(given["rows"], "rows").items()}
     if not 0 < len(rows) * len(columns) <= MOST_CELLS:
         _refuse(given["rows"], f"a table has from 1 to {MOST_CELLS:,} cells.")
+    if not (trained := [label for label, row in rows.items() if not row.quoted]):
+        _refuse(given["rows"], "a table needs a row that is not quoted.")
+    published = _published(given["published"], rows) if "published" in given else None
+    for label in rows.keys() - {*trained, *(row for row, _ in published or ())}:
+        _refuse(given["rows"], f"{label} is quoted, so it needs a figure under `published:`.")
     factors = [_text(node) for node in _items(given.get("factors"))]
     if len(factors) > (2 if len(columns) > 1 else 1):
         _refuse(given["factors"], "factors names what the rows vary, and what the columns do.")
@@ -106,11 +114,11 @@ def _spec(root: yaml.Node, name: str) -> Spec:
         rows=rows,
         columns=columns,
         latex_columns={label: _latex(part.get("latex")) for label, part in parts.items()},
-        baselines=_chosen(given.get("baselines"), rows, "a row") or list(rows)[:1],
+        baselines=_chosen(given.get("baselines"), trained, "a row that is trained") or trained[:1],
         factors=factors,
         guess=_guess(given.get("guess")),
         notes=[_text(node) for node in _items(given.get("notes"))],
-        published=_published(given["published"], rows) if "published" in given else None,
+        published=published,
         published_metric=next(iter(view.columns())),
     )
 
@@ -163,6 +171,9 @@ def _row(node: yaml.Node, columns: Collection[str]) -> Row:
     if not isinstance(node, yaml.MappingNode):
         return Row(_overrides(node), list(columns))
     given = _mapping(node, "a row", ROW_KEYS)
+    is_quoted = _flag(given.get("quoted"), "quoted")
+    if is_quoted and (unused := given.keys() & {"overrides", "guess", "shared"}):
+        _refuse(node, f"a quoted row is never trained, so it has no `{min(unused)}:`.")
     only = _chosen(given.get("columns"), columns, "a column") or columns
     return Row(
         _overrides(given.get("overrides")),
@@ -170,6 +181,7 @@ def _row(node: yaml.Node, columns: Collection[str]) -> Row:
         _guess(given.get("guess")),
         _flag(given.get("shared"), "shared"),
         _latex(given.get("latex")),
+        is_quoted,
     )
 
 

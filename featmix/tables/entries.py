@@ -48,7 +48,7 @@ def column_label(table: Table, column: str) -> Styled:
 def spread(cell: Cell, measure: Measure | None, statistic: str = "", of: int = 0) -> str:
     """The mean ± standard deviation, with n if that is below `of` or the cell's runs."""
     if measure is None or not cell.runs:
-        return "not run"
+        return "only quoted" if cell.is_quoted else "not run"
     if (summary := cell.summary(measure, statistic)) is None:
         return DASH
     std = "" if summary.std is None else f" ± {summary.std:.{measure.decimals}f}"

@@ -44,7 +44,8 @@ class Sheet(NamedTuple):
 def lay_out(table: Table) -> Sheet:
     remarks = {cell: cell.all_remarks() for cell in table.cells}
     uses = Counter(remark for listed in remarks.values() for remark in listed)
-    common = [remark for remark in uses if uses[remark] == len(table.cells)]
+    trained = sum(not cell.is_quoted for cell in table.cells)
+    common = [remark for remark in uses if uses[remark] == trained]
     names = ("".join(name) for size in count(1) for name in product(ascii_lowercase, repeat=size))
     letters = {remark: next(names) for remark in uses if remark not in common}
     marks = {
@@ -131,6 +132,8 @@ def _own_columns(table: Table) -> list[tuple[str, Callable[[Cell], str]]]:
     """The heading and the entries of each column that tells of our runs."""
 
     def counted(cell: Cell) -> str:
+        if cell.is_quoted:
+            return ""
         n, seeds = len(cell.runs), table.seeds
         return str(n) if seeds is None or n == len(seeds) else f"{n} of {len(seeds)}"
 

@@ -32,6 +32,7 @@ class Cell:
     baseline: "Cell | None" = None
     published: list[PublishedResult] = field(default_factory=list)
     remarks: list[Remark] = field(default_factory=list)
+    is_quoted: bool = False  # it has only published results, and is never trained
 
     @property
     def short(self) -> str:
@@ -71,7 +72,7 @@ class Cell:
 
     def verdict(self, result: PublishedResult, measure: Measure | None) -> Verdict:
         if not self.runs or measure is None:
-            return Verdict("none: not run")
+            return Verdict("none: only quoted" if self.is_quoted else "none: not run")
         for tag in (REDUCED, GUESS):
             if any(remark.tag == tag for remark in self.all_remarks()):
                 return Verdict(f"none: {tag}")

@@ -56,6 +56,38 @@ def test_a_cell_without_runs_says_so(runs, show, capsys):
     assert "Baseline 0 of 3 not run" in printed and "MoEx 1 of 3 19.00 18.00" in printed
 
 
+QUOTING = TABLE.replace("rows:", "rows:\n  Theirs: {quoted: true}").replace(
+    "18.1", "18.1, Theirs: 9"
+)
+
+
+def test_a_quoted_row_has_no_runs_and_is_no_baseline(runs, show, capsys):
+    make_runs(runs, "aug=none train.epochs=3", BASELINE)
+    make_runs(runs, "aug=moex train.epochs=3", MOEX)
+    _, moex, theirs = show(QUOTING, "train.epochs=3")
+    assert (moex["baseline"], theirs["n"], theirs["published"]) == ("Baseline", "0", "9.0")
+    printed = " ".join(capsys.readouterr().out.split())
+    assert (
+        "Theirs only quoted 9 authors [1] none: only quoted" in printed and "(reduced)" in printed
+    )
+    other_metric = show(QUOTING, "train.epochs=3", "--metric", "top1_accuracy")
+    assert [line["row"] for line in other_metric] == ["Baseline", "MoEx"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (QUOTING.replace(", Theirs: 9", ""), "Theirs is quoted, so it needs a figure"),
+        (QUOTING.replace("true", "true, overrides: aug=mixup"), "so it has no `overrides:`"),
+        (QUOTING + "baselines: Theirs", "Theirs is not a row that is trained"),
+        ("rows: {Theirs: {quoted: true}}", "needs a row that is not quoted"),
+    ],
+)
+def test_a_quoted_row_without_a_meaning_is_refused(tmp_path, capsys, text, message):
+    assert reproduce(tmp_path, text, "--no-train") == 1
+    assert message in capsys.readouterr().err
+
+
 def test_changed_settings_are_named_and_get_no_verdict(runs, show):
     make_runs(runs, "aug=none", BASELINE)
     make_runs(runs, "aug=moex aug.moex.p=0.1", MOEX)

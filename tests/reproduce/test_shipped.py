@@ -40,7 +40,7 @@ def start_once(settings, classes, image_size):
 def on_tiny_data(config, root):
     dataset = replace(config.dataset, root=str(root))
     if dataset.task == "classification":
-        dataset = type(dataset)(name="digits", image_size=64 if dataset.crop != "pad" else 8)
+        dataset = type(dataset)(name="digits", image_size=64 if dataset.crop != "pad" else 9)
     elif dataset.task == "shapes":
         dataset.name = "modelnet10"
     if earlier := config.pretraining_config():
@@ -72,6 +72,9 @@ def test_tables_share_their_common_runs():
     baseline = cells("moex/cifar")["ResNet-110", "CIFAR-100"].key
     for name in ("moex/components", "moex/norms", "moex/layers", "moex/p_lambda", "moex/cnsn"):
         assert {c.key for (row, _), c in cells(name).items() if row == "Baseline"} == {baseline}
+    kin = cells("moex/kin")
+    assert kin["Baseline", ""].key == baseline
+    assert kin["MoEx, channel moments", ""].key == cells("moex/norms")["Instance norm", ""].key
     pyramidnet = cells("moex/cifar")["PyramidNet-200 + MoEx", "CIFAR-100"]
     assert pyramidnet.key == cells("moex/cifar100_pyramidnet")["MoEx", ""].key
     imagenet = [cell.config.recipe() for cell in cells("moex/imagenet").values()]
@@ -102,6 +105,24 @@ def test_a_cell_has_its_sources_schedule(name, row, column, lr, batch, drops):
     )
     factor = Schedule(config.train, config.optim, lambda _: [[0]], [1]).lr_factor
     assert [e for e in range(1, config.train.epochs) if factor(e) < factor(e - 1)] == drops
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "expected"),
+    [
+        ("cifar100", "800 epochs", ("resnet18_cifar", 800, 100, 0.1, 1e-4, 1, 0.2)),
+        ("fine_grained", "CUB R18", ("resnet18.tv_in1k", 200, 16, 1e-3, 5e-4, 0.2, 1)),
+        ("fine_grained", "Aircraft RX50", ("resnext50_32x4d.tv_in1k", 200, 16, 1e-3, 5e-4, 0.2, 1)),
+    ],
+)
+def test_the_datasets_own_recipe_does_not_show_through_openmixups(name, column, expected):
+    config = cells(f"openmixup/{name}")["Mixup", column].config
+    train, optim, mixup, cutmix = config.train, config.optim, config.aug.mixup, config.aug.cutmix
+    found = (config.backbone.name, train.epochs, train.batch_size, optim.lr, optim.weight_decay)
+    assert (*found, mixup.alpha, cutmix.alpha) == expected
+    assert (optim.schedule, optim.warmup_epochs, optim.new_lr) == ("cosine", 0, None)
+    assert mixup.p == cutmix.p == 1 and not optim.nesterov and not config.dataset.squash
+    assert config.backbone.pretrained == train.drop_last == (name == "fine_grained")
 
 
 def test_the_docs_list_every_table_with_its_number_of_runs():
