@@ -75,7 +75,7 @@ def _drawings(table: Table) -> Iterator[tuple[str, Drawing]]:
         if compared := [cell for cell in table.cells if cell.difference(measure)]:
             yield name, _differences(compared, measure)
     scored = {each.name: each for each in reversed(measures) if each.split in ("test", "val")}
-    for name in [*reversed(scored)] or [table.runs[0].metric.name] * bool(measures):
+    for name in [*reversed(scored)] or [run.metric.name for run in table.runs[:1] if measures]:
         for column, cells in table.by_column().items():
             if drawn := [cell for cell in cells if cell.runs and cell.runs[0].history]:
                 yield name, _curves(column, drawn, name, scored.get(name, measures[0]))

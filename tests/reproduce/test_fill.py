@@ -61,6 +61,12 @@ QUOTING = TABLE.replace("rows:", "rows:\n  Theirs: {quoted: true}").replace(
 )
 
 
+def test_a_table_without_any_run_is_shown(tmp_path):
+    assert reproduce(tmp_path, QUOTING, "--no-train") == 0
+    verdicts = [line["verdict"] for line in read_csv(tmp_path / "out")]
+    assert verdicts == ["none: not run", "none: not run", "none: only quoted"]
+
+
 def test_a_quoted_row_has_no_runs_and_is_no_baseline(runs, show, capsys):
     make_runs(runs, "aug=none train.epochs=3", BASELINE)
     make_runs(runs, "aug=moex train.epochs=3", MOEX)
