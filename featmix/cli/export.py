@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     trained = load_trained(options.run.expanduser(), options.weights, ["runtime.device=cpu"])
     not_in_timm, difference, card = export(trained, out)
     say(f"Wrote {trained.description} to {out}.")
-    say(f"Loaded again, they give the run's logits to within {difference:.1g}.")
+    say(f"Loaded again, they give the run's logits: the largest difference is {difference:.1g}.")
     if not_in_timm:
         say(f"timm has no {' or '.join(not_in_timm)}. Load it with featmix.load_run({str(out)!r}).")
         return 0
