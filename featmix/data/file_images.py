@@ -33,6 +33,7 @@ class FileImages(ImageSet):
     # Official sets are decoded as torchvision does it, and all others as a viewer shows them.
     as_stored = False
     _findings: np.ndarray | None = None
+    _digests: np.ndarray | None = None
 
     def __init__(
         self,
@@ -94,6 +95,7 @@ class FileImages(ImageSet):
         part.names, part.sizes = self.names[indices], self.sizes[indices]
         part.labels = self.labels[indices]
         part._findings = None if self._findings is None else self._findings[indices]
+        part._digests = None if self._digests is None else self._digests[indices]
         return part
 
     def findings(self, check_dates: bool = False) -> np.ndarray:
@@ -160,11 +162,12 @@ class FileImages(ImageSet):
         return FileCache("sha256", self.root, self.names, self.sizes)
 
     def file_digests(self) -> np.ndarray | None:
-        cache = self.digest_cache()
-        if not cache.is_cheap(digests := cache.known()):
-            return None
-        digests = cache.completed(digests, file_digest)
-        return None if UNKNOWN in digests else digests
+        """Looked up once, as every stage and seed that shares this set asks for them."""
+        if self._digests is None:
+            cache = self.digest_cache()
+            known = cache.known()
+            self._digests = cache.completed(known, file_digest) if cache.is_cheap(known) else known
+        return None if UNKNOWN in self._digests else self._digests
 
 
 def skipped_notes(root: Path, listing: Listing) -> list[str]:

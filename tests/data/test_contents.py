@@ -59,10 +59,11 @@ def test_only_changed_files_are_read_again(tmp_path, reads):
     part = dataset.test.subset(np.array([4, 1])).contents()
     before = dataset.contents()
     assert len(reads) == 12
+    dataset = opened("folder", tmp_path)
     assert (dataset.contents(), dataset.test.subset(np.array([4, 1])).contents()) == (before, part)
     assert len(reads) == 12
     Image.new("RGB", (4, 4), "blue").save(tmp_path / "test/a/03.bmp")
-    assert dataset.contents()["test"] != before["test"]
+    assert opened("folder", tmp_path).contents()["test"] != before["test"]
     assert reads[12:] == [f"{tmp_path}/test/a/03.bmp"]
 
 
@@ -72,9 +73,12 @@ def test_a_damaged_or_unwritable_cache_changes_nothing(tmp_path, monkeypatch, re
     before, records = dataset.contents(), list((tmp_path / "cache/files").iterdir())
     for path in records:
         path.write_bytes(path.read_bytes()[:-30])
-    assert dataset.contents() == before
+    assert opened("folder", tmp_path / "set").contents() == before
     monkeypatch.setenv("FEATMIX_CACHE", str(records[0]))
-    assert dataset.contents() == before
+    dataset = opened("folder", tmp_path / "set")
+    reads.clear()
+    assert dataset.contents() == dataset.contents() == before
+    assert len(reads) == 12
 
 
 def test_detection_has_contents(task_data):
