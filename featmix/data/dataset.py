@@ -40,6 +40,8 @@ class Dataset(Generic[Samples]):
     layout: str = ""
     # Whether the reader chose a split or a column, so that a run should state the layout.
     announces_layout: bool = False
+    # Whether featmix drew the test split, so that no other tool has held it out.
+    is_test_drawn: bool = False
     folder: Path | None = None
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD

@@ -127,6 +127,11 @@ def score_weights(
         _reorder_logits(model, [order.index(name) for name in classes], context.runtime.device)
     which = weights.which or "the weights"
     complain(f"Taking {which} in {source}, with classes in {ordered}, {normalised}.")
+    if context.dataset.is_test_drawn and len(context.dataset.train):
+        warn(
+            f"featmix drew these test images from {context.dataset.folder}. If {source} was "
+            "trained on that folder by another tool, it has seen them, and the score is too good."
+        )
     if config.dataset.val_fraction:
         warn(
             f"{source} may have been trained on the images that dataset.val_fraction holds out, "

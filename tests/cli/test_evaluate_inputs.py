@@ -139,3 +139,17 @@ def test_the_test_images_are_enough(trained, capsys, tmp_path):
     (tmp_path / "test").rename(photos := tmp_path / "photos")
     scores = scored(capsys, run, f"dataset.root={photos}", "dataset.test_fraction=1")[0]
     assert scores["loss"] == part["loss"]
+
+
+@pytest.mark.parametrize(
+    ("below", "fraction", "warns"),
+    [("train", [], True), ("train", ["dataset.test_fraction=1"], False), ("", [], False)],
+)
+def test_weights_may_have_seen_a_drawn_test_split(
+    trained, capsys, tmp_path, below, fraction, warns
+):
+    run, data = trained
+    torch.save(torch.load(run / "checkpoint.pt")["model"], weights := tmp_path / "w.pt")
+    root = shutil.copytree(data / below, tmp_path / "photos")
+    said = scored(capsys, weights, *FOLDER, f"dataset.root={root}", *fraction)[1]
+    assert ("the score is too good" in said) == warns

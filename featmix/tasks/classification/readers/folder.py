@@ -111,6 +111,7 @@ def read(settings: DatasetSettings) -> Dataset:
         val=images.get("val"),
         layout=layout,
         announces_layout=bool(listed.labels) or "test" not in splits or folder != root_of(settings),
+        is_test_drawn=bool(train) and "test" not in splits,
         folder=folder,
         notes=listed.notes + [note for split in splits.values() for note in split.notes],
         faults=listed.faults,
