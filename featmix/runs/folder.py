@@ -94,8 +94,8 @@ class RunFolder:
 
     def end_fresh_start(self) -> None:
         """From now on, run.fresh=true trains this run again."""
-        if self.begun_afresh.exists():
-            self.begun_afresh.unlink(missing_ok=True)
+        with suppress(OSError):  # there was none, or the run is reused from a read-only folder
+            self.begun_afresh.unlink()
 
     def set_aside(self) -> None:
         if self.path.exists():

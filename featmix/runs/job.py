@@ -8,7 +8,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from featmix.console import say, warn
+from featmix.errors import FeatmixError
 from featmix.files import naming_full_disk, write_text
 from featmix.ranks import ALONE, Ranks
 from featmix.runs.folder import RunFolder
@@ -114,7 +117,10 @@ class Job:
     def _starts_again(self, held_before: bool) -> bool:
         """Whether what the folder holds must make way."""
         folder = self.folder
+        if folder.finished and self.run.fresh and not held_before:
+            return True  # unread, as its result may be damaged
         if changed := self._changed_inputs():
+            self._refuse_other_copy(changed, held_before)
             warn(
                 f"The {' and '.join(changed)} files have changed since {folder.path} read them, "
                 "so it is trained again."
@@ -131,6 +137,18 @@ class Job:
         # Before its first step a run has only initial weights, which this code should draw.
         has_no_step = folder.metrics.exists() and not folder.metrics.stat().st_size
         return has_no_step and bool(self._other_code())
+
+    def _refuse_other_copy(self, changed: list[str], held_before: bool) -> None:
+        """Two copies that differ but share a hash would push each other's runs aside in turn."""
+        here = there = self.config["dataset"]["root"]
+        with suppress(OSError, yaml.YAMLError, KeyError, TypeError):
+            there = yaml.safe_load(self.folder.config.read_bytes())["dataset"]["root"]
+        if there != here and (held_before or not self.run.fresh):
+            raise FeatmixError(
+                f"{self.folder.path} read the copy in {there}. The {' and '.join(changed)} files "
+                f"in {here} have the same names and sizes, but other contents. Choose another "
+                "run.root to keep both runs, or replace that one with run.fresh=true."
+            )
 
     def _record_provenance(self) -> Provenance:
         folder = self.folder

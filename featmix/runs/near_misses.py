@@ -31,25 +31,33 @@ def name_stopped_near_misses(job: Job, by_settings: bool) -> None:
     also the latest run if it was stopped, and differs in only a few settings."""
     folders = [] if job.folder.path.exists() else _namesakes(job)
     for folder in folders:
-        if folder.finished or not folder.checkpoint.exists() or folder.is_running:
-            continue
-        start = f"This run starts from step 0: the stopped run {folder.path} has"
-        if not (provenance := folder.read_provenance()):
-            if _has_config(folder, job):
-                warn(f"{start} its settings, but other data, weights, precision or devices.")
-            continue
-        keys = differing_keys(job.identity, provenance["identity"])
-        settings = [key.removeprefix("recipe.") for key in keys if key.startswith("recipe.")]
-        if not settings:
-            warn(f"{start} its settings, but other {_in_words(keys)}.")
-        elif by_settings and folder is folders[-1] and len(settings) <= MOST_SETTINGS:
-            say(f"{start} another {' and '.join(settings)}.")
+        # It may be a colleague's, or be set aside just now. No other run may fail this one.
+        with suppress(FeatmixError, OSError, KeyError):
+            if not folder.finished and folder.checkpoint.exists() and not folder.is_running:
+                _name_stopped(folder, job, by_settings and folder is folders[-1])
+
+
+def _name_stopped(folder: RunFolder, job: Job, by_settings: bool) -> None:
+    start = f"This run starts from step 0: the stopped run {folder.path} has"
+    if not (provenance := folder.read_provenance()):
+        if _has_config(folder, job):
+            warn(f"{start} its settings, but other data, weights, precision or devices.")
+        return
+    keys = differing_keys(job.identity, provenance["identity"])
+    settings = [key.removeprefix("recipe.") for key in keys if key.startswith("recipe.")]
+    if not settings:
+        warn(f"{start} its settings, but other {_in_words(keys)}.")
+    elif by_settings and len(settings) <= MOST_SETTINGS:
+        say(f"{start} another {' and '.join(settings)}.")
 
 
 def _namesakes(job: Job) -> list[RunFolder]:
     """The other folders of its dataset, backbone, methods and seed, the latest last."""
-    paths = set(Path(job.run.root).glob(f"{glob.escape(job.label)}-*")) - {job.folder.path}
-    return [RunFolder(path) for path in sorted(paths, key=lambda path: path.stat().st_mtime)]
+    times = {}
+    for path in set(Path(job.run.root).glob(f"{glob.escape(job.label)}-*")) - {job.folder.path}:
+        with suppress(OSError):  # a link to a run that is gone
+            times[path] = path.stat().st_mtime
+    return [RunFolder(path) for path in sorted(times, key=times.__getitem__)]
 
 
 def _has_config(folder: RunFolder, job: Job) -> bool:

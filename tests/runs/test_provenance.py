@@ -1,9 +1,11 @@
 """Which code and which files made a run: what is recorded, and what a later command does."""
 
+import errno
 import json
 import resource
 import shutil
 import signal
+from unittest.mock import patch
 
 import pytest
 
@@ -12,6 +14,7 @@ from featmix.config.compose import config_from
 from featmix.pipeline.prepare import prepare_run
 from featmix.runs import source
 from featmix.runs.provenance import code_provenance, other_code
+from tests.data.test_contents import bitmaps, swap
 from tests.running import TINY, at_call, command, folders, result, same_weights, train
 from tests.tables.made_up import read_csv
 
@@ -169,6 +172,41 @@ def test_edited_files_with_the_same_fingerprint_are_trained_again(tmp_path, caps
         assert "Already finished" in capsys.readouterr().out
     (kept,) = tmp_path.glob(".replaced/*")
     assert result(kept) == stored
+
+
+def test_another_copy_with_other_contents_does_not_push_a_run_aside(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("featmix.data.file_images.FINGERPRINTED_FILES", 1)
+    first, second, root = bitmaps(tmp_path / "a"), bitmaps(tmp_path / "b"), tmp_path / "runs"
+    swap(second)
+    base = ("dataset=folder", "backbone=resnet20", "backbone.depth=8", "dataset.image_size=8")
+    base += ("train.epochs=1", "runtime.workers=0", "runtime.device=cpu")
+    stored = result(folder := train(root, f"dataset.root={first}", base=base))
+    assert main(command(root, f"dataset.root={second}", base=base)) == 1
+    assert f"read the copy in {first}. The test files in {second}" in capsys.readouterr().err
+    assert result(folder) == stored and not (root / ".replaced").exists()
+    assert train(root, f"dataset.root={second}", "run.fresh=true", base=base) == folder
+    assert result(folder)["provenance"]["contents"] != stored["provenance"]["contents"]
+
+
+def test_fresh_replaces_a_run_whose_result_is_damaged(tmp_path):
+    folder = train(tmp_path, "train.epochs=1")
+    (folder / "result.json").write_text("{")
+    assert result(train(tmp_path, "train.epochs=1", "run.fresh=true"))["last"]["epoch"] == 1
+
+
+def test_no_other_folder_can_fail_a_run(tmp_path):
+    job = prepare_run(config_from([*TINY, f"run.root={tmp_path}"])).job()
+    (tmp_path / f"{job.label}-gone").symlink_to(tmp_path / "unmounted")
+    (unreadable := tmp_path / f"{job.label}-other" / "provenance.json").mkdir(parents=True)
+    unreadable.with_name("checkpoint.pt").touch()
+    assert train(tmp_path) == job.folder.path
+
+
+def test_a_run_of_a_stopped_fresh_sweep_is_reused_from_a_read_only_root(tmp_path, capsys):
+    (train(tmp_path, "train.epochs=1") / ".begun-afresh").touch()
+    with patch("os.unlink", side_effect=OSError(errno.EROFS, "Read-only file system")):
+        train(tmp_path, "train.epochs=1")
+    assert "Already finished" in capsys.readouterr().out
 
 
 def test_a_full_disk_is_one_line_and_loses_nothing(tmp_path, capsys):
