@@ -9,7 +9,7 @@ from typing import Any
 from featmix.console import warn
 from featmix.runs.folder import RunFolder
 from featmix.runs.metrics_file import Row
-from featmix.runs.wandb_run import WandbRun, how_to_upload
+from featmix.runs.wandb_run import WandbRun, end_broken_session, how_to_upload
 
 
 class Tracker:
@@ -82,14 +82,18 @@ class Tracker:
                 except TimeoutError:
                     warn(f"W&B did not get the whole log in time. {advice}")
             self._run = None
+            if self._broken:
+                with self._harmless():
+                    end_broken_session()
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
+            if not self._broken:
+                warn(f"W&B failed ({error}). The run goes on; its folder holds the whole record.")
             self._broken = True
-            warn(f"W&B failed ({error}). The run goes on; its folder holds the whole record.")
 
 
 def log_reused(wanted: WandbRun) -> None:

@@ -117,7 +117,7 @@ class WandbRun:
                 say("W&B never reuses the id of a deleted run, so this run gets a new one.")
                 renewed = replace(self, is_final=self.is_final and not self.trial)
                 if not self.is_reused:
-                    (self.folder / ID_FILE).unlink()
+                    (self.folder / ID_FILE).unlink(missing_ok=True)
                 return renewed._init("online", variables)
             if self.command and time.monotonic() - began >= CONNECT_SECONDS:
                 with suppress(OSError):
@@ -155,7 +155,11 @@ class WandbRun:
                     ),
                 )
         except Exception:
-            _end_session()  # a failed start keeps its id in use
+            # A failed start keeps its id in use, until the session ends with all its runs.
+            if wandb.run is None or self.trial:
+                _end_session()
+            elif not self.is_reused:  # that run is the user's, as featmix's never become wandb.run
+                (self.folder / ID_FILE).unlink(missing_ok=True)
             raise
 
     def _run_id(self) -> str:
@@ -204,8 +208,16 @@ def _reason(error: Any) -> str:
     return " ".join(text.split()).rstrip(".")
 
 
+def end_broken_session() -> None:
+    """So that the next job gets a new W&B process, if this one has died. Spares a user's run."""
+    import wandb
+
+    if wandb.run is None:
+        _end_session()
+
+
 def _end_session() -> None:
     import wandb
 
-    with suppress(SystemExit):  # if W&B's own process has died
+    with suppress(SystemExit, OSError):  # if W&B's own process has died
         wandb.teardown()

@@ -1,15 +1,18 @@
 """The real W&B client, offline, read back with its own reader."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
-from unittest.mock import patch
 
 import pytest
+import wandb
 
 from featmix.cli.main import main
-from tests.running import at_call, command, folders, result, rows, same_weights, train
+from featmix.config.compose import config_from
+from featmix.pipeline.prepare import prepare_run
+from tests.running import TINY, at_call, command, folders, result, rows, same_weights, train
 from tests.tables.made_up import make_runs
 
 STEP = "featmix.training.trainer.Trainer.step"
@@ -54,12 +57,22 @@ def test_a_resumed_run_is_the_same_run_with_every_row_once(tmp_path):
     assert [row["step"] for row in resumed["rows"]] == [*range(1, 11)]
 
 
-@pytest.mark.parametrize("broken", ["wandb.init", "wandb.Run.log", "wandb.Run.finish"])
-def test_a_failure_never_costs_the_run(tmp_path, capsys, broken):
-    with patch(broken, side_effect=OSError("the service is gone")):
+def kill_wandbs_process():
+    """The client's own child, as the kernel may kill it for memory."""
+    pid = wandb.setup().ensure_service()._proc._process.pid
+    os.kill(pid, signal.SIGKILL)
+    os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+
+
+@pytest.mark.parametrize(
+    ("target", "call"), [("featmix.runs.tracker.Tracker.finish", 1), (STEP, 2)], ids=["end", "step"]
+)
+def test_a_failure_costs_neither_the_run_nor_the_next_log(tmp_path, capsys, target, call):
+    with at_call(target, call, kill_wandbs_process):
         folder = train(tmp_path / "broken", "wandb.mode=offline")
     assert capsys.readouterr().err.count("W&B failed") == 1
-    assert same_weights(folder, train(tmp_path / "plain", "wandb.mode=disabled"))
+    following = train(tmp_path / "next", "wandb.mode=offline")
+    assert same_weights(folder, following) and read_back(following, "summary")["exit_code"] == 0
 
 
 def test_online_without_a_login_says_so_and_never_prompts(tmp_path, capsys):
@@ -88,3 +101,10 @@ def test_a_report_is_logged_again_after_its_run_was_deleted(wandb_login, tmp_pat
     assert (run.fields["entity"], run.fields["project"]) == ("team", "tables")
     assert run.summary["table"]["nrows"] == 1
     assert "warning" not in capsys.readouterr().err
+
+
+def test_a_failure_to_start_never_costs_the_run(tmp_path, capsys):
+    folder = prepare_run(config_from([*TINY, f"run.root={tmp_path}"])).job().folder.path
+    (folder / "wandb-id.txt").mkdir(parents=True)
+    assert train(tmp_path, "wandb.mode=offline") == folder
+    assert capsys.readouterr().err.count("W&B failed") == 1

@@ -4,6 +4,7 @@ import os
 import socket
 
 import pytest
+import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from featmix.runs.settings import WandbSettings
@@ -186,3 +187,14 @@ def test_a_deleted_run_gets_a_new_id_and_all_its_rows(server, tmp_path, monkeypa
 def test_an_emptied_id_file_is_replaced(server, tmp_path):
     (tmp_path / "wandb-id.txt").write_text("\n")
     assert steps(server.runs[log(tmp_path)]) == [1, 2]
+
+
+def test_a_failed_start_spares_the_users_own_run(server, tmp_path):
+    with wandb.init(name="mine", settings=wandb.Settings(console="off", silent=True)) as own:
+        server.status = 403
+        run_id = log(tmp_path / "a")
+        server.status = 200
+        own.log({"step": 7})
+    assert steps(server.runs[own.id]) == [7]
+    run, rows = offline(tmp_path / "a")
+    assert (run.run_id, rows) == (run_id, 2)
