@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from featmix.backbones import foreign
 from featmix.backbones.cifar_resnet import CifarResNet
+from featmix.backbones.dropped import refuse_if_dropped
 from featmix.backbones.exports import ExportFolder
 from featmix.backbones.foreign import StateDict
 from featmix.backbones.pyramidnet import STEM_WIDTH, block_widths
@@ -183,6 +184,7 @@ def _finished_checkpoint(folder: Path) -> Path:
 
 def read_file(path: Path) -> Any:
     """What safetensors or `torch.save` wrote."""
+    refuse_if_dropped(path)
     if not path.is_file():
         raise FeatmixError(f"There is no weights file or run folder at {path}.")
     try:

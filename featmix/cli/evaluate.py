@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
+from featmix.backbones.dropped import refuse_if_dropped
 from featmix.cli.arguments import parse_with_overrides
 from featmix.config.compose import config_from, stored_config
 from featmix.config.overrides import parse
@@ -49,6 +50,7 @@ def main(arguments: list[str]) -> int:
     )
     options = parse_with_overrides(parser, arguments)
     source: Path = options.source.expanduser()
+    refuse_if_dropped(RunFolder(source).checkpoint if source.is_dir() else source)
     if not source.exists():
         raise FeatmixError(f"There is no run folder or weights file at {source}.")
     folder = RunFolder(source if source.is_dir() else source.parent)

@@ -17,6 +17,7 @@ COMMANDS = {
     "train": ("train", "train a run, or with -m a sweep; repeating a command finishes it"),
     "reproduce": ("reproduce", "train what a paper's table lacks, and show the table"),
     "report": ("report", "show any runs as a table and plots"),
+    "runs": ("runs", "list the runs of a root, or drop files of finished ones"),
     "eval": ("evaluate", "score a run folder or a weights file"),
     "predict": ("predict", "write a run's predictions for new files"),
     "export": ("export", "write a run's model for timm, as safetensors"),
@@ -43,7 +44,7 @@ def main(arguments: list[str] | None = None) -> int:
             )
         with _restoring(plugins.VARIABLE), naming_full_disk():
             rest = _take_plugins(rest)
-            if command != "report":
+            if command not in ("report", "runs"):
                 plugins.load_plugins()
             return import_module(f"featmix.cli.{COMMANDS[command][0]}").main(rest)
     except FeatmixError as error:

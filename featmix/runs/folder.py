@@ -1,5 +1,7 @@
 """A run's folder, and who may write to it."""
 
+import errno
+import fcntl
 import json
 import time
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from zipfile import BadZipFile, ZipFile
 import yaml
 from filelock import FileLock, Timeout
 
+from featmix.backbones.dropped import NOTE
 from featmix.console import say
 from featmix.errors import FeatmixError
 from featmix.files import write_text
@@ -49,13 +52,20 @@ class RunFolder:
     def finished(self) -> bool:
         return self.result.exists()
 
+    @property
+    def weights_dropped(self) -> bool:
+        return (self.path / NOTE).exists() and not self.checkpoint.exists()
+
     def read_result(self) -> dict[str, Any]:
         try:
             result = json.loads(self.result.read_bytes())
         except ValueError as error:
+            remedy = ", which writes it again from the checkpoint"
+            if self.weights_dropped:
+                remedy = " with run.fresh=true: the weights were dropped, so it must train again"
             raise FeatmixError(
-                f"{self.result} is damaged ({error}). Delete it and repeat the run's command, "
-                "which writes it again from the checkpoint."
+                f"{self.result} is damaged ({error}). Delete it and repeat the run's command"
+                f"{remedy}."
             ) from error
         check_format(result, self.result)
         return result
@@ -134,13 +144,27 @@ class RunFolder:
         finally:
             lock.release()
 
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the folder for a change to a finished run."""
+        self._lock.parent.mkdir(exist_ok=True)
+        try:
+            with FileLock(self._lock, timeout=2):
+                yield
+        except Timeout:
+            raise FeatmixError(f"{self.path} is in use by another process.") from None
+
     @property
     def is_running(self) -> bool:
+        """Creates no file. A job that starts just now outwaits this short, shared lock."""
+        own = RunFolder(self.path.resolve()) if self.path.is_symlink() else self
         try:
-            with FileLock(self._lock, timeout=0):
-                return False
-        except Timeout:
-            return True
+            with own._lock.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            # On a file system without flock, the file itself is filelock's lock.
+            return error.errno in (errno.EWOULDBLOCK, errno.ENOSYS)
+        return False
 
     def _signed_by(self, command: str) -> bool:
         return self._last_command.exists() and self._last_command.read_text() == command

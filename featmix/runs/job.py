@@ -10,12 +10,14 @@ from typing import Any
 
 import yaml
 
+from featmix.backbones.dropped import refuse_if_dropped
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
 from featmix.files import naming_full_disk, write_text
 from featmix.ranks import ALONE, Ranks
 from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
+from featmix.runs.labels import read_labels, relabel
 from featmix.runs.provenance import (
     Provenance,
     changed_contents,
@@ -93,18 +95,30 @@ class Job:
             return has_work
         if not self.reusable:
             with folder.claim(command, wait) as held_before, naming_full_disk(folder.path):
+                labelled = self._with_labels()
                 if self._starts_again(held_before):
                     folder.set_aside()
                 if not folder.finished:
-                    self._work_in(folder, command)
+                    refuse_if_dropped(folder.checkpoint)  # or it would start from step 0
+                    labelled._work_in(folder, command)
                     return True
         self.ranks.broadcast(False)
         state = "Using the finished stage" if self.is_stage else "Already finished"
         say(f"{state}: {folder.path}")
+        if not self.is_stage:
+            relabel(folder, self.run.name, self.run.tags)
         if changes := self._other_code():
             warn(f"Other code made that run ({changes}). run.fresh=true trains it afresh.")
         log_reused(self._wandb_run(command))
         return False
+
+    def _with_labels(self) -> "Job":
+        """The folder's name and tags, updated by the command's. Those are not for its stages."""
+        labels = read_labels(self.folder)
+        if not self.is_stage:
+            labels = labels.updated(self.run.name, self.run.tags)
+        shown = labels.put_in(self.shown_config)
+        return replace(self, config=labels.put_in(self.config), shown_config=shown)
 
     def _other_code(self) -> str | None:
         return other_code(self.folder.read_provenance() or {})
@@ -126,7 +140,7 @@ class Job:
                 "so it is trained again."
             )
             return True
-        if folder.finished or held_before:
+        if folder.finished or folder.weights_dropped or held_before:
             return self.run.fresh and not held_before
         if not folder.save_times():
             return False
@@ -167,10 +181,9 @@ class Job:
     def _wandb_run(self, command: str) -> WandbRun:
         # A teacher or a pre-training must not pass for a result.
         kind = "stage" if self.is_stage and self.kind == "train" else self.kind
-        is_final = not self.is_stage
-        return WandbRun(
-            self.wandb, self.folder.path, kind, self.shown_config, is_final, command=command
-        )
+        wanted = WandbRun(self.wandb, self.folder.path, kind, self.shown_config, not self.is_stage)
+        name, tags = read_labels(self.folder)
+        return replace(wanted, command=command, name=name, tags=tags)
 
     def _work_in(self, folder: RunFolder, command: str) -> None:
         say(f"Run folder: {folder.path}")

@@ -1,5 +1,6 @@
 """The `run` and `wandb` sections of the config. Neither moves a result."""
 
+from featmix.errors import FeatmixError
 from featmix.settings import Settings, setting
 
 
@@ -7,6 +8,12 @@ class RunSettings(Settings):
     key = "run"
 
     root: str = setting("runs", "Where run folders go.", is_path=True)
+    name: str | None = setting(
+        None, "A name for `featmix runs` and W&B. It replaces the run's earlier one; `''` clears."
+    )
+    tags: list[str] | None = setting(
+        None, "Tags, as in `[search,final]`. They are added to the run's earlier ones; `[]` clears."
+    )
     fresh: bool = setting(
         False,
         "Train afresh, and with the run any stage that other code made. Earlier folders move to "
@@ -18,6 +25,15 @@ class RunSettings(Settings):
     checkpoint_minutes: float = setting(
         10.0, "Save this often within an epoch, besides at its end.", minimum=0
     )
+
+    def check(self) -> None:
+        super().check()
+        for tag in self.tags or ():
+            # --tag takes a list with commas, and W&B refuses longer tags.
+            if not isinstance(tag, str) or not 0 < len(tag.strip()) <= len(tag) <= 64 or "," in tag:
+                raise FeatmixError(
+                    f"run.tags has {tag!r}. A tag is 1 to 64 characters of text, without a comma."
+                )
 
 
 class WandbSettings(Settings):

@@ -5,6 +5,7 @@ import re
 import shlex
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -38,6 +39,9 @@ class WandbRun:
     # A finished folder is only read: W&B's files go to its own default place.
     is_reused: bool = False
     command: str | None = None
+    # The run's own. The name beats $WANDB_NAME, and the tags join $WANDB_TAGS.
+    name: str | None = None
+    tags: Sequence[str] = ()
 
     def open(self) -> Any:
         """Return the `wandb.Run`, or None if W&B is disabled."""
@@ -81,11 +85,14 @@ class WandbRun:
         if rest and entity in (None, "", team):
             entity, project = team, rest
         name = variables.get("WANDB_NAME")
+        name = name if self.is_final or not name else f"{name}-{self.kind}"
+        tags = [*filter(None, variables.get("WANDB_TAGS", "").split(",")), *self.tags]
         own = {
             "WANDB_PROJECT": project,
             "WANDB_ENTITY": entity,
             "WANDB_RUN_GROUP": settings.group,
-            "WANDB_NAME": name if self.is_final or not name else f"{name}-{self.kind}",
+            "WANDB_NAME": self.name or name,
+            "WANDB_TAGS": ",".join(dict.fromkeys(tags)),
             "WANDB_JOB_TYPE": None if self.is_final else self.kind,
         }
         return {key: value for key, value in own.items() if value}
@@ -126,7 +133,7 @@ class WandbRun:
 
     def _session_variables(self, variables: dict[str, str]) -> dict[str, str]:
         """W&B keeps these for all the runs of a process, so they hold nothing of a single job."""
-        hidden = () if self.trial else _ARGUMENTS
+        hidden = () if self.trial else (*_ARGUMENTS, "WANDB_TAGS")
         kept = {name: value for name, value in variables.items() if name not in hidden}
         return {"WANDB_SILENT": "true"} | kept  # or each login waits to greet the user by name
 
@@ -135,6 +142,8 @@ class WandbRun:
 
         arguments: dict[str, Any] = {"name": self.folder.name, "job_type": self.kind}
         arguments |= {key: variables[name] for name, key in _ARGUMENTS.items() if name in variables}
+        if "WANDB_TAGS" in variables:
+            arguments["tags"] = variables["WANDB_TAGS"].split(",")
         try:
             with only_variables(self._session_variables(variables)):
                 return wandb.init(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from featmix.augment.stack import Augmented
+from featmix.backbones.dropped import refuse_if_dropped
 from featmix.backbones.torch_files import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
 from featmix.files import replacing
@@ -63,6 +64,7 @@ def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
+    refuse_if_dropped(path)
     try:
         checkpoint = load_torch_file(path)
     except (DamagedFile, OSError) as error:
@@ -89,7 +91,7 @@ def read_weights(folder: RunFolder, which: str = "last") -> dict[str, Any]:
 
 
 def _read_best(folder: RunFolder) -> dict[str, Any]:
-    if folder.best.exists():
+    if folder.best.exists() or folder.weights_dropped:
         return read_checkpoint(folder.best)
     raise FeatmixError(
         f"{folder.path} has no {folder.best.name}. The best epoch's weights are kept by a run "

@@ -13,6 +13,7 @@ from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.pipeline.prepare import prepare_run
 from tests.running import TINY, at_call, command, folders, result, rows, same_weights, train
+from tests.runs.test_wandb_run import offline
 from tests.tables.made_up import make_runs
 
 STEP = "featmix.training.trainer.Trainer.step"
@@ -41,6 +42,18 @@ def test_without_a_login_a_sweep_is_one_offline_group_with_a_run_a_job(tmp_path)
     mirrored = [row for row in rows(moex) if row["step"] in (2, 4, 5, 6, 8, 10)]
     assert [(row["step"], row["loss"]) for row in curve] == [
         (row["step"], row["loss"]) for row in mirrored
+    ]
+
+
+def test_each_job_has_its_own_name_and_tags(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_TAGS", "cluster")
+    train(
+        tmp_path, "-m", "seed=0,1", "train.epochs=1", "run.name=n${seed}", "run.tags=['t${seed}']"
+    )
+    runs = [offline(folder)[0] for folder in folders(tmp_path)]
+    assert [(run.display_name, list(run.tags)) for run in runs] == [
+        ("n0", ["cluster", "t0"]),
+        ("n1", ["cluster", "t1"]),
     ]
 
 

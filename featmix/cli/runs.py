@@ -1,0 +1,204 @@
+"""featmix runs: lists the runs of a root, and drops files of finished ones."""
+
+import argparse
+import gc
+import sys
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from itertools import compress
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from featmix.console import say, warn
+from featmix.errors import FeatmixError, did_you_mean
+from featmix.runs import dropping
+from featmix.runs.dropping import Drop
+from featmix.runs.folder import RunFolder
+from featmix.runs.status import STATES, RunStatus, read_statuses
+from featmix.tables.run_list import Entry, aligned, entries_of, lines_of, printable
+from featmix.tables.where import where
+
+DROPPED = {"optimizer": "the optimiser state", "weights": "the weights"}
+
+
+def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    path: Path = options.root.expanduser()
+    # Of one run, the root around it still tells what builds on it.
+    is_one_run = _is_run(path)
+    root = path.resolve().parent if is_one_run else path
+    gc.disable()  # it would walk all that has been read again and again, for a sixth of the time
+    try:
+        entries = entries_of(statuses := _read(root))
+    finally:
+        gc.enable()
+    candidates = [
+        each
+        for each in entries
+        if not is_one_run or each.status.folder.path.name == path.resolve().name
+    ]
+    chosen = _filtered(candidates, options)
+    if not chosen:
+        say(f"No folder in {printable(str(root))} matches, of {len(candidates):,}.")
+    elif options.drop:
+        return _drop([each.status for each in chosen], statuses, options.drop, options.yes)
+    else:
+        say("\n".join(lines_of(chosen)))
+    return 0
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="featmix runs",
+        description="List each run's state, progress, result and the settings that differ. A "
+        "filter takes any of the values between its commas, and all filters must hold.",
+        epilog="example: featmix runs runs --state failed,stopped --where aug=moex",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "root", nargs="?", type=Path, default=Path("runs"), metavar="ROOT", help="default: runs"
+    )
+    for flag, metavar, meaning in (
+        ("--state", "A,B", ", ".join(STATES)),
+        ("--tag", "A,B", "of run.tags"),
+        ("--name", "A,B", "run.name or the folder's name; * and ? are wildcards"),
+        ("--where", "KEY=A,B", "a setting, as for featmix report"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
+    parser.add_argument(
+        "--drop", choices=list(DROPPED), help="show what would go from these runs, if finished"
+    )
+    parser.add_argument("--yes", action="store_true", help="then drop it without asking")
+    options = parser.parse_args(arguments)
+    if options.yes and not options.drop:
+        raise FeatmixError("--yes has no effect without --drop.")
+    for state in (state for typed in options.state for state in _split(typed)):
+        if state not in STATES:
+            raise FeatmixError(
+                f"--state {state!r} is not a state.{did_you_mean(state, STATES)} "
+                f"The states are: {', '.join(STATES)}."
+            )
+    return options
+
+
+def _split(typed: str) -> list[str]:
+    return [each.strip() for each in typed.split(",")]
+
+
+def _is_run(path: Path) -> bool:
+    folder = RunFolder(path)
+    files = (folder.config, folder.result, folder.metrics, folder.provenance)
+    try:
+        return sum(map(Path.exists, files)) > 1
+    except OSError:
+        return False
+
+
+def _read(root: Path) -> list[RunStatus]:
+    try:
+        statuses, inner_roots = read_statuses(root)
+    except OSError as error:
+        raise FeatmixError(
+            f"Cannot list {root}: {error.strerror}. Give the run.root of your runs."
+        ) from error
+    for inner in inner_roots:
+        warn(f"{inner} is a folder of runs. List it on its own.")
+    if not statuses:
+        raise FeatmixError(f"{root} holds no run. Give the run.root of your runs.")
+    return statuses
+
+
+def _filtered(entries: list[Entry], options: argparse.Namespace) -> list[Entry]:
+    if options.where:
+        settings = [entry.settings | {"dataset": entry.dataset} for entry in entries]
+        entries = list(compress(entries, map(where(options.where, settings), settings)))
+    for states in map(_split, options.state):
+        entries = [entry for entry in entries if entry.status.state in states]
+    for tags in map(_split, options.tag):
+        entries = [e for e in entries if any(tag.strip() in tags for tag in e.status.labels.tags)]
+    for typed in options.name:
+        entries = [entry for entry in entries if _has_name(entry.status, typed)]
+    return entries
+
+
+def _has_name(status: RunStatus, typed: str) -> bool:
+    """A name may itself hold commas and brackets."""
+    names = filter(None, (status.labels.name, status.folder.path.name))
+    patterns = [each.replace("[", "[[]") for each in (typed, *_split(typed))]
+    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+def _drop(chosen: Sequence[RunStatus], root: Sequence[RunStatus], what: str, yes: bool) -> int:
+    sizes, remove = _means(what)
+    needed = dropping.reasons_to_keep_weights(root) if what == "weights" else {}
+    drops = _show_drops(chosen, sizes, needed)
+    if not drops:
+        say("There is nothing to drop.")
+        return 0
+    say(f"Would drop {DROPPED[what]} of {_amount(drops)}.")
+    if what == "weights":
+        say("Those runs could no longer be scored or started from, also by runs in other roots.")
+    if not yes:
+        if not (sys.stdin.isatty() and sys.stdout.isatty()):
+            say("Nothing was dropped. Add --yes to drop it.")
+            return 0
+        if not _confirmed():
+            say("Nothing was dropped.")
+            return 0
+    if what == "weights":  # a run may have begun meanwhile
+        needed = dropping.reasons_to_keep_weights(read_statuses(root[0].folder.path.parent)[0])
+    done = []
+    for drop in drops:
+        try:
+            if reason := needed.get(drop.folder.path.name):
+                raise FeatmixError(reason)
+            drop.carry_out(remove)
+            done.append(drop)
+        except (FeatmixError, OSError, RuntimeError) as error:  # the last is torch's full disk
+            warn(f"Could not drop from {drop.folder.path}: {error}")
+    say(f"Dropped {DROPPED[what]} of {_amount(done)}.")
+    return int(len(done) < len(drops))
+
+
+def _means(what: str) -> tuple[Callable[[RunFolder], dict[Path, int]], Callable[[Drop], None]]:
+    """How to measure it, and how to remove it."""
+    if what == "weights":
+        return dropping.weights_sizes, dropping.remove_weights
+    from featmix.training import optimizer_state  # imports torch
+
+    return optimizer_state.optimizer_sizes, optimizer_state.remove_optimizer_state
+
+
+def _show_drops(
+    chosen: Sequence[RunStatus],
+    sizes: Callable[[RunFolder], dict[Path, int]],
+    needed: dict[str, str],
+) -> list[Drop]:
+    drops = []
+    for status in chosen:
+        folder = status.folder
+        try:
+            if reason := dropping.reason_to_keep_all(status) or needed.get(folder.path.name):
+                raise FeatmixError(reason)
+            if found := sizes(folder):
+                drops.append(Drop(folder, found))
+        except (FeatmixError, OSError) as error:
+            say(printable(f"Keeping {folder.path.name}: {error}"))
+    files = {path: size for drop in drops for path, size in drop.sizes.items()}
+    if files:
+        columns = [["from", *map(str, files)], ["bytes", *(f"{n:,}" for n in files.values())]]
+        say("\n".join(aligned(columns)))
+    return drops
+
+
+def _amount(drops: Sequence[Drop]) -> str:
+    size = sum(sum(drop.sizes.values()) for drop in drops)
+    return f"{len(drops):,} folder{'s' * (len(drops) != 1)}: {size:,} bytes ({decimal(size)})"
+
+
+def _confirmed() -> bool:
+    try:
+        return input("Drop it? [y/N] ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False

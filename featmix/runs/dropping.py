@@ -1,0 +1,123 @@
+"""Which files of finished runs may go, and their removal once they have been shown."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from featmix.backbones.dropped import NOTE
+from featmix.console import warn
+from featmix.errors import FeatmixError
+from featmix.files import write_text
+from featmix.runs.folder import RunFolder
+from featmix.runs.status import MISSHAPEN, RunStatus
+from featmix.runs.stored_sections import read_sections
+
+
+@dataclass
+class Drop:
+    """What would go from one folder."""
+
+    folder: RunFolder
+    sizes: dict[Path, int]  # the bytes that each file would lose
+
+    def __post_init__(self) -> None:
+        self._shown = self._stamps()
+
+    def _stamps(self) -> list[tuple[int, int, int]]:
+        stats = (path.stat() for path in (self.folder.result, *self.sizes))
+        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in stats]
+
+    def carry_out(self, remove: Callable[["Drop"], None]) -> None:
+        """Raise instead if the run is in use, or is no longer the one that was shown."""
+        with self.folder.locked():
+            if not self.folder.finished or self._stamps() != self._shown:
+                raise FeatmixError("It has changed since it was shown.")
+            remove(self)
+
+
+def weights_sizes(folder: RunFolder) -> dict[Path, int]:
+    return {path: path.stat().st_size for path in (folder.checkpoint, folder.best) if path.exists()}
+
+
+def remove_weights(drop: Drop) -> None:
+    # The note comes first, so that no kill leaves a folder that looks damaged.
+    note = f"`featmix runs --drop weights` dropped this run's weights on {date.today()}.\n"
+    write_text(drop.folder.path / NOTE, note)
+    for path in drop.sizes:
+        path.unlink()
+
+
+def reason_to_keep_all(status: RunStatus) -> str | None:
+    folder = status.folder
+    if status.state != "finished":
+        return f"It is {status.state}." if status.state != "failed" else "It has failed."
+    if any(path.is_symlink() for path in (folder.path, folder.checkpoint, folder.best)):
+        return "It is a link to another place, where other runs may need it."
+    return None
+
+
+def reasons_to_keep_weights(statuses: Sequence[RunStatus]) -> dict[str, str]:
+    """By folder name, why later commands need its weights. `statuses` is the whole root."""
+    by_name = {status.folder.path.name: status for status in statuses}
+    by_hash: dict[str, list[str]] = {}
+    for name, status in by_name.items():
+        by_hash.setdefault(status.hash, []).append(name)
+    reasons = {}
+    for user, status in by_name.items():
+        config = _config_of(status)
+        for name in _possible_stages(status, config, statuses):
+            reasons[name] = f"It may be a stage of {user}."
+        for stage, digest in status.identity.get("stages", {}).items():
+            for name in by_hash.get(str(digest), ()):
+                reasons[name] = f"It is the {stage} stage of {user}."
+        for key, path in _paths(config):
+            # By name as well, since the root may have moved.
+            parts = {*Path(path).parts, *Path(os.path.realpath(path)).parts}
+            for name in parts & by_name.keys() - {user}:
+                reasons[name] = f"{user} names it as {key}."
+    stages = (name for name, status in by_name.items() if status.kind != "train")
+    return reasons | dict.fromkeys(stages, "It is a stage, which later runs start from.")
+
+
+def _config_of(status: RunStatus) -> dict[str, Any]:
+    try:
+        return read_sections(status.folder.config)
+    except (FeatmixError, OSError):
+        if status.identity.get("weights") or not status.identity:
+            warn(
+                f"{status.folder.config} cannot be read, so it is not known whether that run "
+                "starts from another's weights."
+            )
+        return {}
+
+
+def _possible_stages(
+    status: RunStatus, config: dict[str, Any], statuses: Sequence[RunStatus]
+) -> Iterator[str]:
+    """An unfinished folder of the first releases does not name its stages."""
+    try:
+        earlier = config.get("pretraining", {}).get("resolved")
+        if status.identity or not (earlier or status.kind != "train"):
+            return
+        sought = config["seed"], (earlier or config)["dataset"]["name"]
+    except MISSHAPEN:
+        return
+    for other in statuses:
+        recipe = other.identity.get("recipe", {})
+        if (recipe.get("seed"), recipe.get("dataset", {}).get("name")) == sought:
+            yield other.folder.path.name
+
+
+def _paths(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Under any key, as a plugin's method may read a run's weights too."""
+    if isinstance(tree, dict):
+        for name, branch in tree.items():
+            yield from _paths(branch, f"{key}.{name}".lstrip("."))
+    elif isinstance(tree, list):
+        for branch in tree:
+            yield from _paths(branch, key)
+    elif isinstance(tree, str) and "/" in tree and "\0" not in tree:
+        yield key, tree
