@@ -17,7 +17,7 @@ from featmix.runs.dropping import Drop
 from featmix.runs.folder import RunFolder
 from featmix.runs.status import STATES, RunStatus, read_statuses
 from featmix.tables.run_list import Entry, aligned, entries_of, lines_of, printable
-from featmix.tables.where import where
+from featmix.tables.selection import check_conditions, matches, parse_condition
 
 DROPPED = {"optimizer": "the optimiser state", "weights": "the weights"}
 
@@ -110,9 +110,10 @@ def _read(root: Path) -> list[RunStatus]:
 
 
 def _filtered(entries: list[Entry], options: argparse.Namespace) -> list[Entry]:
-    if options.where:
-        settings = [entry.settings | {"dataset": entry.dataset} for entry in entries]
-        entries = list(compress(entries, map(where(options.where, settings), settings)))
+    if conditions := list(map(parse_condition, options.where)):
+        subjects = [entry.subject() for entry in entries]
+        check_conditions(conditions, subjects, "--where")
+        entries = list(compress(entries, (matches(each, conditions) for each in subjects)))
     for states in map(_split, options.state):
         entries = [entry for entry in entries if entry.status.state in states]
     for tags in map(_split, options.tag):

@@ -1,9 +1,29 @@
 """Calls each of the user's own datasets by the name of its folder."""
 
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from pathlib import PurePosixPath
+from typing import Any
+
+from featmix.runs.folder import RunFolder
+from featmix.runs.stored_sections import read_sections
 
 OWN = "folder"  # their dataset.name
+
+
+def own_root(folder: RunFolder, result: dict[str, Any]) -> str | None:
+    """The dataset.root of a run on an own dataset. Earlier results leave it to config.yaml."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if result["provenance"]["identity"]["recipe"]["dataset"]["name"] == OWN:
+            root = result.get("dataset_root")
+            return str(root or read_sections(folder.config, "dataset")["dataset"]["root"])
+    return None
+
+
+def path_endings(root: str) -> list[str]:
+    """The names that a folder can go by, the shortest first."""
+    parts = PurePosixPath(root).parts
+    return [str(PurePosixPath(*parts[start:])) for start in reversed(range(len(parts)))] or [root]
 
 
 def folder_names(seen: Iterable[tuple[str, Hashable]]) -> dict[str, str]:
@@ -14,12 +34,9 @@ def folder_names(seen: Iterable[tuple[str, Hashable]]) -> dict[str, str]:
     data: dict[str, set[Hashable]] = {}
     for root, fingerprint in seen:
         data.setdefault(root, set()).update({fingerprint} - {None})
-    parts = {root: PurePosixPath(root).parts for root in data}
-    names = {}
-    for root, own in parts.items():
-        others = [parts[other] for other in data if other != root and not data[other] & data[root]]
-        length = 1
-        while length < len(own) and any(other[-length:] == own[-length:] for other in others):
-            length += 1
-        names[root] = str(PurePosixPath(*own[-length:]))
+    endings, names = {root: path_endings(root) for root in data}, {}
+    for root, own in endings.items():
+        others = (other for other in data if other != root and not data[other] & data[root])
+        taken = {ending for other in others for ending in endings[other]}
+        names[root] = next((ending for ending in own if ending not in taken), root)
     return names

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from featmix.tables.arrange import most_alike
+from featmix.tables.dataset_names import folder_names
 from featmix.tables.labels import in_words, is_long, rounded, short_labels
 from featmix.tables.results import RunResult, as_typed, differing, frozen
 from featmix.tables.selection import is_method_setting, rank
@@ -26,10 +27,12 @@ def discover_tables(runs: Collection[RunResult]) -> list[Table]:
     for run in runs:
         test = run.conditions.get("data.test", "")
         kinds.setdefault((run.dataset, run.metric, test), []).append(run)
-    splits = Counter(kind[:2] for kind in kinds)
+    names = _dataset_names(kinds)
+    splits = Counter((names[kind], kind[1]) for kind in kinds)
     tables = []
-    for (dataset, metric, test), alike in sorted(kinds.items()):
-        cells = _cells(alike)
+    for kind in sorted(kinds, key=lambda kind: (names[kind], kind)):
+        dataset, (_, metric, test) = names[kind], kind
+        cells = _cells(kinds[kind])
         keys = _varying(cells)
         notes = list(filter(None, [_common_settings(cells), _label(cells, keys)]))
         title = dataset if splits[dataset, metric] == 1 else f"{dataset}, test split {test}"
@@ -40,6 +43,17 @@ def discover_tables(runs: Collection[RunResult]) -> list[Table]:
             table.ablations = _plots(cells)
         tables.append(table)
     return tables
+
+
+def _dataset_names(kinds: dict[Any, list[RunResult]]) -> dict[Any, str]:
+    """An own dataset is called by its folder's name. Folders with the same test images share a
+    table."""
+    roots = {kind: {r.dataset_root for r in runs if r.dataset_root} for kind, runs in kinds.items()}
+    names = folder_names((root, kind[2]) for kind in kinds for root in roots[kind])
+    return {
+        kind: " and ".join(sorted({names[root] for root in roots[kind]})) or kind[0]
+        for kind in kinds
+    }
 
 
 def _cells(runs: Sequence[RunResult]) -> list[Cell]:

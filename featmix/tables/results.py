@@ -13,6 +13,7 @@ import numpy as np
 from featmix.augment.settings import stack_label
 from featmix.errors import FeatmixError
 from featmix.runs.folder import RunFolder
+from featmix.tables.dataset_names import own_root
 from featmix.tables.scores import NO_SCORES, Scores, read_scores, score_files
 
 MOST_LISTED = 40
@@ -42,6 +43,7 @@ class RunResult:
     stage_epochs: dict[str, int]  # by stage, those that trained its network before
     shortfalls: list[str]
     provenance: dict[str, Any]
+    dataset_root: str | None = None  # of the user's own dataset
     other_code: dict[str, str] = field(default_factory=dict)  # by stage, how its code differed
     copies: list[RunFolder] = field(default_factory=list)  # other folders with this very result
     _scores: dict[str, Scores] = field(default_factory=dict)
@@ -173,6 +175,7 @@ def _run(folder: RunFolder, result: dict[str, Any]) -> RunResult:
         },
         shortfalls=list(map(str, result.get("data_shortfalls", []))),
         provenance=result["provenance"],
+        dataset_root=own_root(folder, result),
         other_code=dict(result.get("other_code", {})),
     )
 

@@ -1,9 +1,11 @@
 """The lines of `featmix runs`: each folder, with the settings that tell it from the others."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from typing import Any
 
 from featmix.backbones.settings import BackboneSettings
@@ -15,6 +17,7 @@ from featmix.runs.stored_sections import read_sections
 from featmix.settings import Settings
 from featmix.tables.dataset_names import OWN, folder_names
 from featmix.tables.results import Flat, as_typed, differing, flatten, frozen, settings_of
+from featmix.tables.selection import Subject, rank, stored_settings
 from featmix.training.settings import OptimSettings, TrainSettings
 
 SECTIONS = (DatasetSettings, BackboneSettings, TrainSettings, OptimSettings)
@@ -33,6 +36,13 @@ class Entry:
     def conditions(self) -> Flat:
         identity = self.status.identity
         return flatten({key: identity[key] for key in identity if key != "recipe"})
+
+    def subject(self) -> Subject:
+        """For `--where`. A stage has its kind in place of methods, as in its folder's name."""
+        status = self.status
+        methods = {"aug": "unknown" if status.kind == "train" else status.kind}
+        config = cache(lambda: stored_settings(status.folder))
+        return Subject(methods | self.conditions | self.settings, config)
 
 
 def entries_of(statuses: Sequence[RunStatus]) -> list[Entry]:
@@ -73,7 +83,13 @@ def _recipe_from_config(status: RunStatus) -> dict[str, Any]:
     return {"seed": config["seed"], "aug": methods} | recipe
 
 
-def _in_effect(kind: type[Settings], values: dict[str, Any]) -> dict[str, Any]:
+def _in_effect(kind: Any, values: dict[str, Any]) -> dict[str, Any]:
+    return _in_effect_once(kind, json.dumps(values))
+
+
+@lru_cache(1024)  # most sections are the same in many runs
+def _in_effect_once(kind: type[Settings], text: str) -> dict[str, Any]:
+    values = json.loads(text)
     own = kind(**{key: values[key] for key in values if key in kind.__dataclass_fields__})
     try:
         recipe, left_out = own.recipe(), {*kind.__dataclass_fields__, *own.inactive()}
@@ -99,7 +115,7 @@ def lines_of(entries: Sequence[Entry]) -> list[str]:
 
 def _block(noun: str, entries: list[Entry]) -> list[str]:
     keys = _telling_keys(entries)
-    entries = sorted(entries, key=lambda e: (e.dataset, [_rank(e.settings.get(k)) for k in keys]))
+    entries = sorted(entries, key=lambda e: (e.dataset, [rank(e.settings.get(k)) for k in keys]))
     statuses = [entry.status for entry in entries]
     has_own = any(entry.settings.get(DATASET) == OWN for entry in entries)
     # The first two are in the dataset's column, and the last in `aug`.
@@ -159,12 +175,6 @@ def _differences(entries: Sequence[Entry], keys: Sequence[str]) -> list[str]:
 
 def _in_words(flat: Flat, keys: Sequence[str]) -> str:
     return " ".join(f"{key}={as_typed(flat[key])}" for key in keys if key in flat)
-
-
-def _rank(value: Any) -> tuple[int, Any]:
-    if value in (None, "none"):
-        return 0, 0
-    return (1, value) if isinstance(value, int | float) else (2, as_typed(value))
 
 
 def _progress(entry: Entry) -> str:

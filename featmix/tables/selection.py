@@ -15,12 +15,13 @@ from featmix.errors import FeatmixError, did_you_mean
 from featmix.registry import METHODS
 from featmix.runs.folder import RunFolder
 from featmix.settings import Rule
+from featmix.tables.dataset_names import OWN, path_endings
 from featmix.tables.results import Flat, RunResult, as_typed, flatten, listing
 from featmix.training.settings import OptimSettings, TrainSettings
 
 GROUPS = ("dataset", "backbone", "optim", "task")  # `dataset=` stands for `dataset.name=`
 PLUMBING = ("run.", "runtime.", "wandb.")
-TAGS = "run.tags"
+TAGS, ROOT = "run.tags", "dataset.root"
 COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^\[]*\])")
 
 
@@ -39,7 +40,10 @@ class Subject(NamedTuple):
     config: Callable[[], Flat]  # slow to read, and needed only for keys that no recipe holds
 
     def values(self, key: str) -> Sequence[Any]:
-        """One value, which is None if the key has no effect here; or all of its tags."""
+        """One value, which is None if the key has no effect here; or all of its tags, or all the
+        names of an own dataset."""
+        if key == "dataset.name" and self.settings.get(key) == OWN and ROOT in self.settings:
+            return [OWN, *path_endings(self.settings[ROOT])]
         if key in self.settings:
             return [self.settings[key]]
         section, _, name = key.partition(".")
@@ -63,6 +67,7 @@ def parse_condition(typed: str) -> Condition:
 
 def subject_of(run: RunResult) -> Subject:
     settings = run.conditions | run.settings | {"seed": run.seed}
+    settings |= {ROOT: run.dataset_root} if run.dataset_root else {}
     return Subject(settings, cache(lambda: stored_settings(run.folder)))
 
 

@@ -16,7 +16,9 @@ from featmix.errors import FeatmixError
 from featmix.runs.folder import RunFolder
 from featmix.runs.labels import relabel
 from featmix.runs.metrics_file import append_rows
-from tests.tables.made_up import make_runs
+from tests.data.test_contents import bitmaps
+from tests.running import train
+from tests.tables.made_up import make_runs, read_csv
 
 FORMAT_1 = Path(__file__).parents[1] / "runs" / "format-1.tar.gz"
 
@@ -113,6 +115,7 @@ def test_filters(tmp_path, listing, capsys):
         (["--name", f"new*,*{second.path.name[-10:]}"], [first, second]),
         (["--where", "optim.lr=1e-3", "--state", "finished"], [first]),
         (["--where", "aug=none,moex", "--where", "seed=0"], [plain, first]),
+        (["--where", "run.tags=paper"], [plain]),
         (["--state", "running"], []),
     ]:
         assert listing(*options).keys() == {each.path.name for each in expected}, options
@@ -168,6 +171,8 @@ def test_format_1_with_its_stages(tmp_path, listing):
         "mining": (True, "finished"),
         "pool": (True, "finished"),
     }
+    chosen = listing("--where", "aug.moex.p=0.5", root=tmp_path / "runs")
+    assert len(chosen) == 2
     assert rows["attribute_mix+moex"]["stage of"] == "1 other"
     assert rows["attribute_mix_plus+moex"]["epochs"] == "0/2, step 2"
 
@@ -209,4 +214,28 @@ def test_own_datasets_are_called_by_their_folders(tmp_path, listing):
     }
     assert {name: row["dataset"] for name, row in listing().items()} == expected
     assert len(listing("--where", "dataset=plants")) == 2
-    assert len(listing("--where", "dataset.name=folder")) == 4
+    assert len(listing("--where", "dataset=folder")) == 4
+    assert len(listing("--where", "dataset=cars/images")) == 1
+
+    def tables(*options):
+        assert main(["report", str(tmp_path), *options]) == 0
+        return [(line["table"], line["n"]) for line in read_csv(tmp_path / "report")]
+
+    own_runs(tmp_path, "/data/cars/images", "edited")
+    assert tables() == [
+        ("birds/images", "1"),
+        ("cars/images, test split c", "1"),
+        ("cars/images, test split edited", "1"),
+        ("plants", "2"),
+    ]
+    assert tables("--where", "dataset=plants") == [("plants", "2")]
+
+
+def test_a_moved_dataset_keeps_its_run_and_a_result_alone_names_it(tmp_path, listing):
+    root, images = tmp_path / "runs", bitmaps(tmp_path / "plants")
+    base = ("dataset=folder", "backbone=resnet20", "backbone.depth=8", "backbone.pretrained=false")
+    base += ("dataset.image_size=8", "train.epochs=1", "runtime.device=cpu")
+    run = train(root, f"dataset.root='{images}'", base=base)
+    assert train(root, f"dataset.root='{images.rename(tmp_path / 'moved')}'", base=base) == run
+    (run / "config.yaml").unlink()
+    assert listing(root=root)[run.name]["dataset"] == "plants"
