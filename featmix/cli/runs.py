@@ -24,15 +24,20 @@ DROPPED = {"optimizer": "the optimiser state", "weights": "the weights"}
 
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
+    if not options.drop:
+        gc.disable()  # it would walk all that has been read again and again
+    try:
+        return _carry_out(options)
+    finally:
+        gc.enable()
+
+
+def _carry_out(options: argparse.Namespace) -> int:
     path: Path = options.root.expanduser()
     # Of one run, the root around it still tells what builds on it.
     is_one_run = _is_run(path)
     root = path.resolve().parent if is_one_run else path
-    gc.disable()  # it would walk all that has been read again and again, for a sixth of the time
-    try:
-        entries = entries_of(statuses := _read(root))
-    finally:
-        gc.enable()
+    entries = entries_of(statuses := _read(root))
     candidates = [
         each
         for each in entries

@@ -25,6 +25,7 @@ class Drop:
 
     def __post_init__(self) -> None:
         self._shown = self._stamps()
+        self.folder.read_result()  # all of it, while the checkpoint could still repair it
 
     def _stamps(self) -> list[tuple[int, int, int]]:
         stats = (path.stat() for path in (self.folder.result, *self.sizes))

@@ -6,10 +6,8 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 from zipfile import is_zipfile
-
-import msgspec
 
 from featmix.backbones.dropped import NOTE
 from featmix.errors import FeatmixError
@@ -22,26 +20,8 @@ STATES = ("finished", "running", "stopped", "failed", "damaged")
 FOLDER_NAME = re.compile(r"-(?P<label>[^-]+)-s\d+-(?P<hash>[0-9a-f]{10})$")
 # An epoch of CIFAR fits into the first, and one of ImageNet into the second.
 TAIL_BYTES = (1 << 16, 1 << 20)
+HISTORY, LONG_HISTORY_BYTES = b'\n "history": [', 1 << 13
 MISSHAPEN = (LookupError, TypeError, ValueError, AttributeError)
-
-
-class _Provenance(TypedDict):
-    identity: dict[str, Any]
-
-
-class _Result(TypedDict):
-    """The parts of result.json that are built. To build its history takes ten times as long."""
-
-    format: int
-    kind: str
-    hash: str
-    provenance: _Provenance
-    metric: NotRequired[dict[str, str]]
-    last: NotRequired[dict[str, Any]]
-    dataset_root: NotRequired[str]
-
-
-_RESULT = msgspec.json.Decoder(_Result)
 
 
 @dataclass
@@ -117,11 +97,7 @@ def read_status(folder: RunFolder) -> RunStatus | None:
 def _read_result(status: RunStatus) -> bool:
     path = status.folder.result
     try:
-        text = path.read_bytes()
-        try:
-            result = _RESULT.decode(text)
-        except msgspec.DecodeError:  # Python's JSON also has NaN
-            result = json.loads(text)
+        result = _without_long_history(path.read_bytes())
         check_format(result, path)
         kind, identity = str(result["kind"]), _identity(result["provenance"])
         if kind == "train" or "metric" in result:
@@ -140,6 +116,17 @@ def _read_result(status: RunStatus) -> bool:
     else:
         return True
     return False
+
+
+def _without_long_history(text: bytes) -> Any:
+    """Parse a result.json. Its history would take twenty times as long as the rest."""
+    start = text.find(HISTORY) + len(HISTORY)
+    end = text.find(b"]", start)  # its rows hold only numbers
+    # A crash or a broken copy leaves a file that is cut short, or that has blocks of zeros.
+    if start >= len(HISTORY) and end - start > LONG_HISTORY_BYTES and b"\0" not in text:
+        with suppress(ValueError):
+            return json.loads(text[:start] + text[end:])
+    return json.loads(text)
 
 
 def _identity(provenance: Any) -> dict[str, Any]:

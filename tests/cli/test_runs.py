@@ -126,8 +126,10 @@ def test_filters(tmp_path, listing, capsys):
         assert f"Did you mean {hint}?" in capsys.readouterr().err
 
 
-def test_damaged_and_stray_files(tmp_path, listing):
-    whole, *folders = make_runs(tmp_path, "aug=moex", [1] * 12, mixed_share=float("nan"))
+@pytest.mark.parametrize("epochs", [3, 300])
+def test_damaged_and_stray_files(tmp_path, listing, epochs):
+    history = [{"epoch": epoch, "test/top1_error": float("nan")} for epoch in range(epochs)]
+    whole, *folders = make_runs(tmp_path, "aug=moex", [1] * 12, history=history)
     text = whole.result.read_text()
     results = ["", "[]", text[:-9], text.replace('"test/', "\0", 1), '{"format": 1}']
     results += [text.replace('"format": 1', '"format": 2'), text.replace('"last"', '"lost"')]

@@ -146,6 +146,14 @@ def test_what_changes_after_it_was_shown_stays(tmp_path, monkeypatch, capsys):
     assert all(each.checkpoint.exists() for each in (replaced, named, held, *unseen))
 
 
+def test_weights_stay_while_they_could_repair_a_result(tmp_path):
+    history = [{"epoch": epoch, "test/loss": 1} for epoch in range(300)]
+    (folder,) = with_weights(make_runs(tmp_path, "", [1], history=history))
+    folder.result.write_text(folder.result.read_text().replace('"epoch": 150', "epoch"))
+    assert drop(tmp_path, "weights", "--yes") == 0
+    assert folder.checkpoint.exists()
+
+
 def test_a_damaged_checkpoint_is_not_written_again(run, tmp_path):
     content = bytearray(run.checkpoint.read_bytes())
     largest = max(torch.load(run.checkpoint)["model"].values(), key=torch.numel)
