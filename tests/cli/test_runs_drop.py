@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from PIL import Image
 
 from featmix.cli.main import main
 from featmix.errors import FeatmixError
@@ -89,17 +90,23 @@ def test_without_weights_a_run_is_reused_and_what_needs_them_says_so(run, tmp_pa
     assert "Already finished" in shown and "Its weights were dropped" in shown
     assert main(["report", str(tmp_path)]) == 0
 
+    Image.new("RGB", (8, 8)).save(tmp_path / "digit.png")
     for which in ("last", "best", "ema"):
         with pytest.raises(FeatmixError, match="has dropped them"):
             read_weights(run, which)
     needing = [["eval", str(path)] for path in (run.path, run.checkpoint, run.best)]
     needing += [command(tmp_path, f"backbone.weights='{p}'") for p in (run.path, run.best)]
+    needing += [["export", str(run.path), "--out", str(tmp_path / "model"), "--weights", "best"]]
+    needing += [["predict", str(run.path), str(tmp_path), "--out", str(tmp_path / "out.csv")]]
     for arguments in needing:
         assert main(arguments) == 1
         assert "has dropped them" in capsys.readouterr().err
 
 
-def test_a_run_without_weights_or_result_trains_only_afresh(run, original, tmp_path, capsys):
+def test_a_run_without_weights_or_result_trains_only_afresh(
+    run, original, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
     assert drop(tmp_path, "weights", "--yes") == 0
     run.result.unlink()
     log = run.metrics.read_bytes()
