@@ -5,8 +5,9 @@ from collections.abc import Collection, Sequence
 from featmix.errors import FeatmixError
 from featmix.tables.measures import MEDIAN, MEDIAN_EPOCHS, find_measure, not_recorded
 from featmix.tables.results import differing, frozen
+from featmix.tables.scores import DIGESTS
 from featmix.tables.selection import is_method_setting
-from featmix.tables.table import Cell, Remark, Table
+from featmix.tables.table import REDUCED, Cell, Remark, Table
 from featmix.tables.view import View
 
 
@@ -21,7 +22,10 @@ def arrange(tables: Sequence[Table], view: View) -> None:
             if measure and measure not in table.measures:
                 table.measures.append(measure)
     for table in tables:
-        _note_unlike_values(table)
+        _note_short_medians(table)
+        for test_set in dict.fromkeys(m.split for m in table.measures if not m.has_epochs):
+            for cells in table.by_column().values():
+                _note_test_set(cells, test_set)
         if view.sort and table.measures:
             _sort(table)
 
@@ -67,18 +71,26 @@ def _sort(table: Table) -> None:
     ]
 
 
-def _note_unlike_values(table: Table) -> None:
-    """Marks a median of fewer than ten epochs, and a test set whose size differs between runs."""
+def _note_short_medians(table: Table) -> None:
     medians = [measure for measure in table.measures if measure.statistic == MEDIAN]
     for cell in table.cells:
         counts = [len(measure.late_values(run)) for measure in medians for run in cell.runs]
         if (fewest := min(filter(None, counts), default=MEDIAN_EPOCHS)) < MEDIAN_EPOCHS:
             text = f"Only {fewest} of the last {MEDIAN_EPOCHS} epochs were scored."
             cell.remarks.append(Remark("short median", text))
-    for split in dict.fromkeys(each.split for each in table.measures if not each.has_epochs):
-        for cells in table.by_column().values():
-            sizes = {c: {run.scores(split).examples or 0 for run in c.runs} - {0} for c in cells}
-            for cell, own in sizes.items() if len(set().union(*sizes.values())) > 1 else ():
-                if own:
-                    text = f"{split} had {' or '.join(f'{n:,}' for n in sorted(own))} examples."
-                    cell.remarks.append(Remark("test sets differ", text))
+
+
+def _note_test_set(cells: Sequence[Cell], name: str) -> None:
+    """Marks scores on an incomplete test set, and unlike test sets of one name."""
+    kept = {c: [s for run in c.runs if (s := run.scores(name)).metrics] for c in cells}
+    every = [scores for listed in kept.values() for scores in listed]
+    unlike = [key for key in DIGESTS if len({s.digests.get(key) for s in every} - {None}) > 1][:1]
+    for cell, own in kept.items():
+        if shortfalls := dict.fromkeys(text for scores in own for text in scores.shortfalls):
+            cell.remarks.append(Remark(REDUCED, f"{name} is incomplete. {' '.join(shortfalls)}"))
+        if own and len({scores.examples for scores in every} - {None}) > 1:
+            sizes = " or ".join(sorted({f"{scores.examples}" for scores in own}))
+            cell.remarks.append(Remark("test sets differ", f"{name} had {sizes} examples."))
+        elif own and unlike:
+            digests = " or ".join(sorted({each.digests.get(unlike[0], "?")[:8] for each in own}))
+            cell.remarks.append(Remark("test sets differ", f"{name} had the images {digests}."))

@@ -65,7 +65,7 @@ def lay_out(table: Table) -> Sheet:
         *(f"({letter}) {_sentence(remark)}" for remark, letter in letters.items()),
         *(f"[{number}] {source}" for number, source in enumerate(sources, 1)),
         *table.notes,
-        *_method_notes(table),
+        *method_notes(table),
     ]
     grids = [_printable_grid(grid) for grid in (*overview, _details(table, marks, sources))]
     best_rows = [BestRow(*map(printable, each)) for each in table.best_rows]
@@ -189,7 +189,7 @@ def _sentence(remark: Remark) -> str:
     return f"{remark.tag.capitalize()}: {remark.text}"
 
 
-def _method_notes(table: Table) -> list[str]:
+def method_notes(table: Table) -> list[str]:
     if not (runs := table.runs):
         return []
     seeds = ", ".join(map(str, sorted({run.seed for run in runs})))

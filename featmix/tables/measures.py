@@ -150,8 +150,8 @@ def _recorded(run: RunResult, split: str, epoch: str = LAST) -> dict[str, float]
 
 def _source(name: str, recorded: Collection[str], run: RunResult) -> str | None:
     """The recorded metric that gives `name`: itself, or the error that an accuracy follows from."""
-    sources = (name, _error_of(name, run.metric.name))
-    return next((source for source in sources if source in recorded), None)
+    source = name if name in recorded else _error_of(name, run.metric.name)
+    return source if source in recorded else None
 
 
 def _error_of(accuracy: str, own: str) -> str:

@@ -10,7 +10,7 @@ from featmix.runs.settings import WandbSettings
 from featmix.tables import entries
 from featmix.tables.entries import Styled
 from featmix.tables.latex import bare_tabular
-from featmix.tables.layout import Block, Grid, lay_out
+from featmix.tables.layout import Block, Grid, method_notes
 from featmix.tables.publish import publish
 from featmix.tables.table import Table
 
@@ -35,7 +35,7 @@ def publish_with_paper_files(
 
 
 def tabular(table: Table) -> str:
-    """The rows' values alone. The table's notes stand above it as comments."""
+    """The rows' values alone. What its caption should say stands above it as comments."""
     columns, measures = table.by_column(), table.measures_or_none
     places = [(column, measure) for column in columns for measure in measures]
     cells = {(cell.row, cell.column): cell for cell in table.cells}
@@ -64,14 +64,12 @@ def tabular(table: Table) -> str:
         header, spans = names, [(metrics[0], len(names))]
     else:
         header, spans = metrics * len(names), [(name, len(metrics)) for name in names]
-    sheet = lay_out(table)
     remarks = [
-        entries.printable(f"{cell.label}: {', '.join(tag for tag, _ in listed)}")
-        for cell in table.cells
-        if (listed := cell.all_remarks())
+        f"{cell.label}: {tag}. {text}" for cell in table.cells for tag, text in cell.all_remarks()
     ]
+    comments = [table.title, *table.notes, *method_notes(table)[:1], *remarks]
     grid = Grid(["", *header], list(blocks.values()))
-    return bare_tabular(grid, spans, [sheet.title, *remarks, *sheet.notes])
+    return bare_tabular(grid, spans, list(map(entries.printable, comments)))
 
 
 def _replace(folder: Path, files: dict[str, bytes]) -> None:

@@ -205,6 +205,11 @@ def settings_of(recipe: dict[str, Any]) -> Flat:
     return {"aug": methods} | flatten({key: recipe[key] for key in recipe if key != "seed"})
 
 
+def methods_in(label: str) -> list[str]:
+    """The names in a label such as "a_or_b+c"."""
+    return label.replace("_or_", "+").split("+")
+
+
 def flatten(tree: dict[str, Any]) -> Flat:
     def leaves(branch: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
         for key, value in branch.items():

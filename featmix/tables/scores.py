@@ -12,9 +12,12 @@ class Scores(NamedTuple):
     metrics: dict[str, float]
     directions: dict[str, str]
     examples: int | None
+    digests: dict[str, str]  # of the test set, as far as the file has them
+    shortfalls: list[str]
 
 
-NO_SCORES = Scores({}, {}, None)
+NO_SCORES = Scores({}, {}, None, {}, [])
+DIGESTS = ("fingerprint", "contents")
 
 
 def score_files(run: Path) -> dict[str, Path]:
@@ -27,7 +30,13 @@ def read_scores(path: Path) -> Scores:
         kept = json.loads(path.read_bytes())
         check_format(kept, path)
         metrics = {name: float(v) for name, v in kept["metrics"].items() if v is not None}
-        return Scores(metrics, dict(kept.get("directions", {})), kept.get("examples"))
+        return Scores(
+            metrics,
+            dict(kept.get("directions", {})),
+            int(kept["examples"]) if "examples" in kept else None,
+            {key: str(kept[key]) for key in DIGESTS if kept.get(key)},
+            list(map(str, kept.get("shortfalls", []))),
+        )
     except FeatmixError:
         raise
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:

@@ -8,8 +8,8 @@ from typing import Any
 
 from featmix.registry import METHODS
 from featmix.tables.measures import MEDIAN, Measure, find_measure
-from featmix.tables.results import as_typed, differing
-from featmix.tables.selection import stored_settings
+from featmix.tables.results import as_typed, differing, methods_in
+from featmix.tables.selection import stored_settings, unset_values
 from featmix.tables.table import BestRow, Cell, Table, conditions_in_words
 
 # The conditions that an override sets, with its key.
@@ -56,6 +56,9 @@ def differing_overrides(best: Cell, rivals: Sequence[Cell]) -> list[str]:
         for key in keys
         if not _is_unsearched_default(key, settings[key], rivals) and not _is_inherited(key)
     ]
+    # The search's experiment may switch on what the best row has switched off.
+    unset = unset_values(settings, [key for key in varying if key not in settings])
+    overrides += [_override(key, value) for key, value in unset.items()]
     conditions = differing(cell.conditions for cell in rivals)
     overrides += [
         _override(SET_BY[key], best.conditions[key]) for key in SET_BY if key in conditions
@@ -96,7 +99,8 @@ def _is_inherited(key: str) -> bool:
 
 def _override(key: str, value: Any) -> str:
     if key in ("aug", f"{EARLIER}methods"):
-        option = f"[{value.replace('+', ',')}]" if "+" in value else value
+        names = methods_in(value)
+        option = f"[{','.join(names)}]" if len(names) > 1 else value
         return f"{key.replace('methods', 'aug')}={option}"
     if key in GROUP_OF:
         key = GROUP_OF[key]

@@ -16,9 +16,10 @@ from featmix.registry import METHODS
 from featmix.runs.folder import RunFolder
 from featmix.settings import Rule
 from featmix.tables.dataset_names import OWN, path_endings
-from featmix.tables.results import Flat, RunResult, as_typed, flatten, listing
+from featmix.tables.results import Flat, RunResult, as_typed, flatten, listing, methods_in
 from featmix.training.settings import OptimSettings, TrainSettings
 
+SECTIONS: tuple[Any, ...] = (DatasetSettings, BackboneSettings, TrainSettings, OptimSettings)
 GROUPS = ("dataset", "backbone", "optim", "task")  # `dataset=` stands for `dataset.name=`
 PLUMBING = ("run.", "runtime.", "wandb.")
 TAGS, ROOT = "run.tags", "dataset.root"
@@ -47,7 +48,7 @@ class Subject(NamedTuple):
         if key in self.settings:
             return [self.settings[key]]
         section, _, name = key.partition(".")
-        if section == "aug" and name.partition(".")[0] not in self.settings["aug"].split("+"):
+        if section == "aug" and name.partition(".")[0] not in methods_in(self.settings["aug"]):
             return [None]
         rule = _rules().get(key)
         if key.startswith(PLUMBING) or (rule and not rule.in_recipe):
@@ -104,6 +105,23 @@ def check_conditions(
         raise FeatmixError(f"{option}: no {noun} has {' and '.join(map(str, conditions))} at once.")
 
 
+def unset_values(settings: Flat, keys: Sequence[str]) -> Flat:
+    """Of keys that a recipe lacks, those that do have an effect, each with its value."""
+    methods, unset = methods_in(settings["aug"]), {}
+    sections = [*SECTIONS, *(METHODS[name].target for name in methods if name in METHODS)]
+    for section in sections:
+        names = {f"{section.key}.{each.name}": each.name for each in fields(section)}
+        for key in filter(names.__contains__, keys):
+            own = section(
+                **{name: settings[each] for each, name in names.items() if each in settings}
+            )
+            # A pre-training, or the lack of starting weights, can also take a key's effect.
+            rule, is_on_start = _rules()[key], key == "backbone.pretrained"
+            if names[key] not in own.inactive() and not (rule.needs_weights or is_on_start):
+                unset[key] = Subject(settings, dict).values(key)[0]
+    return unset | ({"aug.one_of": ()} if "aug.one_of" in keys and len(methods) > 1 else {})
+
+
 def rank(value: Any) -> tuple[int, float, str]:
     """A sort key: absent first, then numbers by size, then text."""
     if value in (None, "none"):
@@ -119,9 +137,10 @@ def is_method_setting(key: str) -> bool:
 def _is(key: str, value: Any, typed: str) -> bool:
     """Whether `typed` spells the value, as 1e-3 does 0.001 and [moex,cutmix] does cutmix+moex."""
     if key == "aug":
-        names = set(re.split(r"[+,\s]+", typed.strip("[] ")))
-        extended = {METHODS[name].target.extends for name in names if name in METHODS}
-        return set(value.split("+")) == names | set(filter(None, extended))
+        parts = re.split(r"[+,\s]+", typed.strip("[] "))
+        parts += filter(None, [METHODS[each].target.extends for each in parts if each in METHODS])
+        ours, theirs = ({frozenset(methods_in(p)) for p in ps} for ps in (value.split("+"), parts))
+        return ours == theirs
     if isinstance(value, tuple):
         items = [item.strip() for item in typed.strip("[]").split(",") if item.strip()]
         return len(items) == len(value) and all(map(_is, [key] * len(items), value, items))
@@ -144,8 +163,7 @@ def _known_keys(key: str, subjects: Sequence[Subject]) -> str:
 
 
 def _rules() -> dict[str, Rule]:
-    sections = (DatasetSettings, BackboneSettings, TrainSettings, OptimSettings)
-    return _rules_of((*sections, *(entry.target for entry in METHODS.values())))
+    return _rules_of((*SECTIONS, *(entry.target for entry in METHODS.values())))
 
 
 @cache

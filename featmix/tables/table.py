@@ -11,7 +11,7 @@ from featmix.registry import METHODS
 from featmix.runs.provenance import changed_contents, changes_between, every_version
 from featmix.tables.measures import MEDIAN, MEDIAN_EPOCHS, Measure
 from featmix.tables.published import PublishedResult, Verdict
-from featmix.tables.results import Flat, RunResult, differing
+from featmix.tables.results import Flat, RunResult, differing, methods_in
 from featmix.tables.statistics import Difference, Summary, paired_difference, summarise
 
 REDUCED, GUESS, MIXED_CODE = "reduced", "our guess", "other code or device"
@@ -188,7 +188,7 @@ def _made_differently(runs: Sequence[RunResult]) -> str:
 
 
 def method_remarks(methods: str) -> list[Remark]:
-    known = (METHODS[name].target for name in methods.split("+") if name in METHODS)
+    known = (METHODS[name].target for name in methods_in(methods) if name in METHODS)
     return [Remark(*method.table_remark) for method in known if method.table_remark]
 
 

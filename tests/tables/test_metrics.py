@@ -128,6 +128,16 @@ def test_scores_on_test_sets_of_other_sizes_are_marked(runs):
     assert notes == [f"Test sets differ: digits_c@ema had {n} examples." for n in (100, 10, 100)]
 
 
+def test_scores_on_other_images_or_an_incomplete_set_are_marked(tmp_path):
+    for aug, facts in (("none", {"contents": "aa"}), ("moex", {"contents": "bb", "shortfalls": ["No fog."]})):
+        path = keep_scores(*make_runs(tmp_path, f"aug={aug}", [1]), "c", mce=1)
+        path.write_text(json.dumps(json.loads(path.read_text()) | facts))
+    assert [line["notes"] for line in report(tmp_path, "--metric", "c/mce")] == [
+        "Test sets differ: c had the images aa.",
+        "Reduced: c is incomplete. No fog. Test sets differ: c had the images bb.",
+    ]
+
+
 @pytest.mark.parametrize("content", ["", "[]", '{"format": 1}', '{"format": 1, "metrics": [1]}'])
 def test_damaged_scores_are_named_and_harm_no_other_column(runs, capsys, content):
     (path, *_) = runs.glob("*/scores/*/scores.json")

@@ -58,6 +58,14 @@ def test_a_table_file_shows_its_best_rows_own_overrides(tmp_path, capsys):
         ("", "backbone=pyramidnet110 train.accumulation=2", "backbone=resnet110"),
         ("aug=moex", "aug.moex.layer=layer1.0 aug.moex.positive_only=true", "aug.moex.p=1"),
         ("backbone=resnet18", "+backbone.options.stem_type='1,$x'", "optim.lr=1"),
+        ("", "aug=[mixup,cutmix,moex] aug.one_of=[mixup,cutmix]", "aug=moex"),
+        ("aug=[mixup,cutmix] aug.one_of=[mixup,cutmix]", "aug.one_of=[]", ""),
+        (
+            "train.ema_decay=0.9 train.drop_last=true",
+            "train.ema_decay=null train.drop_last=false",
+            "",
+        ),
+        ("", "backbone=resnet20", "backbone=pyramidnet110"),
         ("", "pretraining.dataset=cifar10 pretraining.aug=[cutmix,moex]", "optim.lr=1"),
     ],
 )

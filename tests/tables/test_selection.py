@@ -98,6 +98,13 @@ def test_baseline(runs, tmp_path, baseline, differences):
     assert column(report(runs, "--baseline", baseline, out=tmp_path), "difference") == differences
 
 
+def test_methods_that_take_turns_are_not_their_stack(tmp_path):
+    make_runs(tmp_path, "aug=[cutmix,mixup]", [1])
+    make_runs(tmp_path, "aug=[cutmix,mixup] aug.one_of=[cutmix,mixup]", [2])
+    for where, means in (("aug=[mixup,cutmix]", [1]), ("aug=cutmix_or_mixup", [2])):
+        assert column(report(tmp_path, "--where", where, out=tmp_path / ".o"), "last_mean") == means
+
+
 def test_an_unclear_baseline_is_refused(tmp_path, capsys):
     for recipe in ("aug=moex", "aug=mixup", "aug=mixup aug.mixup.alpha=0.2"):
         make_runs(tmp_path, recipe, [len(recipe)])
