@@ -57,7 +57,8 @@ def differing_overrides(best: Cell, rivals: Sequence[Cell]) -> list[str]:
         if not _is_unsearched_default(key, settings[key], rivals) and not _is_inherited(key)
     ]
     # The search's experiment may switch on what the best row has switched off.
-    unset = unset_values(settings, [key for key in varying if key not in settings])
+    has_start = "weights" in best.conditions or f"{EARLIER}methods" in settings
+    unset = unset_values(settings, [key for key in varying if key not in settings], has_start)
     overrides += [_override(key, value) for key, value in unset.items()]
     conditions = differing(cell.conditions for cell in rivals)
     overrides += [

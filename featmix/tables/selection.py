@@ -105,8 +105,11 @@ def check_conditions(
         raise FeatmixError(f"{option}: no {noun} has {' and '.join(map(str, conditions))} at once.")
 
 
-def unset_values(settings: Flat, keys: Sequence[str]) -> Flat:
-    """Of keys that a recipe lacks, those that do have an effect, each with its value."""
+def unset_values(settings: Flat, keys: Sequence[str], has_start: bool) -> Flat:
+    """Of keys that a recipe lacks, those that do have an effect, each with its value.
+
+    `has_start` tells whether the run began with trained weights.
+    """
     methods, unset = methods_in(settings["aug"]), {}
     sections = [*SECTIONS, *(METHODS[name].target for name in methods if name in METHODS)]
     for section in sections:
@@ -115,9 +118,9 @@ def unset_values(settings: Flat, keys: Sequence[str]) -> Flat:
             own = section(
                 **{name: settings[each] for each, name in names.items() if each in settings}
             )
-            # A pre-training, or the lack of starting weights, can also take a key's effect.
-            rule, is_on_start = _rules()[key], key == "backbone.pretrained"
-            if names[key] not in own.inactive() and not (rule.needs_weights or is_on_start):
+            is_idle = not has_start and _rules().get(key, Rule(meaning="")).needs_weights
+            # Only a pre-training takes backbone.pretrained out of a recipe.
+            if names[key] not in own.inactive() and not is_idle and key != "backbone.pretrained":
                 unset[key] = Subject(settings, dict).values(key)[0]
     return unset | ({"aug.one_of": ()} if "aug.one_of" in keys and len(methods) > 1 else {})
 

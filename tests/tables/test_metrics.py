@@ -129,7 +129,10 @@ def test_scores_on_test_sets_of_other_sizes_are_marked(runs):
 
 
 def test_scores_on_other_images_or_an_incomplete_set_are_marked(tmp_path):
-    for aug, facts in (("none", {"contents": "aa"}), ("moex", {"contents": "bb", "shortfalls": ["No fog."]})):
+    for aug, facts in (
+        ("none", {"contents": "aa"}),
+        ("moex", {"contents": "bb", "shortfalls": ["No fog."]}),
+    ):
         path = keep_scores(*make_runs(tmp_path, f"aug={aug}", [1]), "c", mce=1)
         path.write_text(json.dumps(json.loads(path.read_text()) | facts))
     assert [line["notes"] for line in report(tmp_path, "--metric", "c/mce")] == [

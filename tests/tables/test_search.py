@@ -65,14 +65,16 @@ def test_a_table_file_shows_its_best_rows_own_overrides(tmp_path, capsys):
             "train.ema_decay=null train.drop_last=false",
             "",
         ),
+        ("backbone=resnet18 backbone.pretrained=true optim=sgd_finetune", "optim.new_lr=null", ""),
         ("", "backbone=resnet20", "backbone=pyramidnet110"),
         ("", "pretraining.dataset=cifar10 pretraining.aug=[cutmix,moex]", "optim.lr=1"),
     ],
 )
 def test_the_pasted_overrides_give_the_best_rows_recipe(tmp_path, capsys, base, best, other):
     pool = " aug.attribute_mix_plus.pool=/pool" * ("plus" in best)
-    make_runs(tmp_path, f"{base} {best}{pool}", [1])
-    make_runs(tmp_path, f"{base} {other}", [2])
+    start = {"weights": "aa"} if "pretrained=true" in base else {}
+    make_runs(tmp_path, f"{base} {best}{pool}", [1], identity=start)
+    make_runs(tmp_path, f"{base} {other}", [2], identity=start)
     assert main(["report", str(tmp_path)]) == 0
     text, overrides = best_row(capsys)
     assert "chosen on the test split" in text
