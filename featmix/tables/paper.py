@@ -46,7 +46,8 @@ def tabular(table: Table) -> str:
     group_of = {cell.row: number for number, group in enumerate(groups) for cell in group}
     blocks: dict[int, Block] = {}
     number = 0
-    for row in entries.row_order(table):
+    quoted = {cell.row for cell in table.cells if cell.is_quoted}
+    for row in (row for row in entries.row_order(table) if row not in quoted):
         number = group_of.get(row, number)
         line: list[str] = [labels[row]]
         for column, measure in places:

@@ -24,6 +24,9 @@ rows:
   Plain $_$: aug=none
   Mixup: aug=mixup
   MoEx: {overrides: aug=moex, latex: '\textsc{MoEx} ($\lambda$, 5\%)'}
+  Theirs: {quoted: true}
+published:
+  - {source: A, standing: authors, statistic: not stated, figures: {Theirs: {R_20: 1}}}
 """
 
 
