@@ -1,6 +1,7 @@
 """The arguments that the commands beside `train` share with it."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 from featmix import plugins
@@ -8,8 +9,11 @@ from featmix.config.overrides import name_replaced
 
 
 def parse_with_overrides(
-    parser: argparse.ArgumentParser, arguments: list[str]
+    parser: argparse.ArgumentParser,
+    arguments: list[str],
+    is_path: Callable[[str], bool] = lambda _: False,
 ) -> argparse.Namespace:
+    """Further paths among the overrides go to `paths`."""
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="as for featmix train"
     )
@@ -23,6 +27,8 @@ def parse_with_overrides(
     )
     parser.add_argument("--plugin", metavar="PATH", help=plugins.HELP)  # `main` has taken it
     options = parser.parse_intermixed_args(arguments)
+    options.paths = [each for each in options.overrides if is_path(each)]
+    options.overrides = [each for each in options.overrides if each not in options.paths]
     name_replaced(options.overrides)
     return options
 

@@ -1,30 +1,41 @@
-"""featmix eval: score a run, or a weights file."""
+"""featmix eval: score runs, or weights files."""
 
 import argparse
 import json
+import os
+import re
 import sys
-from contextlib import redirect_stdout
+import traceback
+from contextlib import redirect_stdout, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from featmix.backbones.dropped import refuse_if_dropped
 from featmix.cli.arguments import parse_with_overrides
 from featmix.config.compose import config_from, stored_config
 from featmix.config.overrides import parse
 from featmix.config.schema import Config
-from featmix.errors import FeatmixError
+from featmix.console import complain, warn
+from featmix.errors import DeviceLost, FeatmixError
 from featmix.launch.launched import is_other_rank
 from featmix.launch.ranks import on_ranks
 from featmix.launch.work import Notes
 from featmix.ranks import Ranks
 from featmix.registry import TASKS
 from featmix.runs.folder import RunFolder
+from featmix.runs.scores import warn_of_unlike_neighbours
+from featmix.tables.results import flatten
 
+# These choose among a dataset's own files.
+OWN_SPLIT_KEYS = tuple(
+    f"dataset.{key}"
+    for key in ("cut_banner", "test_fraction", "lists", "file_column", "label_column")
+)
 # What may differ between training and scoring.
 EVAL_KEYS = (
     *(f"dataset.{key}" for key in ("root", "test_size", "image_size", "crop_fraction", "squash")),
-    *(f"dataset.{key}" for key in ("interpolation", "cut_banner", "mean", "std")),
-    *(f"dataset.{key}" for key in ("test_fraction", "lists", "file_column", "label_column")),
+    *(f"dataset.{key}" for key in ("interpolation", "mean", "std")),
+    *OWN_SPLIT_KEYS,
     "train.batch_size",
     "runtime.",
 )
@@ -32,13 +43,56 @@ CIFAR_BY_CLASSES = {10: "cifar10", 100: "cifar100"}
 
 
 def main(arguments: list[str]) -> int:
+    options = _parse(arguments)
+    sources = [source for given in options.sources for source in _sources_in(given)]
+    is_single = len(options.sources) == 1 and sources == options.sources
+    if options.out and not is_single:
+        raise FeatmixError("--out is for one run or weights file. Runs keep their own scores.")
+    notes: dict[Path, Notes] = {source: {"scores": {}, "kept": []} for source in sources}
+    failed = []
+    try:
+        with redirect_stdout(sys.stderr):  # only the JSON goes to standard output
+            for number, source in enumerate(notes, start=1):
+                if is_single:
+                    _score(source, options, notes[source])
+                elif not _tried(source, options, notes[source], f"{number} of {len(notes)}"):
+                    failed.append(source)
+    finally:
+        if not is_other_rank():
+            _print_scores(notes, is_single, by_set=bool(options.test_set))
+    if not options.out:
+        warn_of_unlike_neighbours(Path(path) for each in notes.values() for path in each["kept"])
+    if failed:
+        names = ", ".join(map(str, failed))
+        raise FeatmixError(f"{len(failed)} of {len(notes)} could not be scored: {names}.")
+    return 0
+
+
+def _parse(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="featmix eval",
-        description="Score a run folder or a weights file, and print the metrics as JSON. A "
+        description="Score run folders, roots of runs or weights files, and print the metrics as "
+        "JSON. A run keeps its scores, with predictions and plots, in its folder scores/. A "
         "PyramidNet checkpoint of the MoEx or CutMix authors needs no overrides; other weights "
         "need dataset= and backbone=.",
     )
-    parser.add_argument("source", type=Path, metavar="RUN_OR_WEIGHTS")
+    parser.add_argument("source", metavar="RUN_OR_WEIGHTS", help="one or more; a root is its runs")
+    parser.add_argument(
+        "--test-set",
+        action="append",
+        default=[],
+        metavar="NAME[=PATH]",
+        help="cifar10_c, cifar100_c, imagenet_c, imagenet_a, imagenet_r, a folder of classes, or "
+        "test for the dataset's own (the default); may be repeated",
+    )
+    parser.add_argument(
+        "--weights",
+        choices=("last", "best", "ema"),
+        help="of a run's last epoch (the default), of the best one on validation, or their EMA",
+    )
+    parser.add_argument(
+        "--out", type=Path, metavar="FOLDER", help="write there, and not to the run's scores/"
+    )
     parser.add_argument(
         "--no-ema", action="store_true", help="of a weights file with an EMA copy, score the other"
     )
@@ -48,42 +102,111 @@ def main(arguments: list[str]) -> int:
         metavar="FILE",
         help="a weights file's classes, one name a line, in the order of its logits",
     )
-    options = parse_with_overrides(parser, arguments)
-    source: Path = options.source.expanduser()
+    options = parse_with_overrides(parser, arguments, is_path=_is_path)
+    options.sources = [Path(each).expanduser() for each in (options.source, *options.paths)]
+    return options
+
+
+def _is_path(argument: str) -> bool:
+    """Otherwise it is KEY=VALUE, or ~KEY."""
+    return os.path.exists(argument) or not re.match(r"[+~]*[\w.@/]+=|~[\w.]+\Z", argument)  # noqa: PTH110
+
+
+def _sources_in(given: Path) -> list[Path]:
+    """A root's finished runs, without their stages; anything else as it is."""
+    folders = [RunFolder(path) for path in sorted(given.glob("[!.]*/"))]
+    runs = [folder for folder in folders if folder.config.exists() or folder.finished]
+    if not runs or RunFolder(given).config.exists():
+        return [given]
+    for run in (run for run in runs if not run.finished):
+        warn(f"{run.path} is left out: it has not finished.")
+    if finished := [run.path for run in runs if run.finished and not _is_stage(run)]:
+        return finished
+    raise FeatmixError(f"{given} has no finished run. An unfinished one is scored by its own path.")
+
+
+def _is_stage(run: RunFolder) -> bool:
+    with suppress(FeatmixError, OSError):  # its scoring will say what is wrong
+        return run.read_result().get("kind", "train") != "train"
+    return False
+
+
+def _tried(source: Path, options: argparse.Namespace, notes: Notes, place: str) -> bool:
+    """Whether it was scored. Its failure does not cost the others."""
+    complain(f"{place}: {source}")
+    try:
+        _score(source, options, notes)
+    except DeviceLost:
+        raise
+    except (FeatmixError, OSError) as error:
+        complain(f"error: {error}")
+    except Exception:
+        complain(traceback.format_exc())
+    else:
+        return True
+    return False
+
+
+def _print_scores(notes: dict[Path, Notes], is_single: bool, by_set: bool) -> None:
+    """By source if there may be several, and then by test set if any was named."""
+    found = {str(source): each["scores"] for source, each in notes.items() if each["scores"]}
+    if not by_set:
+        found = {source: next(iter(scores.values())) for source, scores in found.items()}
+    if found:
+        print(json.dumps(next(iter(found.values())) if is_single else found, indent=1))
+
+
+def _score(source: Path, options: argparse.Namespace, notes: Notes) -> None:
     refuse_if_dropped(RunFolder(source).checkpoint if source.is_dir() else source)
     if not source.exists():
         raise FeatmixError(f"There is no run folder or weights file at {source}.")
+    typed = [each.key_or_group for each in parse(options.overrides)]
+    notes["request"] = {
+        "test_sets": list(dict.fromkeys(options.test_set)) or ["test"],
+        "keys": [key for key in typed if key.startswith(_eval_keys())],
+        "out": options.out and str(options.out.expanduser()),
+    }
+    if "test" not in notes["request"]["test_sets"]:
+        for key in (key for key in typed if key in OWN_SPLIT_KEYS):
+            raise FeatmixError(
+                f"{key} would have no effect: it is for the dataset's own test split."
+            )
     folder = RunFolder(source if source.is_dir() else source.parent)
-    with redirect_stdout(sys.stderr):  # only the JSON goes to standard output
-        if source.is_dir() or (source == folder.checkpoint and folder.config.exists()):
-            if options.no_ema or options.class_map:
-                raise FeatmixError("--no-ema and --class-map are for weights files, not for runs.")
-            scores = _score_run(folder, options.overrides)
-        else:
-            scores = _score_weights(source, options)
-    if not is_other_rank():
-        print(json.dumps(scores, indent=1))
-    return 0
+    if source.is_dir() or (source in (folder.checkpoint, folder.best) and folder.config.exists()):
+        if options.no_ema or options.class_map:
+            raise FeatmixError("--no-ema and --class-map are for weights files, not for runs.")
+        which = options.weights or ("best" if source == folder.best else "last")
+        if source == folder.best and which != "best":
+            raise FeatmixError(f"{source} is scored as --weights best. Give the run's folder.")
+        notes |= {"run": str(folder.path.resolve()), "which": which}
+        on_ranks(score, _run_config(folder, options.overrides), notes)
+    elif options.weights:
+        raise FeatmixError(
+            "--weights is for runs. Of a weights file, --no-ema scores the other copy."
+        )
+    else:
+        class_map = options.class_map and str(options.class_map.expanduser())
+        notes |= {"weights": str(source), "ema": not options.no_ema, "class_map": class_map}
+        on_ranks(score, _weights_config(source, options), notes)
 
 
-def _score_run(folder: RunFolder, overrides: list[str]) -> dict[str, Any]:
+def _eval_keys() -> tuple[str, ...]:
+    return (*sorted({key for task in TASKS.values() for key in task.target.eval_keys}), *EVAL_KEYS)
+
+
+def _run_config(folder: RunFolder, overrides: list[str]) -> Config:
     if not folder.config.exists() or not folder.checkpoint.exists():
         raise FeatmixError(f"{folder.path} is not a run folder with config.yaml and checkpoint.pt.")
-    allowed = (
-        *sorted({key for task in TASKS.values() for key in task.target.eval_keys}),
-        *EVAL_KEYS,
-    )
     for override in parse(overrides):
-        if not override.key_or_group.startswith(allowed):
+        if not override.key_or_group.startswith(_eval_keys()):
             raise FeatmixError(
                 f"{override.input_line} cannot change how a run is scored. These can: "
-                f"{', '.join(allowed)}*"
+                f"{', '.join(_eval_keys())}*"
             )
-    notes = {"run": str(folder.path)}
-    return on_ranks(score, stored_config(folder.config, overrides), notes)["scores"]
+    return stored_config(folder.config, overrides)
 
 
-def _score_weights(path: Path, options: argparse.Namespace) -> dict[str, Any]:
+def _weights_config(path: Path, options: argparse.Namespace) -> Config:
     from featmix.backbones.weights import pyramidnet_shape, read_weights
 
     weights, overrides = read_weights(path, ema=not options.no_ema), options.overrides
@@ -111,17 +234,23 @@ def _score_weights(path: Path, options: argparse.Namespace) -> dict[str, Any]:
             f"{path} does not say what it was trained with. Add {' and '.join(unknown)}."
         )
     overrides = [*(each for group in groups for each in implied[group]), *overrides]
-    config = config_from(["backbone.pretrained=false", *overrides], options.config_dir)
-    class_map = options.class_map and str(options.class_map.expanduser())
-    notes = {"weights": str(path), "ema": not options.no_ema, "class_map": class_map}
-    return on_ranks(score, config, notes)["scores"]
+    return config_from(["backbone.pretrained=false", *overrides], options.config_dir)
 
 
 def score(config: Config, ranks: Ranks, notes: Notes) -> None:
-    from featmix.pipeline.scoring import score_run, score_weights  # imports torch
+    """Notes each test set's scores as they come, so that a later failure does not lose them."""
+    from featmix.pipeline.score_sets import Request  # imports torch
+    from featmix.pipeline.scoring import score_run, score_weights
 
+    asked, settings = notes["request"], flatten(asdict(config))
+    # As resolved, so that ${oc.env:SIZE} cannot give two sizes one name.
+    overrides = {key: settings.get(re.sub(r"\.\d+\Z", "", key)) for key in asked["keys"]}
+    request = Request(asked["test_sets"], overrides, asked["out"] and Path(asked["out"]))
     if "run" in notes:
-        notes["scores"] = score_run(config, RunFolder(Path(notes["run"])), ranks)
+        scores = score_run(config, RunFolder(Path(notes["run"])), ranks, request, notes["which"])
     else:
         path, class_map = Path(notes["weights"]), notes["class_map"] and Path(notes["class_map"])
-        notes["scores"] = score_weights(config, path, ranks, notes["ema"], class_map)
+        scores = score_weights(config, path, ranks, request, notes["ema"], class_map)
+    for name, printed, kept in scores:
+        notes["scores"][name] = printed
+        notes["kept"] += [str(kept)] if kept else []

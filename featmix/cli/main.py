@@ -18,7 +18,7 @@ COMMANDS = {
     "reproduce": ("reproduce", "train what a paper's table lacks, and show the table"),
     "report": ("report", "show any runs as a table and plots"),
     "runs": ("runs", "list the runs of a root, or drop files of finished ones"),
-    "eval": ("evaluate", "score a run folder or a weights file"),
+    "eval": ("evaluate", "score runs or weights files, also on other test sets"),
     "predict": ("predict", "write a run's predictions for new files"),
     "export": ("export", "write a run's model for timm, as safetensors"),
     "preview": ("preview", "draw what the augmentations do to a batch"),

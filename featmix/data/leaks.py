@@ -45,7 +45,7 @@ def leak_warnings(dataset: Dataset) -> list[str]:
     usual = OFFICIAL_SHARE if dataset.official else 0
     messages = [leak.message for leak in find_leaks(dataset, digests) if leak.share > usual]
     for (first, earlier), (second, later) in combinations(splits.items(), 2):
-        if {first, second} <= digests.keys() or len(earlier) != len(later):
+        if {first, second} <= digests.keys() or not 0 < len(earlier) == len(later):
             continue
         if earlier.fingerprint() == later.fingerprint():
             messages.append(f"The {TITLES[second]} images are the {TITLES[first]} images.")

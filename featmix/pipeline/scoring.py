@@ -1,63 +1,94 @@
-"""Scores stored weights on a dataset's held-out splits."""
+"""Builds the network of a run or a weights file, and checks it against the data."""
 
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from featmix.augment.outputs import main_logits
-from featmix.backbones.weights import find_network, load_backbone, read_weights
+from featmix.backbones import weights as weights_files
+from featmix.backbones.weights import find_network, load_backbone
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
 from featmix.console import complain, warn
+from featmix.data.array_images import ArrayImages
 from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
 from featmix.errors import FeatmixError
+from featmix.pipeline.assemble import augmentations, make_trainer
 from featmix.pipeline.class_order import class_names, class_order
+from featmix.pipeline.eval_sets import OWN, no_other_sets
+from featmix.pipeline.keeping import Keeper
 from featmix.pipeline.normalisation import normalisation_for
 from featmix.pipeline.prepare import prepare_run
 from featmix.pipeline.run import Run
+from featmix.pipeline.score_sets import Request, Score, score_sets
 from featmix.ranks import Ranks
 from featmix.registry import BACKBONES
 from featmix.runs.folder import RunFolder
 from featmix.runs.provenance import changed_contents
-from featmix.training.checkpoint import read_checkpoint, restore_net
-from featmix.training.cuda_errors import explaining_out_of_memory
-from featmix.training.evaluation import evaluate, held_out_splits
-from featmix.training.trainer import Trainer
+from featmix.runs.scores import FOLDER
+from featmix.training.checkpoint import read_weights, restore_net
 
 
-def score_run(config: Config, folder: RunFolder, ranks: Ranks) -> dict[str, Any]:
-    checkpoint = read_checkpoint(folder.checkpoint)
-    classes = checkpoint.get("classes", [])
-    run = _prepare(config, checkpoint.get("mean"), checkpoint.get("std"), classes, ranks)
+def score_run(
+    config: Config, folder: RunFolder, ranks: Ranks, request: Request, which: str = "last"
+) -> Iterator[Score]:
+    # Before the weights, or a run that finishes meanwhile would pass with earlier ones.
+    result = folder.read_result() if folder.finished else None
+    checkpoint = read_weights(folder, which)
+    classes, with_own = checkpoint.get("classes", []), OWN in request.test_sets
+    run = _prepare(config, checkpoint.get("mean"), checkpoint.get("std"), classes, ranks, with_own)
     _refuse_other_classes(classes, run, folder.path)
-    if folder.finished:
-        trained_with = folder.read_result()["provenance"]["identity"]["revisions"]
-        for name, now in (config.shared_revisions() | config.method_revisions()).items():
-            if trained_with.get(name, now) != now:
-                warn(f"The code of {name} has changed since this run, so its score may be wrong.")
-    else:
-        step = checkpoint["record"]["step"]
-        warn(f"This run has not finished: these are its weights after step {step}.")
-    has_same_val = _compare_data(run.context.dataset, config, folder.read_provenance())
-    trainer = run.blank_trainer()
+    doubts = _doubts(config, result, checkpoint)
+    for doubt in doubts:
+        warn(doubt + " Its scores are not kept." * (request.out is None))
+    keeper = Keeper(request.out, folder.path, which)
+    if request.out is None and not doubts:
+        keeper = Keeper(folder.path / FOLDER, folder.path, which, result)
+    dataset, provenance, changed = run.context.dataset, folder.read_provenance(), set()
+    if with_own:
+        changed = _compare_data(dataset, config, provenance)
+        # Another subset of another copy cannot be compared with what the run saw.
+        seen = provenance and provenance["identity"]["data"]["test"]
+        if "dataset.root" in request.overrides and seen != dataset.test.fingerprint():
+            changed.add("test")
+    task = run.blank_task()
+    if not len(dataset.train):
+        task.load_model_card(checkpoint | {"provenance": provenance or {}})
+    trainer = make_trainer(task, augmentations(run.context.config))
     restore_net(trainer.net, checkpoint)
-    return _score(run, trainer, has_same_val)
+    task.load_state_dict(checkpoint["task"])
+    yield from score_sets(trainer, request, keeper, "val" not in changed, "test" in changed)
 
 
-def _compare_data(dataset: Dataset, config: Config, provenance: dict[str, Any] | None) -> bool:
-    """Warn of the splits that are not what the run saw. Returns whether "val" may be scored."""
+def _doubts(config: Config, result: dict[str, Any] | None, checkpoint: dict[str, Any]) -> list[str]:
+    """Why these scores may not be the finished run's."""
+    if result is None:
+        record = checkpoint.get("record")
+        time = f"step {record['step']}" if record else f"epoch {checkpoint['epoch']}"
+        return [f"This run has not finished: these are its weights after {time}."]
+    trained_with = result["provenance"]["identity"]["revisions"]
+    return [
+        f"The code of {name} has changed since this run, so its score may be wrong."
+        for name, now in (config.shared_revisions() | config.method_revisions()).items()
+        if trained_with.get(name, now) != now
+    ]
+
+
+def _compare_data(dataset: Dataset, config: Config, provenance: dict[str, Any] | None) -> set[str]:
+    """Warn of the splits that are not what the run saw, and return their names."""
     if provenance is None:  # a stopped run of an earlier featmix
         if dataset.val is not None:
             warn(
                 "This run has no record of its data. If images were added or removed since, it "
                 "may have trained on these val images."
             )
-        return True
+        return set()
     identity = provenance["identity"]
     seen, asked = identity["recipe"].get("dataset", {}), config.recipe()["dataset"]
     overridden = {key for key in seen | asked if seen.get(key) != asked.get(key)}
@@ -80,19 +111,24 @@ def _compare_data(dataset: Dataset, config: Config, provenance: dict[str, Any] |
         if {"train", "test"} <= changed:
             message += " If images have changed sides, the test score is too good."
         warn(message)
-    return "val" not in changed
+    return changed
 
 
 def score_weights(
-    config: Config, source: Path, ranks: Ranks, ema: bool = True, class_map: Path | None = None
-) -> dict[str, Any]:
+    config: Config,
+    source: Path,
+    ranks: Ranks,
+    request: Request,
+    ema: bool = True,
+    class_map: Path | None = None,
+) -> Iterator[Score]:
     """Of the config's methods, those stay that act at test time, such as ShakeDrop."""
     active = {name: method.acts_in_eval for name, method in config.aug.methods.items()}
     aug = replace(config.aug, active=active)
     # Published scores are float32's, and bfloat16 would move them by a few images.
     precision = "float32" if config.runtime.precision == "auto" else config.runtime.precision
     config = replace(config, aug=aug, runtime=replace(config.runtime, precision=precision))
-    weights = read_weights(source, ema)
+    weights = weights_files.read_weights(source, ema)
     known = list(dict.fromkeys(class_names(class_map))) if class_map else weights.classes
     run = _prepare(config, None, None, known, ranks)
     context = run.context
@@ -127,17 +163,18 @@ def score_weights(
         _reorder_logits(model, [order.index(name) for name in classes], context.runtime.device)
     which = weights.which or "the weights"
     complain(f"Taking {which} in {source}, with classes in {ordered}, {normalised}.")
-    if context.dataset.is_test_drawn and len(context.dataset.train):
+    if context.dataset.is_test_drawn and len(context.dataset.train) and OWN in request.test_sets:
         warn(
             f"featmix drew these test images from {context.dataset.folder}. If {source} was "
             "trained on that folder by another tool, it has seen them, and the score is too good."
         )
-    if config.dataset.val_fraction:
+    if config.dataset.val_fraction and OWN in request.test_sets:
         warn(
             f"{source} may have been trained on the images that dataset.val_fraction holds out, "
             "so they are not scored. Only a run's folder tells."
         )
-    return _score(run, trainer, with_val=not config.dataset.val_fraction)
+    keeper = Keeper(request.out, source)
+    yield from score_sets(trainer, request, keeper, with_val=not config.dataset.val_fraction)
 
 
 def _reorder_logits(model: nn.Module, columns: list[int], device: torch.device) -> None:
@@ -159,6 +196,7 @@ def _prepare(
     std: list[float] | None,
     classes: list[str] | None,
     ranks: Ranks,
+    with_data: bool = True,
 ) -> Run:
     """Without the starting weights, which would be overwritten and may be long gone."""
     backbone = replace(config.backbone, pretrained=False, weights=None, freeze=None)
@@ -168,25 +206,10 @@ def _prepare(
         config.dataset, mean=config.dataset.mean or mean, std=config.dataset.std or std
     )
     config = replace(config, backbone=backbone, dataset=dataset, pretraining=PretrainingSettings())
-    return prepare_run(config, ranks, open_dataset(dataset, for_scoring=True, classes=classes))
-
-
-def _score(run: Run, trainer: Trainer, with_val: bool) -> dict[str, Any]:
-    """Shaped like `last` in result.json."""
-    scores = {}
-    splits = held_out_splits(trainer.task)
-    if "val" in splits and not with_val:
-        splits.pop("val").loader.close()
-    complain(f"Scoring on {trainer.runtime}.")  # standard output is for the JSON
-    size = splits["test"].batch_size
-    remedy = "Set runtime.device=cpu."
-    if 1 < size == run.context.micro_batch_size:
-        remedy = f"Set train.batch_size={size // 2}."
-    with (
-        trainer.runtime.configured(),
-        explaining_out_of_memory(f"while scoring batches of {size}", remedy),
-    ):
-        for name, split in splits.items():
-            with closing(split.loader):
-                scores[name] = evaluate(trainer.net, trainer.task, split, trainer.runtime, name)
-    return {**scores.pop("test"), "test_examples": splits["test"].examples, **scores}
+    if with_data:
+        return prepare_run(config, ranks, open_dataset(dataset, for_scoring=True, classes=classes))
+    if config.task_settings.samples != "images":
+        raise no_other_sets(config)
+    none = ArrayImages(np.empty((0, 1, 1, 3), np.uint8), np.empty(0))
+    blank = Dataset(name=dataset.name, classes=classes or [], train=none, test=none)
+    return prepare_run(config, ranks, blank)

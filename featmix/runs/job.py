@@ -26,6 +26,7 @@ from featmix.runs.provenance import (
     earlier_versions,
     other_code,
 )
+from featmix.runs.scores import set_aside_stale
 from featmix.runs.settings import RunSettings, WandbSettings
 from featmix.runs.stop import stop_on_signals
 from featmix.runs.tracker import Tracker, log_reused
@@ -199,6 +200,7 @@ class Job:
                 self.ranks.broadcast(True)
                 result = self.work(folder, tracker)
                 facts = {"arrays": folder.array_digests(), "provenance": provenance}
+                set_aside_stale(folder.path, result)
                 folder.write_result({"kind": self.kind, "hash": self.hash, **result, **facts})
                 exit_code = 0
                 if self.is_stage:

@@ -95,7 +95,7 @@ class Attributes(Classification):
 
     def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
         logits, maps = logits_and_maps(net, batch.images, batch.labels)
-        outputs = sample_outputs(class_scores(logits, self.k), batch.labels)
+        outputs = sample_outputs(class_scores(logits, self.k), batch.labels, self.absent_classes)
         return torch.column_stack([outputs, map_correlation(maps)])
 
     def compute_metrics(self, outputs: list[Tensor]) -> dict[str, float]:

@@ -20,6 +20,7 @@ from featmix.data.loaders import make_loader
 from featmix.data.preprocess import Preprocess
 from featmix.data.transforms import View
 from featmix.errors import FeatmixError
+from featmix.pipeline.eval_sets import EvalSet
 from featmix.registry import BACKBONES
 from featmix.settings import is_builtin
 from featmix.tasks.classification import ClassificationSettings, inference
@@ -43,6 +44,8 @@ class Classification(ClassificationSettings, Task):
         super().setup(context)
         self.per_class_metric = context.dataset.per_class_metric
         self._decoding = inference.decoding_of(context.dataset)
+        # (C,) bool, for a test set on which only some classes may be predicted.
+        self.absent_classes: Tensor | None = None
         entry = BACKBONES.get(context.config.backbone.name)
         if entry and not entry.is_builtin:
             self._check_logits(entry.name, context.start.model)
@@ -95,10 +98,16 @@ class Classification(ClassificationSettings, Task):
         return all_logits(net(images), net.num_classes)[0]
 
     def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
-        return sample_outputs(self.class_logits(net, batch.images), batch.labels)
+        logits = self.class_logits(net, batch.images)
+        return sample_outputs(logits, batch.labels, self.absent_classes)
 
     def compute_metrics(self, outputs: list[Tensor]) -> dict[str, float]:
         return error_metrics(torch.cat(outputs).cpu().double(), self.per_class_metric)
+
+    def eval_set(self, asked: str, overrides: Mapping[str, Any]) -> EvalSet:
+        from featmix.tasks.classification.eval_sets.find import find_eval_set  # imports this module
+
+        return find_eval_set(self, asked, overrides)
 
     def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
         from featmix.tasks.classification.plots import MixingPlot  # matplotlib is slow to import
@@ -168,18 +177,24 @@ def at_least_float32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
-def sample_outputs(scores: Tensor, labels: Tensor) -> Tensor:
-    """(B, C) scores to (B, 5): label, right, right within five, confidence, loss."""
-    hits = scores.topk(min(5, scores.shape[1])).indices == labels[:, None]
+def sample_outputs(scores: Tensor, labels: Tensor, absent: Tensor | None = None) -> Tensor:
+    """(B, C) scores to (B, 6): label, right, right within five, confidence, loss, prediction.
+
+    The `absent` classes, (C,) bool, take no part.
+    """
+    if absent is not None:
+        scores = scores.masked_fill(absent, -torch.inf)
+    top = scores.topk(min(5, scores.shape[1])).indices
+    hits = top == labels[:, None]
     log_p = scores.log_softmax(1)
     loss = -log_p.gather(1, labels[:, None])[:, 0]
-    columns = (labels, hits[:, 0], hits.any(1), log_p.amax(1).exp(), loss)
+    columns = (labels, hits[:, 0], hits.any(1), log_p.amax(1).exp(), loss, top[:, 0])
     return torch.stack([column.to(scores.dtype) for column in columns], dim=1)
 
 
 def error_metrics(outputs: Tensor, per_class_metric: bool) -> dict[str, float]:
     """Errors and accuracies are in per cent."""
-    labels, right, within_five, confidence, loss = outputs.unbind(1)
+    labels, right, within_five, confidence, loss = outputs[:, :5].unbind(1)
     count = len(labels)
     metrics = {
         "top1_error": 100 * (count - right.sum().item()) / count,
@@ -196,5 +211,9 @@ def error_metrics(outputs: Tensor, per_class_metric: bool) -> dict[str, float]:
 
 def calibration_error(confidence: Tensor, right: Tensor) -> float:
     """ECE = Σ_b (n_b / n) · |accuracy_b − confidence_b|, over bins of equal width."""
-    bins = (confidence.nan_to_num() * CALIBRATION_BINS).ceil().long().clamp(1, CALIBRATION_BINS)
-    return bins.bincount(right - confidence).abs().sum().item() / len(right)
+    return confidence_bins(confidence).bincount(right - confidence).abs().sum().item() / len(right)
+
+
+def confidence_bins(confidence: Tensor) -> Tensor:
+    """Numbered from 1."""
+    return (confidence.nan_to_num() * CALIBRATION_BINS).ceil().long().clamp(1, CALIBRATION_BINS)

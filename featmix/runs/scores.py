@@ -1,0 +1,96 @@
+"""The scores that `featmix eval` keeps in RUN/scores/NAME/. Imports no torch."""
+
+import json
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from featmix.console import warn
+from featmix.files import write_text
+from featmix.runs.folder import FORMAT
+from featmix.runs.identity import digest
+
+FOLDER, FILE = "scores", "scores.json"
+# Safe in a file's name, in a shell, and in the lists of `featmix report --metric`.
+PLAIN = re.compile(r"\w[\w.-]{0,39}")
+LONGEST_SETTINGS = 90
+
+
+def scores_name(test_set: str, settings: Mapping[str, Any], weights: str) -> str:
+    """As in test+image_size=288@ema, so that unlike scores never share a name."""
+    typed = {key.rpartition(".")[2]: _as_plain(settings[key]) for key in settings}
+    suffix = "".join(f"+{key}={typed[key]}" for key in sorted(typed))
+    if len(suffix) > LONGEST_SETTINGS or len(typed) < len(settings):
+        suffix = f"+settings={digest(dict(settings))}"
+    return test_set + suffix + ("" if weights == "last" else f"@{weights}")
+
+
+def _as_plain(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, list | tuple) and all(isinstance(each, int) for each in value):
+        value = "x".join(map(str, value))
+    text = value if isinstance(value, str) else json.dumps(value)
+    return text if PLAIN.fullmatch(text) else digest({"value": value})
+
+
+def training_stamp(result: Mapping[str, Any]) -> str:
+    """Differs between two trainings of one run, unless they ended with the same metrics."""
+    return digest({"last": result.get("last")})
+
+
+def read_kept(folder: Path) -> dict[str, Any]:
+    """Empty if there is no scores.json in the folder that can be read."""
+    try:
+        kept = json.loads((folder / FILE).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return kept if isinstance(kept, dict) else {}
+
+
+def is_other_data(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    """By the digests that both have."""
+    return any(
+        one.get(key) and other.get(key) and one[key] != other[key]
+        for key in ("fingerprint", "contents")
+    )
+
+
+def keep(folder: Path, record: Mapping[str, Any], write_more: Callable[[Path], None]) -> None:
+    """Earlier scores stay until the new files are whole. A scores.json is never beside the files
+    of another scoring."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as partial:
+        write_more(Path(partial))
+        files = sorted(Path(partial).iterdir())
+        write_text(Path(partial, FILE), json.dumps({"format": FORMAT, **record}, indent=1) + "\n")
+        (folder / FILE).unlink(missing_ok=True)
+        for file in (*files, Path(partial, FILE)):
+            file.replace(folder / file.name)
+
+
+def set_aside_stale(run: Path, result: Mapping[str, Any]) -> None:
+    """Hides from tables the scores of an earlier training in this folder."""
+    stamp = training_stamp(result)
+    for folder in sorted(run.glob(f"{FOLDER}/[!.]*/")):
+        if read_kept(folder).get("training", stamp) != stamp:
+            moved = folder.rename(folder.with_name(f".replaced-{folder.name}-{time.time_ns()}"))
+            warn(f"The scores of an earlier training of this run are now in {moved}.")
+
+
+def warn_of_unlike_neighbours(folders: Iterable[Path]) -> None:
+    """Compares these RUN/scores/NAME with that NAME in the other runs of the root."""
+    for (root, name), own in {(each.parents[2], each.name): each for each in folders}.items():
+        record = read_kept(own)
+        runs = sorted(root.glob("[!.]*/"))
+        unlike = [run for run in runs if is_other_data(record, read_kept(run / FOLDER / name))]
+        # Runs on unlike datasets have unlike test splits, and never share a table.
+        if unlike and not record.get("is_own"):
+            warn(
+                f"In {len(unlike):,} of the runs in {root}, such as {unlike[0].name}, {name} was "
+                f"scored on other images than in {own.parents[1].name}. Score them again on the "
+                "same images before you compare them."
+            )

@@ -1,0 +1,131 @@
+"""A confusion matrix and a reliability diagram. Their layouts are fixed, which is quicker."""
+
+import warnings
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.axes import Axes
+from matplotlib.colors import LogNorm, PowerNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from featmix.plotting.sheet import save_figure
+from featmix.tasks.classification.task import CALIBRATION_BINS, confidence_bins
+
+MOST_NAMED = 25  # with more classes, the axes show their numbers
+MOST_CELLS = 200  # along a side, so that each has a few pixels
+MOST_MISTAKES = 20
+NAME_WIDTH = 24
+
+Pairs = Counter[tuple[int, int]]  # images, by label and prediction
+
+
+def draw_confusion(path: Path, title: str, pairs: Pairs, classes: list[str]) -> None:
+    """Of the classes that are some image's label or prediction."""
+    shown = sorted({index for pair in pairs for index in pair})
+    names = {index: _short_name(classes[index], index) for index in shown}
+    labels, predicted = np.searchsorted(shown, np.array(list(pairs)).T)
+    counts = np.array(list(pairs.values()))
+    shares = 100 * counts / np.bincount(labels, counts)[labels]
+    if len(shown) <= MOST_NAMED:
+        figure = Figure(figsize=(8.5, 8.5))
+        axes = figure.add_axes((0.26, 0.22, 0.7, 0.7))
+        _named_matrix(axes, labels, predicted, shares, list(names.values()))
+    else:
+        figure = Figure(figsize=(14, 7.5))
+        axes = figure.add_axes((0.055, 0.09, 0.44, 0.82))
+        _large_matrix(axes, labels, predicted, shares, shown)
+        _mistakes(figure.add_axes((0.82, 0.09, 0.16, 0.82)), pairs, names)
+    axes.set(xlabel="predicted class", ylabel="true class")
+    figure.suptitle(f"{title}: {counts.sum():,} images", parse_math=False)
+    _save(path, figure)
+
+
+def _named_matrix(
+    axes: Axes, labels: np.ndarray, predicted: np.ndarray, shares: np.ndarray, names: list[str]
+) -> None:
+    matrix = np.zeros((len(names), len(names)))
+    matrix[labels, predicted] = shares
+    axes.imshow(matrix, cmap="Blues", norm=PowerNorm(0.5, 0, 100))
+    size = 10 if len(names) <= 12 else 7
+    for row, column, share in zip(labels, predicted, shares, strict=True):
+        text, colour = f"{share:.0f}" if share >= 1 else "<1", "white" if share > 35 else "black"
+        axes.text(column, row, text, ha="center", va="center", fontsize=size, color=colour)
+    ticks = range(len(names))
+    slanted: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    turn = slanted if max(map(len, names)) > 2 else {}
+    axes.set_xticks(ticks, names, fontsize=9, parse_math=False, **turn)
+    axes.set_yticks(ticks, names, fontsize=9, parse_math=False)
+    axes.set_title("% of the true class's images", fontsize=10)
+
+
+def _large_matrix(
+    axes: Axes, labels: np.ndarray, predicted: np.ndarray, shares: np.ndarray, shown: list[int]
+) -> None:
+    """A cell that covers several classes shows its largest share, so that none is lost."""
+    step = -(-len(shown) // MOST_CELLS)
+    side = -(-len(shown) // step)
+    matrix = np.zeros((side, side))
+    np.maximum.at(matrix, (labels // step, predicted // step), shares.clip(min=1))
+    ends = (-0.5, side * step - 0.5)
+    image = axes.imshow(
+        matrix,
+        cmap="YlGnBu",
+        norm=LogNorm(1, 100),
+        interpolation="nearest",
+        extent=(*ends, *ends[::-1]),
+    )
+    ticks = range(0, len(shown), -(-len(shown) // 5))
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_ticks(ticks, [str(shown[tick]) for tick in ticks])
+    axes.figure.colorbar(image, cax=axes.inset_axes((1.02, 0, 0.025, 1)), format="%g")
+    pooling = f"; a cell shows the largest of {step} × {step}" if step > 1 else ""
+    axes.set_title(f"% of the true class's images{pooling}", fontsize=10)
+
+
+def _mistakes(axes: Axes, pairs: Pairs, names: dict[int, str]) -> None:
+    wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
+    wrong = wrong[:MOST_MISTAKES]
+    axes.barh(range(len(wrong)), [count for _, count in wrong])
+    texts = [f"{names[label]} → {names[taken]}" for (label, taken), _ in wrong]
+    axes.set_yticks(range(len(wrong)), texts, fontsize=8, parse_math=False)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.set(xlabel="images", ylim=(MOST_MISTAKES - 0.4, -0.6))
+    axes.set_title("commonest mistakes: true → predicted", fontsize=10, loc="right")
+
+
+def draw_reliability(path: Path, title: str, confidence: np.ndarray, right: np.ndarray) -> None:
+    """With the bins of `calibration_error`."""
+    bins = confidence_bins(torch.from_numpy(confidence)).numpy() - 1
+    filled = np.unique(bins)
+    counts = np.bincount(bins)[filled]
+    accuracy, mean = (100 * np.bincount(bins, x)[filled] / counts for x in (right, confidence))
+    width = 100 / CALIBRATION_BINS
+    figure = Figure(figsize=(6, 7))
+    top = figure.add_axes((0.13, 0.3, 0.82, 0.62))
+    top.plot([0, 100], [0, 100], "--", color="grey", label="perfectly calibrated")
+    top.plot(mean, accuracy, "o-", clip_on=False, label="a bin's mean confidence and accuracy")
+    top.set(xlim=(0, 100), ylim=(0, 100), xticklabels=[], ylabel="accuracy (%)")
+    top.legend(loc="lower center", bbox_to_anchor=(0.5, 0.99), ncols=2, fontsize=8, frameon=False)
+    bottom = figure.add_axes((0.13, 0.08, 0.82, 0.18))
+    bottom.bar(filled * width, 100 * counts / counts.sum(), width, align="edge", edgecolor="white")
+    bottom.set(xlim=(0, 100), xlabel="confidence (%)", ylabel="images (%)")
+    figure.suptitle(f"{title}: {counts.sum():,} images", y=0.99, fontsize=11, parse_math=False)
+    _save(path, figure)
+
+
+def _short_name(name: str, index: int) -> str:
+    """With its index where the name is cut, or the font may lack its letters."""
+    name = " ".join(name.encode(errors="replace").decode().split())
+    if len(name) > NAME_WIDTH:
+        return f"{name[: NAME_WIDTH - 7]}… ({index})"
+    return name if name.isascii() else f"{name} ({index})"
+
+
+def _save(path: Path, figure: Figure) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        save_figure(path, figure)
