@@ -76,8 +76,9 @@ class Compiler:
             with self._switched(signature(batch) in signatures):
                 return plain(batch, plan, weight, is_last)
 
+        calls = self._trainer.net.passes * (2 if self._trainer.runtime.recompute else 1)
         try:
-            with progress("compiling", len(self._blocks) * len(distinct)) as self._advance:
+            with progress("compiling", len(self._blocks) * len(distinct) * calls) as self._advance:
                 for sample in distinct:
                     self._trainer.dry_run(sample, backpropagate)
         finally:
