@@ -29,7 +29,7 @@ def test_the_tutorial_leads_from_a_plugin_to_a_latex_table(tmp_path, monkeypatch
     printed = ""
     for line in "".join(blocks("sh")).replace("\\\n", "").splitlines():
         if "BEST" in line:
-            (best,) = re.findall(r"^Best of 6 rows by validation.*\n(.*)", printed, re.MULTILINE)
+            (best,) = re.findall(r"^Best of 6 rows by validation.*\s+(.+)", printed, re.MULTILINE)
             line = line.replace("BEST", best)
         _, *arguments = shlex.split(line)
         assert main(arguments + SHORTER * (arguments[0] == "train")) == 0, line

@@ -11,8 +11,11 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 from featmix.config.overrides import name_replaced, parse
 from featmix.errors import FeatmixError
+from featmix.runs.folder import RunFolder
 
 SUPERVISOR = "++hydra.callbacks.featmix._target_=featmix.launch.supervisor.Supervisor"
+# As in conf/config.yaml. A run's own config.yaml has no `hydra` section.
+NO_HYDRA_FILES = ("hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none")
 
 
 def for_hydra(arguments: list[str]) -> list[str]:
@@ -50,6 +53,8 @@ def for_hydra(arguments: list[str]) -> list[str]:
             path, rest = path.parent, [*rest, f"--config-name={path.name}"]
         elif not path.is_dir():
             raise FeatmixError(f"--config-path {options.config_path} is not a folder.")
+        if RunFolder(path).metrics.exists():
+            overrides = [*NO_HYDRA_FILES, *overrides]
         rest.append(f"--config-path={path}")
     return [*overrides, *rest]
 

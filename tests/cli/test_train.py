@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -107,6 +108,7 @@ def test_config_yaml_is_enough_to_repeat_a_run(tmp_path, monkeypatch):
     folder = train(tmp_path / "first", "aug=[cutmix,moex]", "aug.moex.lam=0.7", "seed=3")
     monkeypatch.chdir(tmp_path)
     assert main(["train", "--config-path", str(folder), "run.root=again"]) == 0
+    assert not Path("outputs").exists() and not list(Path().glob("*.log"))
     assert same_weights(tmp_path / "again" / folder.name, folder)
 
 
