@@ -11,11 +11,18 @@ from tests.running import TINY, folders
 
 PROJECT = Path(__file__).parents[1]
 NAMES = re.compile(
-    r"attribute.?mix|mining|modelnet|pointnet|detect(?:or|ion)|rcnn|\bvoc\b", re.IGNORECASE
+    r"attribute.?mix|mining|modelnet|pointnet|detect(?:or|ion)|rcnn|\bvoc\b|s3n|mge.?cnn",
+    re.IGNORECASE,
 )
 REMOVED = (
     *("featmix/methods/attribute_mix", "featmix/tasks/shapes", "featmix/tasks/detection"),
     *("conf/mining", "conf/experiment/attribute_mix", "conf/table/attribute_mix"),
+    *(
+        "featmix/tasks/s3n",
+        "featmix/tasks/mge_cnn",
+        "conf/experiment/s3n",
+        "conf/experiment/mge_cnn",
+    ),
 )
 
 

@@ -10,18 +10,28 @@ from torch.overrides import TorchFunctionMode
 from featmix.errors import FeatmixError
 
 
-def freeze_through(model: nn.Module, module: nn.Module, example_input: Tensor) -> list[nn.Module]:
-    """Turn off gradients for every parameter that is used until `module` returns.
+def freeze_through(
+    model: nn.Module,
+    module: nn.Module,
+    example_input: Tensor,
+    *,
+    within: nn.Module | None = None,
+    passes: int = 1,
+) -> list[nn.Module]:
+    """Turn off gradients for every parameter that is used until `module` first returns; or only
+    for those `within` a part of the model. The model may run `module` once or `passes` times.
 
     Returns the frozen layers with running statistics, which training must keep in evaluation mode.
     """
     used, returns = _trace(model, module, example_input)
-    if len(returns) != 1:
+    if len(returns) not in (1, passes):
         raise FeatmixError(
             f"backbone.freeze names a layer that runs {len(returns)} times in a pass. "
             "Choose one that runs once, such as a block or a stage."
         )
     frozen = {*used[: returns[0]], *map(id, module.parameters())}
+    if within is not None:
+        frozen &= {*map(id, within.parameters()), *map(id, within.buffers())}
     trained = set(used) - frozen
     if not any(id(p) in trained and p.requires_grad for p in model.parameters()):
         raise FeatmixError("backbone.freeze leaves nothing to train. Choose an earlier layer.")

@@ -14,6 +14,7 @@ from featmix.backbones.freeze import freeze_through
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.registry import METHODS
+from featmix.training.context import backbones_in
 from featmix.training.ema import Ema
 from featmix.training.evaluation import held_out_splits
 from featmix.training.loop import Training
@@ -70,10 +71,17 @@ def _freeze(task: Task, model: nn.Module) -> list[nn.Module]:
     layer = task.context.config.backbone.freeze
     if layer is None:
         return []
-    paths = layer_names(model)
-    if layer not in paths:
+    paths, copies = layer_names(model), backbones_in(model).values()
+    freeze = partial(freeze_through, model, example_input=task.example_batch(), passes=task.passes)
+    if layer in paths:
+        return freeze(model.get_submodule(paths[layer]))
+    if not copies or not all(layer in layer_names(copy) for copy in copies):
         raise FeatmixError(
             f"backbone.freeze={layer} is not a layer of this model.{did_you_mean(layer, paths)}\n"
             f"{describe_layers(model)}"
         )
-    return freeze_through(model, model.get_submodule(paths[layer]), task.example_batch())
+    return [
+        frozen
+        for copy in copies
+        for frozen in freeze(copy.get_submodule(layer_names(copy)[layer]), within=copy)
+    ]

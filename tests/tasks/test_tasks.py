@@ -1,30 +1,44 @@
-"""Shapes and detection, through the commands."""
+"""The built-in tasks beside classification, through the commands."""
 
 import json
 import shutil
 import signal
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import featmix
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
 from featmix.pipeline.prepare import prepare_run
+from featmix.training.cuda_graph import replay_step
 from tests import running
 from tests.running import command, folders, result, rows, same_weights, untimed, weights
 from tests.tables.made_up import read_csv
-from tests.tasks.tiny_tasks import DETECTION, SHAPES
+from tests.tasks.tiny_tasks import DETECTION, MGE_CNN, S3N, SHAPES
 from tests.tiles import drawn_tiles, is_blank
 
 STEP = "featmix.training.trainer.Trainer.step"
-TASKS = {"shapes": (*SHAPES, "aug=moex"), "detection": (*DETECTION, "aug=stochastic_depth")}
+TASKS = {
+    "shapes": (*SHAPES, "aug=moex"),
+    "detection": (*DETECTION, "aug=stochastic_depth"),
+    "s3n": (*S3N, "aug=moex"),
+    "mge_cnn": (*MGE_CNN, "aug=[cutmix,moex]"),
+}
+WITH_VIEWS = ["s3n", "mge_cnn"]
 
 
 @pytest.fixture(scope="module", params=TASKS)
 def task(request, task_data):
-    return (*TASKS[request.param], f"dataset.root='{task_data}'")
+    root = () if request.param in WITH_VIEWS else (f"dataset.root='{task_data}'",)
+    return (*TASKS[request.param], *root)
+
+
+def has_views(task):
+    return any(f"task={name}" in task for name in WITH_VIEWS)
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +64,7 @@ def test_a_run_scores_its_last_epoch(unbroken, capsys):
     }
 
 
+@pytest.mark.parametrize("task", ["shapes", "detection"], indirect=True)
 def test_a_run_is_scored_without_its_training_samples(unbroken, task_data, tmp_path, capsys):
     copy = shutil.copytree(task_data, tmp_path / "data", ignore=shutil.ignore_patterns("train*"))
     capsys.readouterr()
@@ -58,7 +73,16 @@ def test_a_run_is_scored_without_its_training_samples(unbroken, task_data, tmp_p
     assert json.loads(capsys.readouterr().out)[name] == result(unbroken)["last"][name]
 
 
-def test_predicting_and_exporting_get_a_clear_line(unbroken, tmp_path, capsys):
+def test_predicting_and_exporting_work_or_get_a_clear_line(task, unbroken, tmp_path, capsys):
+    if has_views(task):
+        Image.linear_gradient("L").save(photo := tmp_path / "photo.png")
+        assert main(["predict", str(unbroken), str(photo), "--out", str(tmp_path / "p.csv")]) == 0
+        assert "photo.png" in (tmp_path / "p.csv").read_text()
+        model, images = featmix.load_run(unbroken), torch.randn(3, 3, 8, 8)
+        torch.testing.assert_close(model(images), torch.cat([model(x[None]) for x in images]))
+        assert main(["export", str(unbroken), "--out", str(tmp_path / "out")]) == 1
+        assert "more than its backbone" in capsys.readouterr().err
+        return
     for name, inputs in (("predict", [str(tmp_path)]), ("export", [])):
         assert main([name, str(unbroken), *inputs, "--out", str(tmp_path / "out")]) == 1
         assert f"does not support featmix {name}" in capsys.readouterr().err
@@ -75,6 +99,20 @@ def test_two_ranks_train_together_and_score_as_one(task, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)[name] == result(folder)["last"][name]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WITH_VIEWS)
+def test_a_step_never_waits_for_the_gpu_and_replays_exactly(name):
+    on_gpu = ("runtime.device=cuda", "runtime.deterministic=true", "runtime.cuda_graph=false")
+    trainer = prepare_run(config_from([*TASKS[name], *on_gpu])).trainer()
+    loader = trainer.task.build_loader(trainer.task.train_samples(), "train")
+    first, second = loader.batches([np.arange(2), np.arange(2, 4)], 0)
+    with trainer.runtime.configured():
+        replayed = replay_step(trainer, trainer.backpropagate, first)  # refuses any wait
+        plan = trainer.task.draw(trainer.net, second, (1,), 1.0).forced(True)
+        found, expected = (f(second, plan, 1.0, True) for f in (replayed, trainer.backpropagate))
+    assert found.is_cuda and found.isfinite().all() and found.equal(expected)
+
+
 def test_a_report_gives_the_tasks_metric_and_its_direction(task, unbroken, tmp_path, capsys):
     assert main(["report", str(unbroken.parent), "--out", str(tmp_path)]) == 0
     is_detection = "dataset=voc" in task
@@ -82,6 +120,7 @@ def test_a_report_gives_the_tasks_metric_and_its_direction(task, unbroken, tmp_p
     assert heading in " ".join(capsys.readouterr().out.split())
     assert float(read_csv(tmp_path)[0]["last_mean"]) == result(unbroken)["last"][name]
     assert (unbroken / "detections.png").exists() == is_detection
+    assert (unbroken / "views.png").exists() == has_views(task)
 
 
 def test_preview_draws_the_samples(task, tmp_path):

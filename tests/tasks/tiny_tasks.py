@@ -1,4 +1,4 @@
-"""Settings that train on the tiny copies of ModelNet and VOC, in three steps an epoch."""
+"""Settings that train on digits or tiny copies of ModelNet and VOC, in three steps an epoch."""
 
 SHAPES = (
     *("dataset=modelnet10", "dataset.points=32", "train.batch_size=5", "train.epochs=2"),
@@ -11,3 +11,10 @@ DETECTION = (
     *("detector.proposals=20", "detector.regions=16", "detector.min_score=0"),
     *("train.batch_size=2", "train.epochs=2", "runtime.device=cpu"),
 )
+DIGITS = (
+    *("backbone.depth=8", "dataset.train_size=12", "dataset.test_size=10", "train.batch_size=4"),
+    *("train.epochs=2", "optim.lr=0.01", "runtime.device=cpu"),
+)
+# The fourth step is the first sparse one.
+S3N = (*DIGITS, "task=s3n", "task.s3n.sparse_after=0.5")
+MGE_CNN = (*DIGITS, "task=mge_cnn")

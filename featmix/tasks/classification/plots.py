@@ -1,8 +1,9 @@
 """Augmented training samples, with their mixed labels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,9 @@ class MixingPlot:
     classes: Sequence[str]
     mean: Sequence[float]
     std: Sequence[float]
+    # From the model's output to further tiles, as many for each sample; and a note on them.
+    model_tiles: Callable[[Any], list[Tile]] = lambda output: []
+    model_note: str = ""
 
     @torch.no_grad()
     def draw(self, path: Path, batch: Batch, targets: Tensor) -> None:
@@ -48,10 +52,11 @@ class MixingPlot:
             partners = [Tile(tile.pixels, f"partner:\n{tile.caption}") for tile in sources]
             rows = [[sources[i], partners[j], results[i]] for i, j in enumerate(plan.perm.tolist())]
             shown = "a sample, its partner, and the network's input with its target"
-        for tiles in filter(None, own_tiles.values()):
+        for tiles in filter(None, [*own_tiles.values(), self.model_tiles(out.logits)]):
             by_sample = in_rows(tiles, len(tiles) // len(rows))
             rows = [[*a, *b] for a, b in zip(rows, by_sample, strict=True)]
         notes = [method.plot_note for method in net.methods.values() if method.plot_note]
+        notes += filter(None, [self.model_note])
         title = " ".join([f"{' + '.join(net.methods) or 'no mixing'}: {shown}.", *notes])
         changes = {n: layer for n, layer in _changed_layers(net, plan).items() if not own_tiles[n]}
         if changes:

@@ -1,0 +1,75 @@
+"""What tasks share whose model looks again at warped or cropped views of an image."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from featmix.augment.method import warn_once
+from featmix.augment.stack import Augmented
+from featmix.backbones.feature_maps import HEAD_OPTIONS, final_channels
+from featmix.data.batch import Batch
+from featmix.plotting.tiles import Tile, wrapped
+from featmix.tasks.classification.task import Classification
+
+PLOTTED_IMAGES = 8
+
+
+class WithViews(Classification):
+    """Adds the views to `featmix preview`, and draws a finished run's in views.png."""
+
+    def headless_backbone(self) -> tuple[Any, int]:
+        """A new copy without its classifier, and the channels of its `final_map`."""
+        config, user = self.context.config, f"task={self.context.config.task.name}"
+        for option in filter(config.backbone.options.get, HEAD_OPTIONS):
+            warn_once(
+                f"backbone.options.{option} is an option of the backbone's own head, which "
+                f"{user} replaces."
+            )
+        backbone: Any = self.context.backbone()
+        channels = final_channels(backbone, config.dataset.image_size, user)
+        backbone.reset_classifier(0)
+        return backbone, channels
+
+    def views(self, output: Any) -> dict[str, Tensor]:
+        """From the model's output, by caption: images (B, 3, H, W) and maps (B, h, w)."""
+        raise NotImplementedError
+
+    def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
+        from featmix.tasks.classification.plots import MixingPlot  # matplotlib is slow to import
+
+        context = self.context
+        note = "The model's views come from a classifier that has not learned yet."
+        plot = MixingPlot(
+            net, context.dataset.classes, context.mean, context.std, self._tiles, note
+        )
+        plot.draw(path, batch, self.targets(batch, net.num_classes))
+
+    @torch.no_grad()
+    def plot_results(self, folder: Path, net: Augmented) -> None:
+        from featmix.plotting.sheet import save_sheet
+
+        test, classes = self.context.dataset.test, self.context.dataset.classes
+        chosen = np.unique(np.linspace(0, len(test) - 1, PLOTTED_IMAGES).astype(np.int64))
+        rows = []
+        with closing(self.build_loader(test, "test")) as loader:
+            # One at a time, since training may have fitted no more into memory.
+            for batch in loader.batches(list(chosen[:, None]), 0):
+                image = self._tile(batch.images[0], wrapped(classes[int(batch.labels)]))
+                rows.append([image, *self._tiles(net.eval()(batch.images))])
+        save_sheet(folder / "views.png", "Test images, and where the model looks.", rows)
+
+    def _tiles(self, output: Any) -> list[Tile]:
+        """Each sample's in turn."""
+        views = self.views(output)
+        samples = zip(*views.values(), strict=True)
+        return [tile for sample in samples for tile in map(self._tile, sample, views)]
+
+    def _tile(self, view: Tensor, caption: str) -> Tile:
+        values = view.float().cpu().numpy()
+        if view.ndim == 3:
+            values = (values.transpose(1, 2, 0) * self.context.std + self.context.mean).clip(0, 1)
+        return Tile(values, caption)
