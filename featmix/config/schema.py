@@ -182,7 +182,8 @@ class Config(Settings):
 
     def in_effect(self) -> dict[str, Any]:
         """The config without inactive settings, with the active methods as one name."""
-        shown = _without(asdict(self), ["aug.active", "pretraining", *self.inactive_keys()])
+        unused = [*self.inactive_keys(), *["aug.one_of"] * (not self.aug.alternatives)]
+        shown = _without(asdict(self), ["aug.active", "pretraining", *unused])
         shown["aug"]["name"] = self.aug.label
         if earlier := self.pretraining_config():
             shown["pretraining"] = _without(earlier.in_effect(), ["runtime", "run", "wandb"])

@@ -18,7 +18,8 @@ def test_group_files_set_only_name_and_shape(file):
     assert set(written) <= {"name", "depth", "alpha", "width", "growth"} - set(settings.inactive())
     if file.stem != "timm":
         settings.check()
-        assert settings.label == file.stem.replace("resnext50", "resnext50_32x4d")
+        labels = {"resnext50": "resnext50_32x4d", "resnet18_tv": "resnet18"}
+        assert settings.label == labels.get(file.stem, file.stem)
 
 
 @pytest.mark.parametrize(

@@ -39,13 +39,13 @@ class Classification(ClassificationSettings, Task):
 
     metric = Metric("top1_error", "min")
     per_class_metric = False
+    # (C,) bool, for a test set on which only some classes may be predicted. Not a setting.
+    absent_classes = cast(Tensor | None, None)
 
     def setup(self, context: RunContext) -> None:
         super().setup(context)
         self.per_class_metric = context.dataset.per_class_metric
         self._decoding = inference.decoding_of(context.dataset)
-        # (C,) bool, for a test set on which only some classes may be predicted.
-        self.absent_classes: Tensor | None = None
         entry = BACKBONES.get(context.config.backbone.name)
         if entry and not entry.is_builtin:
             self._check_logits(entry.name, context.start.model)
