@@ -16,9 +16,9 @@ from featmix.runs.folder import RunFolder
 from featmix.runs.settings import WandbSettings
 from featmix.tables.arrange import arrange, set_baselines
 from featmix.tables.discover import discover_tables
-from featmix.tables.paper import publish_with_paper_files
+from featmix.tables.publish import publish
 from featmix.tables.results import Flat, LeftOut, Reading, RunResult, read_runs
-from featmix.tables.search import best_rows, differing_overrides
+from featmix.tables.search import best_rows, differing_overrides, varies_a_number
 from featmix.tables.selection import (
     Condition,
     Subject,
@@ -67,7 +67,7 @@ def main(arguments: list[str]) -> int:
         _note_left_out(tables, left_out, view.where)
     wandb = WandbSettings(project=options.wandb) if options.wandb else None
     folder = options.out.expanduser() if options.out else roots[0] / "report"
-    publish_with_paper_files(tables, folder, wandb)
+    publish(tables, folder, wandb)
     return 0
 
 
@@ -114,7 +114,7 @@ def _tables(runs: Sequence[RunResult], view: View) -> list[Table]:
         table.label = (
             "-".join(filter(None, [view.label, table.name])) if view.label else f"tab:{name}"
         )
-        table.best_rows = list(best_rows(table, differing_overrides))
+        table.best_rows = list(best_rows(table, differing_overrides, varies_a_number(table)))
     return tables
 
 

@@ -24,7 +24,7 @@ from featmix.reproduce.spec import Spec, read_spec
 from featmix.runs.provenance import other_code
 from featmix.runs.sweep import SUCCESSES
 from featmix.tables.layout import Block, Grid
-from featmix.tables.paper import publish_with_paper_files
+from featmix.tables.publish import publish
 from featmix.tables.results import Flat, LeftOut, flatten, read_runs
 from featmix.tables.search import best_rows
 from featmix.tables.selection import Subject, check_conditions, matches
@@ -179,7 +179,7 @@ def _show(
         stored = fill_from_stored(spec, cells, seeds, RESULTS_DIR)
         table = stored if stored.runs else table
     _note_best_rows(table, cells)
-    publish_with_paper_files([table], folder, config.wandb)
+    publish([table], folder, config.wandb)
     finished = {run.seed for run in runs if any(run.settings == cell.settings for cell in cells)}
     if finished - set(seeds):
         listed = ",".join(map(str, sorted(finished | set(seeds))))
@@ -193,8 +193,7 @@ def _note_best_rows(table: Table, cells: Sequence[CellConfig]) -> None:
     def overrides_of(best: Cell, _: Sequence[Cell]) -> list[str]:
         return overrides[best.row, best.column]
 
-    found = best_rows(table, overrides_of) if table.measures else ()
-    table.best_rows = [best for best in found if table.is_sorted or best.split == "val"]
+    table.best_rows = list(best_rows(table, overrides_of)) if table.measures else []
 
 
 def _note_left_out(left_out: LeftOut, cells: Sequence[CellConfig], seeds: Sequence[int]) -> None:

@@ -17,6 +17,7 @@ FOLDER, FILE = "scores", "scores.json"
 # Safe in a file's name, in a shell, and in the lists of `featmix report --metric`.
 PLAIN = re.compile(r"\w[\w.-]{0,39}")
 LONGEST_SETTINGS = 90
+DIGESTS = ("fingerprint", "contents")  # of a test set
 
 
 def scores_name(test_set: str, settings: Mapping[str, Any], weights: str) -> str:
@@ -53,10 +54,7 @@ def read_kept(folder: Path) -> dict[str, Any]:
 
 def is_other_data(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
     """By the digests that both have."""
-    return any(
-        one.get(key) and other.get(key) and one[key] != other[key]
-        for key in ("fingerprint", "contents")
-    )
+    return any(one.get(key) and other.get(key) and one[key] != other[key] for key in DIGESTS)
 
 
 def keep(folder: Path, record: Mapping[str, Any], write_more: Callable[[Path], None]) -> None:

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from featmix.errors import FeatmixError
+from featmix.runs.scores import DIGESTS
 from featmix.tables.measures import MEDIAN, MEDIAN_EPOCHS, find_measure, not_recorded
 from featmix.tables.results import differing, frozen
-from featmix.tables.scores import DIGESTS
 from featmix.tables.selection import is_method_setting
 from featmix.tables.table import REDUCED, Cell, Remark, Table
 from featmix.tables.view import View
@@ -22,6 +22,7 @@ def arrange(tables: Sequence[Table], view: View) -> None:
             if measure and measure not in table.measures:
                 table.measures.append(measure)
     for table in tables:
+        table.statistic = view.statistic
         _note_short_medians(table)
         for test_set in dict.fromkeys(m.split for m in table.measures if not m.has_epochs):
             for cells in table.by_column().values():

@@ -17,7 +17,7 @@ SIGNS = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "–": r"\textendash{}"},
     **{"±": r"$\pm$", "−": "$-$", "×": r"$\times$", "≤": r"$\le$", "≥": r"$\ge$", "∞": r"$\infty$"},
     **{"≈": r"$\approx$", "≠": r"$\ne$", "√": r"$\surd$"},
-    **{"↓": r"$\downarrow$", "↑": r"$\uparrow$"},
+    **{"↓": r"$\downarrow$", "↑": r"$\uparrow$", "†": r"$^\dagger$"},
     **{
         letter: f"$\\{name if letter.islower() else name.capitalize()}$"
         for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"

@@ -52,7 +52,7 @@ def lay_out(table: Table) -> Sheet:
         cell: [(remark.tag, letters[remark]) for remark in listed if remark in letters]
         for cell, listed in remarks.items()
     }
-    sources = list(dict.fromkeys(_source(r) for cell in table.cells for r in cell.published))
+    sources = list(dict.fromkeys(source_of(r) for cell in table.cells for r in cell.published))
 
     title = table.title
     if len(table.measures) == 1:
@@ -99,7 +99,7 @@ def _overview(table: Table, marks: Marks) -> Grid:
             for row in entries.row_order(table)
         ]
         name = f", {measure.title}" if measure and len(table.measures) > 1 else ""
-        blocks.append(Block(_statistic(measure) + name, lines))
+        blocks.append(Block(_statistic(table, measure) + name, lines))
     return Grid(["", *(entries.column_label(table, column) for column in columns)], blocks)
 
 
@@ -156,18 +156,18 @@ def _own_columns(table: Table) -> list[tuple[str, Callable[[Cell], str]]]:
         differences = [(f"Δ {measure.title}", measure) for measure in table.measures]
     else:
         only = table.measures_or_none[0]
-        columns += [(_statistic(only), spreads(only))]
+        columns += [(_statistic(table, only), spreads(only))]
         if only is None or only.has_epochs:
             columns += [("Best epoch", spreads(only, BEST))]
-        differences = [(f"Δ {_statistic(only).split()[0].lower()} [95 % interval]", only)]
+        differences = [(f"Δ {_statistic(table, only).split()[0].lower()} [95 % interval]", only)]
     if len(table.cells) > 1:
         columns += [(name, partial(entries.difference, measure=m)) for name, m in differences]
     return columns
 
 
-def _statistic(measure: Measure | None) -> str:
+def _statistic(table: Table, measure: Measure | None) -> str:
     if measure is None:
-        return "Last epoch"
+        return STATISTICS[table.statistic]
     return STATISTICS[measure.statistic] if measure.has_epochs else "Score"
 
 
@@ -176,12 +176,12 @@ def _published(
 ) -> list[str]:
     word, ours, margin = cell.verdict(result, measure)
     return [
-        f"{result.printed} {result.standing} [{sources.index(_source(result)) + 1}]",
+        f"{result.printed} {result.standing} [{sources.index(source_of(result)) + 1}]",
         word if ours is None else f"{word}: ours {ours:.2f}, margin {margin:.2f}",
     ]
 
 
-def _source(result: PublishedResult) -> str:
+def source_of(result: PublishedResult) -> str:
     return f"{result.source}: {STANDINGS[result.standing]}. Statistic: {result.statistic}."
 
 

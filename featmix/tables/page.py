@@ -18,11 +18,12 @@ h1 { font-size: 1.3rem; margin: 2rem 0 1rem }
 table { border-spacing: 0; font-variant-numeric: tabular-nums; border-bottom: 2px solid }
 th, td { padding: .22rem .7rem; text-align: left; vertical-align: top }
 thead th { position: sticky; top: 0; background: white; border-top: 2px solid;
-           border-bottom: 1px solid; white-space: nowrap }
+           border-bottom: 1px solid; vertical-align: bottom }
 tbody + tbody tr:first-child > * { border-top: 1px solid #c4c9cf }
 tbody tr:hover { background: #eef3f8 }
 td:first-child { min-width: 9rem }
-.number { text-align: right; white-space: nowrap }
+.number { text-align: right }
+td.number { white-space: nowrap }
 .best { font-weight: 700 }
 pre { background: #eef3f8; padding: .6rem; white-space: pre-wrap; user-select: all }
 .notes, figcaption { color: #4b535c; font-size: .86rem; max-width: 60rem }

@@ -1,37 +1,13 @@
-"""The files for a paper: each table as a bare `tabular`, and each plot as a PDF."""
+"""A table as a bare `tabular`, for a float of the author's own."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
-from featmix.console import say
-from featmix.errors import FeatmixError
-from featmix.files import replacing, write_text
-from featmix.runs.settings import WandbSettings
 from featmix.tables import entries
-from featmix.tables.entries import Styled
+from featmix.tables.entries import DASH, Styled
 from featmix.tables.latex import bare_tabular
-from featmix.tables.layout import Block, Grid, method_notes
-from featmix.tables.publish import publish
-from featmix.tables.table import Table
+from featmix.tables.layout import Block, Grid, method_notes, source_of
+from featmix.tables.measures import Measure
+from featmix.tables.table import Cell, Table
 
-# Lists these files, whose names vary, so that the next command can remove those that it outdates.
-LIST_OF_FILES = ".paper-files"
-
-
-def publish_with_paper_files(
-    tables: Sequence[Table], folder: Path, wandb: WandbSettings | None
-) -> None:
-    from featmix.tables.page import drawn  # matplotlib is slow to import
-
-    files = {table.file_name("tabular.tex"): tabular(table).encode() for table in tables}
-    named = ", ".join(files)
-    files |= {plot.file: plot.pdf for table in tables for plot in drawn(table)}
-    try:
-        _replace(folder, files)
-    finally:
-        publish(tables, folder, wandb)
-    pdfs = ", and each plot as a PDF file" * (len(files) > len(tables))
-    say(f"For a paper, there is {named}{pdfs}.")
+QUOTED = "†"
 
 
 def tabular(table: Table) -> str:
@@ -46,14 +22,14 @@ def tabular(table: Table) -> str:
     group_of = {cell.row: number for number, group in enumerate(groups) for cell in group}
     blocks: dict[int, Block] = {}
     number = 0
-    quoted = {cell.row for cell in table.cells if cell.is_quoted}
-    for row in (row for row in entries.row_order(table) if row not in quoted):
-        number = group_of.get(row, number)
+    quoted = [cell for cell in table.cells if cell.is_quoted]
+    for row in entries.row_order(table):
+        is_quoted = any(cell.row == row for cell in quoted)
+        number = len(groups) if is_quoted else group_of.get(row, number)
         line: list[str] = [labels[row]]
         for column, measure in places:
             cell = cells.get((row, column))
-            text = entries.spread(cell, measure, of=most) if cell else ""
-            line.append(Styled(text, cell in best[measure]))
+            line.append(Styled(_entry(table, cell, measure, most), cell in best[measure]))
         blocks.setdefault(number, Block("", [])).lines.append(line)
 
     metrics = [Styled(entries.heading(measure) if measure else "") for measure in measures]
@@ -68,24 +44,19 @@ def tabular(table: Table) -> str:
     remarks = [
         f"{cell.label}: {tag}. {text}" for cell in table.cells for tag, text in cell.all_remarks()
     ]
-    comments = [table.title, *table.notes, *method_notes(table)[:1], *remarks]
+    sources = dict.fromkeys(
+        f"{QUOTED} Quoted from {source_of(result)}" for cell in quoted for result in cell.published
+    )
+    comments = [table.title, *table.notes, *method_notes(table)[:1], *remarks, *sources]
     grid = Grid(["", *header], list(blocks.values()))
     return bare_tabular(grid, spans, list(map(entries.printable, comments)))
 
 
-def _replace(folder: Path, files: dict[str, bytes]) -> None:
-    listed = folder / LIST_OF_FILES
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        earlier = listed.read_text("utf-8").splitlines() if listed.exists() else []
-        for path in folder.iterdir():
-            if path.name in earlier and path.name not in files:
-                path.unlink()
-        write_text(listed, "\n".join(files))
-        for name, content in files.items():
-            with replacing(folder / name) as file:
-                file.write(content)
-    except OSError as error:
-        raise FeatmixError(
-            f"Cannot write to {folder} ({error.strerror}). Choose another folder with --out."
-        ) from error
+def _entry(table: Table, cell: Cell | None, measure: Measure | None, seeds: int) -> str:
+    if cell is None:
+        return ""
+    if not cell.is_quoted:
+        return entries.spread(cell, measure, of=seeds)
+    if measure != table.measures_or_none[0]:  # published results are of the first metric
+        return DASH
+    return " / ".join(result.printed for result in cell.published) + QUOTED

@@ -13,8 +13,9 @@ import numpy as np
 from featmix.augment.settings import stack_label
 from featmix.errors import FeatmixError
 from featmix.runs.folder import RunFolder
+from featmix.runs.scores import training_stamp
 from featmix.tables.dataset_names import own_root
-from featmix.tables.scores import NO_SCORES, Scores, read_scores, score_files
+from featmix.tables.scores import Scores, current_scores, score_files
 
 MOST_LISTED = 40
 
@@ -43,6 +44,7 @@ class RunResult:
     stage_epochs: dict[str, int]  # by stage, those that trained its network before
     shortfalls: list[str]
     provenance: dict[str, Any]
+    training_stamp: str
     dataset_root: str | None = None  # of the user's own dataset
     other_code: dict[str, str] = field(default_factory=dict)  # by stage, how its code differed
     copies: list[RunFolder] = field(default_factory=list)  # other folders with this very result
@@ -57,15 +59,15 @@ class RunResult:
         return self.epochs + sum(self.stage_epochs.values())
 
     @cached_property
-    def score_files(self) -> dict[str, Path]:
+    def score_files(self) -> dict[str, list[Path]]:
         """By test set. A run may have been scored in only one of its copies."""
-        folders = reversed([self.folder, *self.copies])
-        return {name: path for each in folders for name, path in score_files(each.path).items()}
+        return score_files(each.path for each in (self.folder, *self.copies))
 
     def scores(self, test_set: str) -> Scores:
-        if test_set in self.score_files and test_set not in self._scores:
-            self._scores[test_set] = read_scores(self.score_files[test_set])
-        return self._scores.get(test_set, NO_SCORES)
+        if test_set not in self._scores:
+            paths = self.score_files.get(test_set, [])
+            self._scores[test_set] = current_scores(paths, self.training_stamp)
+        return self._scores[test_set]
 
 
 class LeftOut(NamedTuple):
@@ -175,6 +177,7 @@ def _run(folder: RunFolder, result: dict[str, Any]) -> RunResult:
         },
         shortfalls=list(map(str, result.get("data_shortfalls", []))),
         provenance=result["provenance"],
+        training_stamp=training_stamp(result),
         dataset_root=own_root(folder, result),
         other_code=dict(result.get("other_code", {})),
     )

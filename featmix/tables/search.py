@@ -22,10 +22,11 @@ GROUP_OF = {"task.name": "task", f"{EARLIER}dataset.name": f"{EARLIER}dataset"}
 Overrides = Callable[[Cell, Sequence[Cell]], Sequence[str]]
 
 
-def best_rows(table: Table, overrides_of: Overrides) -> Iterator[BestRow]:
-    """One for each column with several rows. Where rows have a validation split, it decides."""
+def best_rows(table: Table, overrides_of: Overrides, is_search: bool = False) -> Iterator[BestRow]:
+    """One for each column with several rows. Where rows have a validation split, it decides.
+    The test split decides only in a search, or in a table that is sorted."""
     for column, cells in table.by_column().items():
-        for split in ("val", "test"):
+        for split in ("val", "test") if is_search or table.is_sorted else ("val",):
             measure = _criterion(table, split, cells)
             means = {c: m for c in cells if measure and (m := c.mean(measure)) is not None}
             if measure and len(means) > 1:
@@ -40,8 +41,18 @@ def best_rows(table: Table, overrides_of: Overrides) -> Iterator[BestRow]:
                         " validation, search with dataset.val_fraction=0.1."
                     )
                 words = overrides_of(best, list(means))
-                yield BestRow(text + _unset(list(means)), shlex.join(words), split)
+                yield BestRow(text + _unset(list(means)), shlex.join(words))
                 break
+
+
+def varies_a_number(table: Table) -> bool:
+    """Whether a setting has several numbers, among the rows that have it."""
+    numbers: dict[str, set[float]] = {}
+    for cell in table.cells:
+        for key, value in cell.settings.items():
+            if type(value) in (int, float):
+                numbers.setdefault(key, set()).add(value)
+    return any(len(values) > 1 for values in numbers.values())
 
 
 def differing_overrides(best: Cell, rivals: Sequence[Cell]) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from featmix.registry import METHODS
 from featmix.runs.provenance import changed_contents, changes_between, every_version
-from featmix.tables.measures import MEDIAN, MEDIAN_EPOCHS, Measure
+from featmix.tables.measures import LAST, MEDIAN, MEDIAN_EPOCHS, Measure
 from featmix.tables.published import PublishedResult, Verdict
 from featmix.tables.results import Flat, RunResult, differing, methods_in
 from featmix.tables.statistics import Difference, Summary, paired_difference, summarise
@@ -132,7 +132,6 @@ class Ablation(NamedTuple):
 class BestRow(NamedTuple):
     text: str
     overrides: str  # quoted for a shell
-    split: str  # on which it was chosen
 
 
 @dataclass(kw_only=True, eq=False)
@@ -141,6 +140,7 @@ class Table:
     cells: list[Cell]
     # None until a run has finished. Published results and sorting refer to the first.
     measures: list[Measure] = field(default_factory=list)
+    statistic: str = LAST  # as asked for; it heads a table that has no measures
     seeds: list[int] | None = None  # those that every cell should have
     has_published: bool = False
     ablations: list[Ablation] = field(default_factory=list)

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 
 from featmix.cli.main import main
+from featmix.runs.scores import training_stamp
 from featmix.tables.measures import find_measure
 from featmix.tables.results import read_runs
 from tests.tables.made_up import keep_scores, make_runs, read_csv, record, reproduce
@@ -139,6 +140,27 @@ def test_scores_on_other_images_or_an_incomplete_set_are_marked(tmp_path):
         "Test sets differ: c had the images aa.",
         "Reduced: c is incomplete. No fog. Test sets differ: c had the images bb.",
     ]
+
+
+def test_scores_of_another_training_are_left_out(tmp_path, capsys):
+    def keep(folder, stamp, mce):
+        path = keep_scores(folder, "c", mce=mce)
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"training": stamp}))
+        return path
+
+    fresh, stale = make_runs(tmp_path / "a", "aug=none", [1, 2])
+    keep(fresh, training_stamp(fresh.read_result()), 10)
+    path = keep(stale, training_stamp(fresh.read_result()), 99)
+    (line,) = report(tmp_path / "a", "--metric", "c/mce")
+    printed, said = capsys.readouterr()
+    assert (line["n"], line["last_mean"]) == ("1", "10.0")
+    assert said.count(str(path)) == 1 and "c mCE" in printed
+
+    _, copy = make_runs(tmp_path / "b", "aug=none", [1, 2])
+    keep(copy, training_stamp(copy.read_result()), 20)
+    assert (
+        report(tmp_path / "a", str(tmp_path / "b"), "--metric", "c/mce")[0]["last_mean"] == "15.0"
+    )
 
 
 @pytest.mark.parametrize("content", ["", "[]", '{"format": 1}', '{"format": 1, "metrics": [1]}'])

@@ -57,9 +57,18 @@ def test_the_bare_tabular(out):
         r"Mixup & \textbf{80.0±0.0} & 29.99±0.00 & 89.0±0.0 & 39.00±0.00 \\",
         r"\textsc{MoEx} ($\lambda$, 5\%) & \textbf{80.0±0.0} & 30.00±0.00 & 88.0, n = 1 & "
         r"\textbf{38.00, n = 1} \\",
+        r"\midrule",
+        r"Theirs & 1$^\dagger$ & \textendash{} &  &  \\",
         r"\bottomrule",
         r"\end{tabular}%",
     ]
+    assert "% † Quoted from A: from the authors. Statistic: not stated." in lines
+
+
+def test_a_table_without_runs_is_headed_by_its_statistic(tmp_path, capsys):
+    assert reproduce(tmp_path, "statistic: median_of_last_10\nrows: {A: ''}", "--no-train") == 0
+    printed = capsys.readouterr().out
+    assert "Median of last 10" in printed and "Last epoch" not in printed
 
 
 def test_the_float_has_one_label_and_only_latex_has_the_raw_text(out):

@@ -42,6 +42,21 @@ def test_validation_chooses_also_where_the_table_shows_test(tmp_path, capsys):
         assert ("0.123456789012" in (tmp_path / "report" / name).read_text("utf-8")) == is_in
 
 
+@pytest.mark.parametrize(
+    ("other", "is_search"),
+    [
+        ("aug=none", False),
+        ("aug=moex aug.moex.norm=instance", False),
+        ("aug=moex aug.moex.p=1", True),
+    ],
+)
+def test_only_a_search_has_a_best_row(tmp_path, capsys, other, is_search):
+    make_runs(tmp_path, "aug=moex", [1, 2, 3])
+    make_runs(tmp_path, other, [4, 5, 6])
+    assert main(["report", str(tmp_path)]) == 0
+    assert ("Best of 2 rows" in capsys.readouterr().out) == is_search
+
+
 def test_a_table_file_shows_its_best_rows_own_overrides(tmp_path, capsys):
     search(tmp_path / "runs")
     table = "base: aug=moex dataset.val_fraction=0.1\nrows: {A: '', B: aug.moex.p=0.123456789012}"
@@ -75,7 +90,7 @@ def test_the_pasted_overrides_give_the_best_rows_recipe(tmp_path, capsys, base, 
     start = {"weights": "aa"} if "pretrained=true" in base else {}
     make_runs(tmp_path, f"{base} {best}{pool}", [1], identity=start)
     make_runs(tmp_path, f"{base} {other}", [2], identity=start)
-    assert main(["report", str(tmp_path)]) == 0
+    assert main(["report", str(tmp_path), "--sort"]) == 0
     text, overrides = best_row(capsys)
     assert "chosen on the test split" in text
     pasted = config_from([*(base + pool).split(), *shlex.split(overrides)])

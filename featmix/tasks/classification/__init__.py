@@ -8,6 +8,7 @@ from featmix.training.task_settings import TaskSettings, register_task
 class ClassificationSettings(TaskSettings):
     implementation = "featmix.tasks.classification.task:Classification"
     provides = frozenset({"grid", "labels", "eval_hooks"})
+    metric_titles = {"mce": "mCE (%)"}
 
 
 for _name in ("digits", "cifar10", "cifar100", "imagenet", "cub", "aircraft", "cars", "folder"):
