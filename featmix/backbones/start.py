@@ -10,7 +10,7 @@ from torch import nn
 from featmix.backbones.create import create_backbone
 from featmix.backbones.foreign import StateDict
 from featmix.backbones.settings import BackboneSettings
-from featmix.backbones.weights import Weights, find_network, load_backbone, read_weights
+from featmix.backbones.weights import Weights, find_network, load_backbone, weights_from
 from featmix.console import warn
 from featmix.errors import FeatmixError
 from featmix.registry import BACKBONES
@@ -40,7 +40,7 @@ def start_backbone(
     parameters = {name for name, _ in model.named_parameters()}
     if settings.weights is not None:
         source = settings.weights
-        weights = find_network(model, read_weights(source), source)
+        weights = find_network(model, weights_from(source), source)
     elif settings.pretrained:
         from featmix.backbones.timm_models import pretrained_weights  # slow to import
 

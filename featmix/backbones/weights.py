@@ -41,7 +41,7 @@ class Weights(NamedTuple):
     is_torchvisions: bool = False
 
 
-def read_weights(path: str | Path, ema: bool = True) -> Weights:
+def weights_from(path: str | Path, ema: bool = True) -> Weights:
     path = Path(path).expanduser()
     export = ExportFolder(path if path.is_dir() else path.parent)
     if export.is_export and path in (export.path, export.model):

@@ -207,9 +207,9 @@ def _run_config(folder: RunFolder, overrides: list[str]) -> Config:
 
 
 def _weights_config(path: Path, options: argparse.Namespace) -> Config:
-    from featmix.backbones.weights import pyramidnet_shape, read_weights
+    from featmix.backbones.weights import pyramidnet_shape, weights_from
 
-    weights, overrides = read_weights(path, ema=not options.no_ema), options.overrides
+    weights, overrides = weights_from(path, ema=not options.no_ema), options.overrides
     if weights.part_of_network:
         raise FeatmixError(
             f"{path} was trained with {' and '.join(weights.part_of_network)}, which acts at test "

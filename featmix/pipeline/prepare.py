@@ -19,7 +19,7 @@ def prepare_run(config: Config, ranks: Ranks = ALONE, dataset: Dataset | None = 
     """Opens the data and builds the network, so that their errors come before any training."""
     if pretraining := config.pretraining_config():
         config = replace(config, backbone=replace(config.backbone, pretrained=False))
-    run = Run(_open(config, ranks, dataset))
+    run = Run(open_context(config, ranks, dataset))
     if pretraining:
         run = PretrainedRun.after(prepare_run(pretraining, ranks), run.context)
     run = wrapped_by_methods(run)
@@ -35,7 +35,7 @@ def wrapped_by_methods(run: Run) -> Run:
     return run
 
 
-def _open(config: Config, ranks: Ranks, dataset: Dataset | None) -> RunContext:
+def open_context(config: Config, ranks: Ranks, dataset: Dataset | None) -> RunContext:
     runtime = resolve_runtime(config.runtime, ranks)
     if not config.task_settings.static_shapes:
         cuda_graph = runtime.cuda_graph and "auto"  # of single modules, at most

@@ -5,17 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from featmix.augment.outputs import main_logits
-from featmix.backbones import weights as weights_files
-from featmix.backbones.weights import find_network, load_backbone
-from featmix.config.pretraining import PretrainingSettings
+from featmix.backbones.weights import find_network, load_backbone, weights_from
 from featmix.config.schema import Config
 from featmix.console import complain, warn
-from featmix.data.array_images import ArrayImages
 from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
 from featmix.errors import FeatmixError
@@ -24,11 +20,10 @@ from featmix.pipeline.class_order import class_names, class_order
 from featmix.pipeline.eval_sets import OWN, no_other_sets
 from featmix.pipeline.keeping import Keeper
 from featmix.pipeline.normalisation import normalisation_for
-from featmix.pipeline.prepare import prepare_run
 from featmix.pipeline.run import Run
 from featmix.pipeline.score_sets import Request, Score, score_sets
+from featmix.pipeline.stored import doubts_about, rebuild_run
 from featmix.ranks import Ranks
-from featmix.registry import BACKBONES
 from featmix.runs.folder import RunFolder
 from featmix.runs.provenance import changed_contents
 from featmix.runs.scores import FOLDER
@@ -42,15 +37,18 @@ def score_run(
     result = folder.read_result() if folder.finished else None
     checkpoint = read_weights(folder, which)
     classes, with_own = checkpoint.get("classes", []), OWN in request.test_sets
-    run = _prepare(config, checkpoint.get("mean"), checkpoint.get("std"), classes, ranks, with_own)
+    if not with_own and config.task_settings.samples != "images":
+        raise no_other_sets(config)
+    run = rebuild_run(config, checkpoint, ranks, with_data=with_own)
     _refuse_other_classes(classes, run, folder.path)
-    doubts = _doubts(config, result, checkpoint)
+    provenance = folder.read_provenance()
+    doubts = doubts_about(config, checkpoint, provenance, finished=result is not None)
     for doubt in doubts:
         warn(doubt + " Its scores are not kept." * (request.out is None))
     keeper = Keeper(request.out, folder.path, which)
     if request.out is None and not doubts:
         keeper = Keeper(folder.path / FOLDER, folder.path, which, result)
-    dataset, provenance, changed = run.context.dataset, folder.read_provenance(), set()
+    dataset, changed = run.context.dataset, set()
     if with_own:
         changed = _compare_data(dataset, config, provenance)
         # Another subset of another copy cannot be compared with what the run saw.
@@ -64,20 +62,6 @@ def score_run(
     restore_net(trainer.net, checkpoint)
     task.load_state_dict(checkpoint["task"])
     yield from score_sets(trainer, request, keeper, "val" not in changed, "test" in changed)
-
-
-def _doubts(config: Config, result: dict[str, Any] | None, checkpoint: dict[str, Any]) -> list[str]:
-    """Why these scores may not be the finished run's."""
-    if result is None:
-        record = checkpoint.get("record")
-        time = f"step {record['step']}" if record else f"epoch {checkpoint['epoch']}"
-        return [f"This run has not finished: these are its weights after {time}."]
-    trained_with = result["provenance"]["identity"]["revisions"]
-    return [
-        f"The code of {name} has changed since this run, so its score may be wrong."
-        for name, now in (config.shared_revisions() | config.method_revisions()).items()
-        if trained_with.get(name, now) != now
-    ]
 
 
 def _compare_data(dataset: Dataset, config: Config, provenance: dict[str, Any] | None) -> set[str]:
@@ -128,9 +112,9 @@ def score_weights(
     # Published scores are float32's, and bfloat16 would move them by a few images.
     precision = "float32" if config.runtime.precision == "auto" else config.runtime.precision
     config = replace(config, aug=aug, runtime=replace(config.runtime, precision=precision))
-    weights = weights_files.read_weights(source, ema)
+    weights = weights_from(source, ema)
     known = list(dict.fromkeys(class_names(class_map))) if class_map else weights.classes
-    run = _prepare(config, None, None, known, ranks)
+    run = rebuild_run(config, {"classes": known}, ranks, with_data=True)
     context = run.context
     mean, std, normalised = normalisation_for(
         weights, str(source), config, context.dataset, context.start.model
@@ -188,28 +172,3 @@ def _refuse_other_classes(classes: list[str], run: Run, source: Path) -> None:
             f"{source} was trained on other classes than those of "
             f"{run.context.dataset.folder}. Point dataset.root at a copy with the same classes."
         )
-
-
-def _prepare(
-    config: Config,
-    mean: list[float] | None,
-    std: list[float] | None,
-    classes: list[str] | None,
-    ranks: Ranks,
-    with_data: bool = True,
-) -> Run:
-    """Without the starting weights, which would be overwritten and may be long gone."""
-    backbone = replace(config.backbone, pretrained=False, weights=None, freeze=None)
-    if backbone.name not in BACKBONES:  # a stored config may hold nulls, which timm ignored
-        backbone.options = {k: v for k, v in backbone.options.items() if v is not None}
-    dataset = replace(
-        config.dataset, mean=config.dataset.mean or mean, std=config.dataset.std or std
-    )
-    config = replace(config, backbone=backbone, dataset=dataset, pretraining=PretrainingSettings())
-    if with_data:
-        return prepare_run(config, ranks, open_dataset(dataset, for_scoring=True, classes=classes))
-    if config.task_settings.samples != "images":
-        raise no_other_sets(config)
-    none = ArrayImages(np.empty((0, 1, 1, 3), np.uint8), np.empty(0))
-    blank = Dataset(name=dataset.name, classes=classes or [], train=none, test=none)
-    return prepare_run(config, ranks, blank)

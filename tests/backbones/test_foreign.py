@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from featmix import FeatmixError, create_backbone
-from featmix.backbones.weights import find_network, load_backbone, read_weights
+from featmix.backbones.weights import find_network, load_backbone, weights_from
 from featmix.config.compose import config_from
 from featmix.pipeline.prepare import prepare_run
 
@@ -29,7 +29,7 @@ def module(**parts):
 def loaded(tmp_path, content, ema=True):
     torch.save(content, file := tmp_path / "w.pt")
     model = network()
-    weights = find_network(model, read_weights(file, ema), "w.pt", ema)
+    weights = find_network(model, weights_from(file, ema), "w.pt", ema)
     load_backbone(model, weights.state_dict, "w.pt", keep_fitting_classifier=True)
     return model.state_dict(), weights.which
 
@@ -112,7 +112,7 @@ def test_a_hub_folder_says_its_normalisation(tmp_path, state):
     safetensors.torch.save_file(state, file := tmp_path / "model.safetensors")
     config = {"pretrained_cfg": {"mean": [0, 0, 0], "std": [1, 1, 1]}}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert read_weights(file)[1:3] == ([0, 0, 0], [1, 1, 1])
+    assert weights_from(file)[1:3] == ([0, 0, 0], [1, 1, 1])
 
 
 def test_a_name_whose_tags_disagree_keeps_the_datasets_with_a_warning(tmp_path, capsys):

@@ -6,12 +6,12 @@ import torch
 from omegaconf import OmegaConf
 
 from featmix import FeatmixError
-from featmix.backbones.weights import read_weights
+from featmix.backbones.weights import weights_from
 from featmix.training.checkpoint import read_checkpoint
 
 TENSOR = torch.arange(1000.0)
 RUN = {"format": 1, "model": {"weight": TENSOR}}
-READERS = pytest.mark.parametrize("read", [read_weights, read_checkpoint])
+READERS = pytest.mark.parametrize("read", [weights_from, read_checkpoint])
 
 
 @READERS
@@ -42,7 +42,7 @@ def test_a_file_without_crcs_is_not_damaged(tmp_path):
         torch.save(RUN, file := tmp_path / "w.pt")
     finally:
         torch.serialization.set_crc32_options(True)
-    assert read_weights(file).state_dict["weight"].equal(TENSOR)
+    assert weights_from(file).state_dict["weight"].equal(TENSOR)
     assert read_checkpoint(file)["model"]["weight"].equal(TENSOR)
 
 
@@ -63,10 +63,10 @@ def test_an_object_is_never_built(tmp_path):
 
     torch.save(RUN | {"extra": Touching()}, file := tmp_path / "w.pt")
     with pytest.raises(FeatmixError, match="open, which featmix never unpickles"):
-        read_weights(file)
+        weights_from(file)
     assert not (tmp_path / "touched").exists()
 
 
 def test_paths_among_the_arguments_are_plain_data(tmp_path):
     torch.save({"model": RUN["model"], "args": Namespace(data=Path("a/b"))}, tmp_path / "w.pt")
-    assert read_weights(tmp_path / "w.pt").state_dict["weight"].equal(TENSOR)
+    assert weights_from(tmp_path / "w.pt").state_dict["weight"].equal(TENSOR)

@@ -5,7 +5,7 @@ import torch
 
 from featmix import FeatmixError, create_backbone
 from featmix.backbones.pyramidnet import block_widths
-from featmix.backbones.weights import load_backbone, pyramidnet_shape, read_weights
+from featmix.backbones.weights import load_backbone, pyramidnet_shape, weights_from
 
 STATE = {"conv.weight": torch.arange(4.0), "fc.bias": torch.ones(2)}
 RUN = {"format": 1, "model": STATE, "mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6], "classes": []}
@@ -39,7 +39,7 @@ def assert_state(weights):
 )
 def test_torch_files(tmp_path, content, zipped):
     torch.save(content, tmp_path / "w.pth.tar", _use_new_zipfile_serialization=zipped)
-    weights = read_weights(tmp_path / "w.pth.tar")
+    weights = weights_from(tmp_path / "w.pth.tar")
     assert_state(weights)
     assert weights.mean is weights.std is None
 
@@ -51,12 +51,12 @@ def test_a_file_from_numpy_1_and_a_gpu(tmp_path):
     old = file.read_bytes().replace(b"numpy._core", b"numpy.core")
     assert b"X\x03\0\0\0cpu" in old
     file.write_bytes(old.replace(b"X\x03\0\0\0cpu", b"X\x06\0\0\0cuda:1"))
-    assert_state(read_weights(file))
+    assert_state(weights_from(file))
 
 
 def test_safetensors(tmp_path):
     safetensors.torch.save_file(STATE, tmp_path / "w.safetensors")
-    assert_state(read_weights(tmp_path / "w.safetensors"))
+    assert_state(weights_from(tmp_path / "w.safetensors"))
 
 
 def test_a_model_with_its_own_head_gives_its_backbone_and_no_classifier():
@@ -73,9 +73,9 @@ def test_a_model_with_its_own_head_gives_its_backbone_and_no_classifier():
 def test_run_folder(tmp_path):
     torch.save(RUN | {"model": STATE}, tmp_path / "checkpoint.pt")
     with pytest.raises(FeatmixError, match="has not finished"):
-        read_weights(tmp_path)
+        weights_from(tmp_path)
     (tmp_path / "result.json").write_text("{}")
-    weights = read_weights(tmp_path)
+    weights = weights_from(tmp_path)
     assert_state(weights)
     assert (weights.mean, weights.std) == (RUN["mean"], RUN["std"])
 
@@ -92,19 +92,19 @@ def test_run_folder(tmp_path):
 def test_other_contents_are_refused(tmp_path, content, message):
     torch.save(content, tmp_path / "w.pt")
     with pytest.raises(FeatmixError, match=message):
-        read_weights(tmp_path / "w.pt")
+        weights_from(tmp_path / "w.pt")
 
 
 @pytest.mark.parametrize("name", ["w.pt", "w.safetensors"])
 def test_absent_and_damaged_files_are_named(tmp_path, name):
     file = tmp_path / name
     with pytest.raises(FeatmixError, match=f"no weights file .*{name}"):
-        read_weights(file)
+        weights_from(file)
     (torch.save if name == "w.pt" else safetensors.torch.save_file)(STATE, file)
     for damaged in (file.read_bytes()[:-9], b"", b"<html>Not found</html>"):
         file.write_bytes(damaged)
         with pytest.raises(FeatmixError, match=f"{name} cannot be read"):
-            read_weights(file)
+            weights_from(file)
 
 
 @pytest.mark.parametrize(

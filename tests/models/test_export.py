@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from PIL import Image
 
 import featmix
-from featmix.backbones.weights import read_weights
+from featmix.backbones.weights import weights_from
 from featmix.cli.main import main
 from featmix.data.settings import DatasetSettings
 from featmix.methods.attribute_mix.head import AttributeNet, class_scores, fold_head
 from featmix.pipeline import export as exporting
 from tests.models.conftest import BASE, CLASSES, OWN
 from tests.running import folders, result, train, weights
+from tests.scoring import evaluate, skip_plots
 
 
 def export(folder, out, *arguments, status=0):
@@ -67,14 +68,14 @@ def test_what_timm_lacks_loads_through_featmix_alone(name, lacking, run, photos,
     assert torch.equal(exported.preprocess(file), own.preprocess(file))
     assert (exported.classes, exported.description) == (own.classes, own.description)
     same_logits(exported, own, own.preprocess(file)[None])
-    assert ("selfnorm" in read_weights(out).part_of_network) == (name == "selfnorm")
+    assert ("selfnorm" in weights_from(out).part_of_network) == (name == "selfnorm")
 
 
 def test_the_chosen_weights_are_exported(run, tmp_path, capsys):
     out = export(run("own"), tmp_path, "--weights", "ema")
     assert "Wrote the EMA weights (epoch 3)" in capsys.readouterr().out
     averaged = torch.load(run("own") / "checkpoint.pt")["ema"]["model"]["fc.weight"]
-    assert torch.equal(read_weights(out).state_dict["fc.weight"], averaged)
+    assert torch.equal(weights_from(out).state_dict["fc.weight"], averaged)
     assert not torch.equal(weights(run("own"))["fc.weight"], averaged)
     with pytest.raises(featmix.FeatmixError, match="holds only the EMA weights"):
         featmix.load_run(out, weights="best")
@@ -90,12 +91,14 @@ def test_an_export_starts_the_same_run_as_its_folder(run, photos, tmp_path):
     assert featmix.load_run(folder).classes == sorted(CLASSES)
 
 
-def test_a_run_needs_no_source_of_its_backbone(run, photos, tmp_path):
+def test_a_run_needs_no_source_of_its_backbone(run, photos, tmp_path, capsys, monkeypatch):
     source = export(run("vit"), tmp_path / "source")
     backbone = ("backbone=timm", f"backbone.name=local-dir:{source}", "backbone.pretrained=true")
     data = (f"dataset.root={photos}", "dataset.image_size=[24,40]")
     folder = train(tmp_path / "runs", *backbone, *data, base=BASE)
     shutil.rmtree(source)
+    skip_plots(monkeypatch)
+    assert evaluate(capsys, folder)[0]["top1_error"] == result(folder)["last"]["top1_error"]
     model = timm.create_model(f"local-dir:{export(folder, tmp_path / 'out')}", pretrained=True)
     assert len(model.blocks) == 1 and torch.equal(model.head.weight, weights(folder)["head.weight"])
 

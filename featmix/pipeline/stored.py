@@ -1,0 +1,75 @@
+"""Rebuilds a run from what is stored of it, for scoring, predicting and exporting."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from featmix.backbones.settings import BackboneSettings
+from featmix.config.pretraining import PretrainingSettings
+from featmix.config.schema import Config
+from featmix.data.array_images import ArrayImages
+from featmix.data.catalog import open_dataset
+from featmix.data.dataset import Dataset
+from featmix.pipeline.prepare import open_context, wrapped_by_methods
+from featmix.pipeline.run import Run
+from featmix.ranks import ALONE, Ranks
+from featmix.registry import BACKBONES
+
+
+def rebuild_run(
+    config: Config, card: dict[str, Any], ranks: Ranks = ALONE, *, with_data: bool
+) -> Run:
+    """Without its stages and starting weights, which would be overwritten and may be long gone.
+
+    `card` is what `Task.model_card` gave. Without data, the dataset has only its classes.
+    """
+    mean, std = config.dataset.mean or card.get("mean"), config.dataset.std or card.get("std")
+    config = replace(
+        config,
+        backbone=_without_start(config.backbone, card.get("architecture")),
+        dataset=replace(config.dataset, mean=mean, std=std),
+        pretraining=PretrainingSettings(),
+    )
+    classes = card.get("classes")
+    if with_data:
+        dataset = open_dataset(config.dataset, for_scoring=True, classes=classes)
+    else:
+        none = ArrayImages(np.empty((0, 1, 1, 3), np.uint8), np.empty(0))
+        dataset = Dataset(name=config.dataset.name, classes=classes or [], train=none, test=none)
+    return wrapped_by_methods(Run(open_context(config, ranks, dataset)))
+
+
+def doubts_about(
+    config: Config, checkpoint: dict[str, Any], provenance: dict[str, Any] | None, finished: bool
+) -> list[str]:
+    """Why the outputs of these weights may not be the finished run's."""
+    doubts = []
+    if not finished:
+        time = saved_after(checkpoint, finished)
+        doubts.append(f"This run has not finished: these are its weights after {time}.")
+    trained_with = (provenance or {}).get("identity", {}).get("revisions", {})
+    return doubts + [
+        f"The code of {name} has changed since this run, so its outputs may be wrong."
+        for name, now in (config.shared_revisions() | config.method_revisions()).items()
+        if trained_with.get(name, now) != now
+    ]
+
+
+def saved_after(checkpoint: dict[str, Any], finished: bool) -> str:
+    if (record := checkpoint.get("record")) is None:  # best.pt
+        return f"epoch {checkpoint['epoch']}"
+    return f"epoch {len(record['history'])}" if finished else f"step {record['step']}"
+
+
+def _without_start(
+    backbone: BackboneSettings, architecture: dict[str, Any] | None
+) -> BackboneSettings:
+    """`architecture` is what a name such as hf-hub:OWNER/MODEL stood for in training."""
+    backbone = replace(backbone, pretrained=False, weights=None, freeze=None)
+    if architecture:
+        backbone.name = architecture["name"]
+        backbone.options = architecture["options"] | backbone.options
+    if backbone.name not in BACKBONES:  # a stored config may hold nulls, which timm ignored
+        backbone.options = {k: v for k, v in backbone.options.items() if v is not None}
+    return backbone
