@@ -9,6 +9,7 @@ from torch import nn
 
 from featmix.backbones.create import create_backbone
 from featmix.backbones.foreign import StateDict
+from featmix.backbones.patch_grid import refuse_other_grid
 from featmix.backbones.settings import BackboneSettings
 from featmix.backbones.weights import Weights, find_network, load_backbone, weights_from
 from featmix.console import warn
@@ -49,6 +50,7 @@ def start_backbone(
         return Started(model, parameters, None, None, None)
     for method in weights.part_of_network:
         warn(f"{source} was trained with {method}; only its plain backbone is taken.")
+    refuse_other_grid(model, weights.patch_grid, source)
     loaded = load_backbone(model, weights.state_dict, source)
     state_dict = model.state_dict()
     fingerprint = _fingerprint({name: state_dict[name] for name in loaded})

@@ -35,6 +35,7 @@ class Weights(NamedTuple):
     # Of a run's checkpoint: its classes, and the methods that act in evaluation too.
     classes: list[str] | None = None
     part_of_network: Sequence[str] = ()
+    patch_grid: list[int] | None = None
     # Of another tool's file: which of its weights these are, in words, and what saved it.
     which: str = ""
     timm_arguments: dict[str, Any] | None = None
@@ -47,7 +48,7 @@ def weights_from(path: str | Path, ema: bool = True) -> Weights:
     if export.is_export and path in (export.path, export.model):
         card = export.read_card()
         known = {key: card[key] for key in ("mean", "std", "classes", "part_of_network")}
-        return Weights(read_file(export.model), **known)
+        return Weights(read_file(export.model), **known, patch_grid=card.get("patch_grid"))
     if path.is_dir():
         path = _finished_checkpoint(path)
     content = read_file(path)
@@ -67,7 +68,8 @@ def weights_from(path: str | Path, ema: bool = True) -> Weights:
             f"{path} has checkpoint format {content['format']}, and this featmix reads format "
             f"{CHECKPOINT_FORMAT}. Upgrade featmix."
         )
-    known = {key: content[key] for key in ("classes", "part_of_network") if key in content}
+    keys = ("classes", "part_of_network", "patch_grid")
+    known = {key: content[key] for key in keys if key in content}
     return Weights(state_dict, content.get("mean"), content.get("std"), **known)
 
 

@@ -94,6 +94,7 @@ def _write(trained: Trained, folder: ExportFolder) -> list[str]:
             "description": trained.description,
             "part_of_network": methods,
             "decoding": card["decoding"],
+            "patch_grid": card.get("patch_grid"),
         },
     }
     write_text(folder.timm_config, json.dumps(config, indent=1) + "\n")

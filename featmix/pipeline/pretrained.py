@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from featmix.backbones.patch_grid import patch_grid, refuse_other_grid
 from featmix.backbones.weights import load_backbone
 from featmix.console import warn
 from featmix.pipeline.run import Run, seeded_start
@@ -28,6 +29,7 @@ class PretrainedRun(Run):
         earlier, dataset = pretraining.context, context.config.dataset
         # A ViT for another input size would otherwise be refused only after its training.
         load_backbone(context.backbone(), earlier.start.model.state_dict(), "the pre-training")
+        refuse_other_grid(context.start.model, patch_grid(earlier.start.model), "the pre-training")
         started = replace(
             context,
             start=context.start._replace(fingerprint=STAGE),

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from featmix.augment.outputs import main_logits
+from featmix.backbones.patch_grid import refuse_other_grid
 from featmix.backbones.weights import find_network, load_backbone, weights_from
 from featmix.config.schema import Config
 from featmix.console import complain, warn
@@ -22,12 +23,12 @@ from featmix.pipeline.keeping import Keeper
 from featmix.pipeline.normalisation import normalisation_for
 from featmix.pipeline.run import Run
 from featmix.pipeline.score_sets import Request, Score, score_sets
-from featmix.pipeline.stored import doubts_about, rebuild_run
+from featmix.pipeline.stored import doubts_about, rebuild_run, restore
 from featmix.ranks import Ranks
 from featmix.runs.folder import RunFolder
 from featmix.runs.provenance import changed_contents
 from featmix.runs.scores import FOLDER
-from featmix.training.checkpoint import read_weights, restore_net
+from featmix.training.checkpoint import read_weights
 
 
 def score_run(
@@ -59,8 +60,7 @@ def score_run(
     if not len(dataset.train):
         task.load_model_card(checkpoint | {"provenance": provenance or {}})
     trainer = make_trainer(task, augmentations(run.context.config))
-    restore_net(trainer.net, checkpoint)
-    task.load_state_dict(checkpoint["task"])
+    restore(trainer.net, task, checkpoint, folder.path)
     yield from score_sets(trainer, request, keeper, "val" not in changed, "test" in changed)
 
 
@@ -130,6 +130,7 @@ def score_weights(
             f"{source} alone."
         )
     weights = find_network(model, weights, str(source), ema)
+    refuse_other_grid(model, weights.patch_grid, str(source))
     loaded = load_backbone(model, weights.state_dict, str(source), keep_fitting_classifier=True)
     if not {name for name, _ in model.named_parameters()} <= set(loaded):
         is_test_only = not len(context.dataset.train)

@@ -1,20 +1,26 @@
 """Rebuilds a run from what is stored of it, for scoring, predicting and exporting."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from featmix.augment.stack import Augmented
+from featmix.backbones.patch_grid import refuse_other_grid
 from featmix.backbones.settings import BackboneSettings
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
 from featmix.data.array_images import ArrayImages
 from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
+from featmix.errors import FeatmixError
 from featmix.pipeline.prepare import open_context, wrapped_by_methods
 from featmix.pipeline.run import Run
 from featmix.ranks import ALONE, Ranks
 from featmix.registry import BACKBONES
+from featmix.training.checkpoint import restore_net
+from featmix.training.task import Task
 
 
 def rebuild_run(
@@ -37,7 +43,21 @@ def rebuild_run(
     else:
         none = ArrayImages(np.empty((0, 1, 1, 3), np.uint8), np.empty(0))
         dataset = Dataset(name=config.dataset.name, classes=classes or [], train=none, test=none)
-    return wrapped_by_methods(Run(open_context(config, ranks, dataset)))
+    context = open_context(config, ranks, dataset)
+    refuse_other_grid(context.start.model, card.get("patch_grid"), "this run")
+    return wrapped_by_methods(Run(context))
+
+
+def restore(net: Augmented, task: Task, checkpoint: dict[str, Any], source: Path) -> None:
+    try:
+        restore_net(net, checkpoint)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split()[5:])[:200]
+        raise FeatmixError(
+            f"The weights in {source} do not fit the network of its config: {reason}"
+        ) from error
+    if "task" in checkpoint:  # an export has none
+        task.load_state_dict(checkpoint["task"])
 
 
 def doubts_about(

@@ -16,9 +16,9 @@ from featmix.config.schema import Config
 from featmix.console import warn
 from featmix.errors import FeatmixError
 from featmix.pipeline.assemble import augmentations, make_net
-from featmix.pipeline.stored import doubts_about, rebuild_run, saved_after
+from featmix.pipeline.stored import doubts_about, rebuild_run, restore, saved_after
 from featmix.runs.folder import RunFolder
-from featmix.training.checkpoint import read_weights, restore_net
+from featmix.training.checkpoint import read_weights
 from featmix.training.task import Task
 
 
@@ -51,15 +51,7 @@ def load_trained(path: Path, which: str, overrides: list[str]) -> Trained:
         task = rebuild_run(config, checkpoint, with_data=False).blank_task()
         task.load_model_card(checkpoint)
         net = make_net(task, augmentations(config))
-    try:
-        restore_net(net, checkpoint)
-    except RuntimeError as error:
-        reason = " ".join(str(error).split()[5:])[:200]
-        raise FeatmixError(
-            f"The weights in {path} do not fit the network of its config: {reason}"
-        ) from error
-    if "task" in checkpoint:
-        task.load_state_dict(checkpoint["task"])
+    restore(net, task, checkpoint, path)
     return Trained(task, net.eval(), checkpoint["description"])
 
 

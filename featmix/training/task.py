@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
+from featmix.backbones.patch_grid import patch_grid
 from featmix.backbones.settings import BackboneSettings
 from featmix.data.batch import BatchSource
 from featmix.errors import FeatmixError
@@ -93,6 +94,8 @@ class Task(TaskSettings):
     def model_card(self) -> dict[str, Any]:
         """For the checkpoint: what a reader of the weights needs."""
         card: dict[str, Any] = {"classes": self.context.dataset.classes}
+        if grid := patch_grid(self.context.start.model):
+            card["patch_grid"] = grid
         if ":" in self.context.config.backbone.name:  # its source may be gone by then
             from featmix.backbones.timm_models import architecture_of  # slow to import
 

@@ -8,14 +8,16 @@ import torch.nn.functional as F
 from PIL import Image
 
 import featmix
+from featmix.backbones.settings import BackboneSettings
+from featmix.backbones.start import start_backbone
 from featmix.backbones.weights import weights_from
 from featmix.cli.main import main
 from featmix.data.settings import DatasetSettings
 from featmix.methods.attribute_mix.head import AttributeNet, class_scores, fold_head
 from featmix.pipeline import export as exporting
-from tests.models.conftest import BASE, CLASSES, OWN
+from tests.models.conftest import BASE, CLASSES, OWN, RECIPES
 from tests.running import folders, result, train, weights
-from tests.scoring import evaluate, skip_plots
+from tests.scoring import evaluate, refusal, skip_plots
 
 
 def export(folder, out, *arguments, status=0):
@@ -89,6 +91,28 @@ def test_an_export_starts_the_same_run_as_its_folder(run, photos, tmp_path):
     assert folders(tmp_path / "runs") == [folder]
     shutil.rmtree(out)
     assert featmix.load_run(folder).classes == sorted(CLASSES)
+
+
+def test_a_vit_is_refused_at_its_transposed_size(run, photos, tmp_path, capsys):
+    folder, words = run("vit"), "are for 3 × 5 patches, and this network takes 5 × 3"
+    for source in (folder, export(folder, tmp_path)):
+        options = {"depth": 1, "patch_size": 8}
+        settings = BackboneSettings(name="test_vit", options=options, weights=str(source))
+        assert start_backbone(settings, 3, [24, 40]).fingerprint
+        with pytest.raises(featmix.FeatmixError, match=words):
+            start_backbone(settings, 3, [40, 24])
+    turned = (f"dataset.root={photos}", "dataset.image_size=[40,24]")
+    assert words in refusal(capsys, folder, *turned)
+    assert "do not fit" in refusal(capsys, folder, turned[0], "dataset.image_size=32")
+    vit = [each for each in RECIPES["vit"] if "backbone" in each]
+    assert words in refusal(capsys, folder / "checkpoint.pt", "dataset=folder", *vit, *turned)
+
+
+def test_a_run_with_an_ema_gives_a_new_run_its_plain_weights(run):
+    settings = BackboneSettings(name="cifar_resnet", depth=8, weights=str(run("own")))
+    started = start_backbone(settings, 3, 16)
+    loaded, plain = started.model.state_dict(), weights(run("own"))
+    assert all(torch.equal(loaded[n], plain[n]) for n in plain.keys() - started.new_parameters)
 
 
 def test_a_run_needs_no_source_of_its_backbone(run, photos, tmp_path, capsys, monkeypatch):
