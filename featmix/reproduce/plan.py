@@ -14,6 +14,7 @@ from featmix.runs.job import Job
 from featmix.tables.measures import check_metric
 from featmix.tables.results import frozen, settings_of
 from featmix.training.cuda_errors import explaining_sticky_errors
+from featmix.training.schedule import no_full_batch
 
 # With the methods' names, these decide what a step costs. A run's length decides on compiling.
 WORKLOAD = ("dataset.", "backbone.", "task.", "train.batch_size", "train.epochs")
@@ -103,7 +104,12 @@ def _seconds(run: Run, name: str, job: Job, cost: Cost) -> float:
     train, images = run.workload(name)
     if train is None:
         return images * cost.test_seconds
+    if train.drop_last:
+        if images < train.batch_size:
+            raise no_full_batch(train.batch_size, images)
+        images -= images % train.batch_size
     held_out = sum(map(len, dataset.splits().values())) - len(dataset.train)
+    held_out *= 1 if train.ema_decay is None else 2  # the EMA is scored too
     seconds = train.epochs * images * cost.train_seconds
     seconds += math.ceil(train.epochs / train.eval_every) * held_out * cost.test_seconds
     if config.run.fresh or not job.folder.metrics.exists():

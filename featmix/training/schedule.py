@@ -20,6 +20,13 @@ def shuffled_batches(samples: int, batch_size: int, seed: int, epoch: int) -> li
     return np.split(order, range(batch_size, samples, batch_size))
 
 
+def no_full_batch(size: int, samples: int) -> FeatmixError:
+    return FeatmixError(
+        f"train.drop_last=true leaves no batch of {size} from {samples} training samples. "
+        "Lower train.batch_size, or set train.drop_last=false."
+    )
+
+
 class Shard(NamedTuple):
     """What one rank does in a step."""
 
@@ -70,10 +77,7 @@ class Schedule:
         if not self.train.drop_last or len(batches[-1]) >= size:
             return batches
         if len(batches) == 1:
-            raise FeatmixError(
-                f"train.drop_last=true leaves no batch of {size} from {self.examples} training "
-                "samples. Lower train.batch_size, or set train.drop_last=false."
-            )
+            raise no_full_batch(size, self.examples)
         return batches[:-1]
 
     def _shard(self, batch: np.ndarray, full_size: int, ranks: Ranks) -> Shard:

@@ -156,6 +156,20 @@ def test_a_plan_counts_each_stage_once(tmp_path, capsys):
     assert "A 0 1 80 s 1 MiB B 0 1 20 s" in words(capsys)
 
 
+@pytest.mark.parametrize(
+    ("settings", "status", "expected"),
+    [
+        ("train.drop_last=true train.batch_size=8", 0, "Baseline 0 1 26 s"),
+        ("train.ema_decay=0.9", 0, "Baseline 0 1 40 s"),
+        ("train.drop_last=true train.batch_size=21", 1, "leaves no batch of 21 from 20"),
+    ],
+)
+def test_a_plan_counts_a_dropped_batch_and_an_ema(tmp_path, capsys, settings, status, expected):
+    with patch("featmix.reproduce.plan.measure", return_value=Cost(1, 1, 2**20, 2**30)):
+        assert reproduce(tmp_path, ONE_ROW, "--plan", *settings.split()) == status
+    assert expected in words(capsys)
+
+
 def test_a_plan_says_how_to_split_a_batch_that_does_not_fit(tmp_path, capsys):
     with patch("featmix.reproduce.plan.measure", return_value=Cost(1, 1, 3 * 2**30, 2**30)):
         assert reproduce(tmp_path, ONE_ROW, "--plan") == 1
