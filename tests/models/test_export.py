@@ -105,7 +105,8 @@ def test_a_vit_is_refused_at_its_transposed_size(run, photos, tmp_path, capsys):
     assert words in refusal(capsys, folder, *turned)
     assert "do not fit" in refusal(capsys, folder, turned[0], "dataset.image_size=32")
     vit = [each for each in RECIPES["vit"] if "backbone" in each]
-    assert words in refusal(capsys, folder / "checkpoint.pt", "dataset=folder", *vit, *turned)
+    file = shutil.copy(folder / "checkpoint.pt", tmp_path / "w.pt")
+    assert words in refusal(capsys, file, "dataset=folder", *vit, *turned)
 
 
 def test_a_run_with_an_ema_gives_a_new_run_its_plain_weights(run):
