@@ -106,6 +106,10 @@ class Augmentation(MethodSettings):
         partner is the next one. By default, the preview shows a layer before and after."""
         return []
 
+    def plot_region(self, batch: Batch, draw: Draw, perm: Tensor) -> Tensor | None:
+        """The pixels (B, H, W) that `featmix preview` should outline in the network's input."""
+        return None
+
     @classmethod
     def check_contract(cls) -> None:
         """Called when an outside class is registered."""

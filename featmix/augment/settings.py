@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from enum import IntEnum
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from featmix.errors import FeatmixError
 from featmix.registry import METHODS, Component
@@ -48,6 +48,11 @@ class MethodSettings(Component):
     @classmethod
     def method_name(cls) -> str:
         return cls.key.removeprefix("aug.")
+
+    @classmethod
+    def remarks_on(cls, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+        """Like `table_remark`, for any row, from its settings by their dotted keys."""
+        return []
 
     def wrap_run(self, run: "Run") -> "Run":
         """A run with the method's stages, head or extra data."""

@@ -53,7 +53,7 @@ def start_backbone(
     refuse_other_grid(model, weights.patch_grid, source)
     loaded = load_backbone(model, weights.state_dict, source)
     state_dict = model.state_dict()
-    fingerprint = _fingerprint({name: state_dict[name] for name in loaded})
+    fingerprint = weights_fingerprint({name: state_dict[name] for name in loaded})
     foreign = weights._replace(state_dict={}) if weights.which else None
     return Started(model, parameters - set(loaded), weights.mean, weights.std, fingerprint, foreign)
 
@@ -88,7 +88,7 @@ def _check_input_size(model: nn.Module, name: str, image_size: int | Sequence[in
     model.train()
 
 
-def _fingerprint(state_dict: StateDict) -> str:
+def weights_fingerprint(state_dict: StateDict) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(state_dict.items()):
         digest.update(f"{name}{tuple(tensor.shape)}".encode())

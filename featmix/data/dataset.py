@@ -28,6 +28,7 @@ class Annotation(NamedTuple):
 
     box: np.ndarray | None  # (4,) left, top, right, bottom
     parts: np.ndarray | None  # (P, 2) x, y of the visible parts
+    part_ids: np.ndarray | None = None  # (P,) which part each is, alike in all images
 
 
 @dataclass(kw_only=True)
@@ -80,14 +81,14 @@ def annotations(dataset: Dataset) -> dict[str, Annotation] | None:
         return None
     fractions, misfits = {}, 0
     for index in range(len(images)):
-        box, parts = in_pixels.get(images.name(index), (None, None))
+        box, parts, part_ids = Annotation(*in_pixels.get(images.name(index), (None, None)))
         width, height = images.size(index)
         if box is not None:
             misfits += bool(box[2] > 1.1 * width or box[3] > 1.1 * (height + images.cut_bottom))
             box = np.clip(box / (width, height, width, height), 0, 1)
         if parts is not None:
             parts = np.clip(parts / (width, height), 0, 1)
-        fractions[images.name(index)] = Annotation(box, parts)
+        fractions[images.name(index)] = Annotation(box, parts, part_ids)
     # A few official boxes overshoot. Many do when a copy's images were scaled down or cropped.
     if misfits > 0.05 * len(images):
         console.warn(

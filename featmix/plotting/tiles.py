@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageColor
+from PIL import Image, ImageColor, ImageFilter
 from torch import Tensor
 
 CAPTION_WIDTH = 28
@@ -13,7 +13,9 @@ MOST_LABELS = 3
 LEAST_WEIGHT = 0.005
 MOST_LINES = 3  # of one label
 MASK_COLOURS = ("red", "yellow", "cyan", "magenta", "lime", "blue", "orange", "white")
-MASK_OPACITY = 0.45
+MASK_OPACITY = 0.25
+# An outline is a pixel wide for every so many pixels of the image's side.
+PIXELS_PER_LINE = 112
 
 
 class Tile(NamedTuple):
@@ -57,8 +59,34 @@ def as_grid(values: np.ndarray, image_shape: Sequence[int] = (1, 1)) -> np.ndarr
 
 
 def with_masks(pixels: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """Tints the image (H, W, 3) where the mask, which is stretched over it, is above 0."""
-    cells = np.asarray(Image.fromarray(mask).resize(pixels.shape[1::-1], Image.Resampling.NEAREST))
-    colours = np.array([ImageColor.getrgb(colour) for colour in MASK_COLOURS]) / 255
-    tint = colours[(cells.astype(int) - 1) % len(colours)]
-    return np.where(cells[:, :, None] > 0, pixels + MASK_OPACITY * (tint - pixels), pixels)
+    """Tints and outlines the image (H, W, 3) where the mask, stretched over it, is above 0."""
+    cells = np.asarray(_stretched(mask, pixels))
+    tinted = pixels + MASK_OPACITY * (_colours_of(cells, MASK_COLOURS) - pixels)
+    return with_outlines(np.where(cells[:, :, None] > 0, tinted, pixels), mask, MASK_COLOURS)
+
+
+def with_outlines(pixels: np.ndarray, mask: np.ndarray, colours: Sequence[str]) -> np.ndarray:
+    """Draws each region's edge in its colour, with a black line around it, so that it shows on any
+    colour. A small image is enlarged, or the lines would hide it."""
+    scale = -(-PIXELS_PER_LINE // max(pixels.shape[:2]))
+    pixels = pixels.repeat(scale, 0).repeat(scale, 1)
+    stretched, width = _stretched(mask, pixels), round(max(pixels.shape[:2]) / PIXELS_PER_LINE)
+    cells, least, greatest = (
+        np.asarray(each)
+        for each in (
+            stretched,
+            stretched.filter(ImageFilter.MinFilter(2 * width + 1)),
+            stretched.filter(ImageFilter.MaxFilter(2 * width + 1)),
+        )
+    )
+    lines = _colours_of(cells, colours) * (cells > 0)[:, :, None]
+    return np.where((least != greatest)[:, :, None], lines, pixels)
+
+
+def _stretched(mask: np.ndarray, pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(mask).resize(pixels.shape[1::-1], Image.Resampling.NEAREST)
+
+
+def _colours_of(cells: np.ndarray, colours: Sequence[str]) -> np.ndarray:
+    table = np.array([ImageColor.getrgb(colour) for colour in colours]) / 255
+    return table[(cells.astype(int) - 1) % len(table)]

@@ -71,9 +71,10 @@ class Request:
 def method_inputs() -> dict[str, str]:
     """The keys that name a method's own files, with that method. The hash holds their content."""
     return {
-        f"aug.{name}.{each.name}": name
+        f"{key}.{each.name}": name
         for name, entry in METHODS.items()
-        for each in fields(entry.target)
+        for key, section in {f"aug.{name}": entry.target, **entry.target.sections}.items()
+        for each in fields(section)
         if (rule := each.metadata.get("rule")) and rule.is_path and not rule.in_recipe
     }
 
@@ -192,7 +193,7 @@ def _cell(
     cell = Cell(request.row, request.column, best_group(request, candidates), request.settings)
     if request.changes:
         cell.remarks.append(Remark(REDUCED, f"Changed settings: {', '.join(request.changes)}."))
-    cell.remarks += method_remarks(request.settings["aug"])
+    cell.remarks += method_remarks(request.settings)
     shown = cell.seeds
     if cell.runs and request.hashes is not None and not any(map(request.made_or_found, cell.runs)):
         text = "This command did not reuse these earlier runs: their data or conditions may differ."

@@ -73,7 +73,7 @@ def _cells(runs: Sequence[RunResult]) -> list[Cell]:
     plain: dict[Any, list[Cell]] = {}
     conditions = _unexplained_conditions(cells, keys)
     for cell in cells:
-        cell.remarks = method_remarks(cell.settings["aug"])
+        cell.remarks = method_remarks(cell.settings)
         if conditions:
             own = cell.conditions
             made_with = (f"{key}={as_typed(own.get(key))}" for key in conditions)

@@ -187,9 +187,11 @@ def _made_differently(runs: Sequence[RunResult]) -> str:
     return "; ".join([*changes, *(f"the {split} files were edited" for split in sorted(edited))])
 
 
-def method_remarks(methods: str) -> list[Remark]:
-    known = (METHODS[name].target for name in methods_in(methods) if name in METHODS)
-    return [Remark(*method.table_remark) for method in known if method.table_remark]
+def method_remarks(settings: dict[str, Any]) -> list[Remark]:
+    known = (METHODS[name].target for name in methods_in(settings["aug"]) if name in METHODS)
+    remarks = [method.table_remark for method in known if method.table_remark]
+    remarks += [each for entry in METHODS.values() for each in entry.target.remarks_on(settings)]
+    return [Remark(*each) for each in dict.fromkeys(remarks)]
 
 
 def conditions_in_words(keys: Iterable[str]) -> str:

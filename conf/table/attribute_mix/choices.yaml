@@ -8,4 +8,6 @@ rows:
   Peak's region, one slot: mining.rule=peak aug.attribute_mix.labels=slot
   Above the mean, all labels: mining.rule=mean aug.attribute_mix.labels=all
   Above the mean, one slot: mining.rule=mean aug.attribute_mix.labels=slot
+  Clustered parts, all labels: mining.method=cluster aug.attribute_mix.labels=all
+  Clustered parts, one slot: mining.method=cluster aug.attribute_mix.labels=slot
 published: []

@@ -1,6 +1,7 @@
 """Attribute Mix (Li, Zhang, Xiong and Tian, 2020), and Attribute Mix+."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from featmix.augment.settings import MethodSettings, Phase, register_method
 from featmix.errors import FeatmixError
@@ -50,6 +51,15 @@ class AttributeMixSettings(MethodSettings):
                 f"Attribute Mix has its own loss, so it cannot serve task={config.task.name}."
             )
 
+    @classmethod
+    def remarks_on(cls, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+        if settings.get("mining.method") == "cluster":
+            model = settings["mining.model"]
+            return [("extra model", f"Its masks come from {model}, which has seen other data.")]
+        if settings.get("mining.method") == "own":
+            return [("own masks", "Its masks were given as files, not mined in this run.")]
+        return []
+
     def wrap_run(self, run: "Run") -> "Run":
         from featmix.methods.attribute_mix.runs import AttributeRun  # imports torch
 
@@ -91,6 +101,13 @@ class PoolSettings(MethodSettings):
         if not self.pool:
             raise FeatmixError(
                 f"Attribute Mix+ needs unlabelled images: set {self.path('pool')}=FOLDER."
+            )
+
+    def check_config(self, config: "Config") -> None:
+        if config.section(MiningSettings).method == "own":
+            raise FeatmixError(
+                "Attribute Mix+ needs masks for its pool, which mining.method=own cannot make. "
+                "Set mining.method=cluster or erase."
             )
 
     def image_folders(self) -> dict[str, str]:

@@ -4,12 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageDraw
 
 from featmix.data.image_set import ImageSet
+from featmix.files import replacing
 from featmix.plotting.sheet import in_rows, save_sheet
 from featmix.plotting.tiles import MASK_COLOURS, Tile, with_masks
 
 SIDE, COLUMNS, SAMPLES = 224, 6, 24
+PART_SIDE, PART_COLUMNS, PART_SAMPLES, MOST_PARTS = 112, 12, 36, 16
+HEADING_HEIGHT, DIMMED = 24, 0.2
 
 
 def thumbnail(images: ImageSet, index: int) -> np.ndarray:
@@ -17,12 +21,38 @@ def thumbnail(images: ImageSet, index: int) -> np.ndarray:
     return np.asarray(images.load(index).resize((SIDE, SIDE))) / 255
 
 
-def draw_masks(path: Path, images: ImageSet, masks: np.ndarray, classes: Sequence[str]) -> None:
-    """The images are spread evenly over the set, not picked for their looks."""
-    chosen = np.unique(np.linspace(0, len(images) - 1, SAMPLES).astype(int))
+def draw_masks(folder: Path, images: ImageSet, masks: np.ndarray, classes: Sequence[str]) -> None:
+    """Writes masks.png and parts.png."""
     tiles = [
         Tile(with_masks(thumbnail(images, index), masks[index]), classes[images.labels[index]])
-        for index in chosen
+        for index in _spread(images, SAMPLES)
     ]
     key = ", ".join(MASK_COLOURS[: int(masks.max())])
-    save_sheet(path, f"Mined attributes, in the order found: {key}", in_rows(tiles, COLUMNS))
+    save_sheet(folder / "masks.png", f"Attributes, in order: {key}", in_rows(tiles, COLUMNS))
+    with replacing(folder / "parts.png") as file:
+        parts_sheet(images, masks).save(file, format="png", compress_level=1)
+
+
+def parts_sheet(images: ImageSet, masks: np.ndarray) -> Image.Image:
+    """A block for each attribute, in which the same images are dimmed outside of its mask."""
+    chosen, k, size = _spread(images, PART_SAMPLES), int(masks.max()), (PART_SIDE, PART_SIDE)
+    block = HEADING_HEIGHT + PART_SIDE * -(-len(chosen) // PART_COLUMNS)
+    numbers = range(1, min(max(k, 1), MOST_PARTS) + 1)
+    sheet = Image.new("RGB", (PART_COLUMNS * PART_SIDE, len(numbers) * block), "white")
+    for number in numbers:
+        heading = f"Attribute {number} of {k}"
+        ImageDraw.Draw(sheet).text((4, (number - 1) * block + 3), heading, "black", font_size=16)
+    for place, index in enumerate(chosen):
+        pixels = np.asarray(images.load(index).resize(size))
+        cells = np.asarray(Image.fromarray(masks[index]).resize(size, Image.Resampling.NEAREST))
+        row, column = divmod(place, PART_COLUMNS)
+        for number in numbers:
+            tile = (pixels * np.where(cells == number, 1, DIMMED)[:, :, None]).astype(np.uint8)
+            top = (number - 1) * block + HEADING_HEIGHT + row * PART_SIDE
+            sheet.paste(Image.fromarray(tile), (column * PART_SIDE, top))
+    return sheet
+
+
+def _spread(images: ImageSet, count: int) -> np.ndarray:
+    """Indices that are spread evenly over the set, not picked for their looks."""
+    return np.unique(np.linspace(0, len(images) - 1, count).astype(int))

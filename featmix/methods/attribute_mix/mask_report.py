@@ -1,6 +1,6 @@
 """How mined masks meet a dataset's boxes and part locations. Nothing else reads annotations.
 
-Objects are mostly centred, so each value stands beside that of centred discs of the same area.
+Objects are mostly centred, so what the masks cover stands beside centred discs of the same area.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ def mask_report(
     }
     if annotations is not None:
         report |= _inside_boxes(masks, counts, annotations) | _parts_covered(masks, annotations)
+        report |= _correspondence(masks, annotations)
     return report
 
 
@@ -36,6 +37,8 @@ def describe(report: dict[str, Any]) -> str:
     ):
         if key in report:
             lines.append(f"{words}: {percent(key)} (centred discs: {percent(f'{key}_centred')}).")
+    if "nmi" in report:
+        lines.append(f"Against the parts' names: NMI {report['nmi']:.1f}, ARI {report['ari']:.1f}.")
     return "\n".join(lines)
 
 
@@ -52,7 +55,7 @@ def _inside_boxes(
     k, grid = counts.shape[1], masks.shape[1]
     centres, rank = (np.arange(grid) + 0.5) / grid, _rank_from_centre(grid)
     inside, inside_centred, total = np.zeros((3, k))
-    for mask, areas, (box, _) in zip(masks, counts, annotations, strict=True):
+    for mask, areas, (box, *_) in zip(masks, counts, annotations, strict=True):
         if box is not None:
             left, top, right, bottom = box
             cells = np.outer(
@@ -74,12 +77,36 @@ def _parts_covered(masks: np.ndarray, annotations: Sequence[Annotation]) -> dict
     grid = masks.shape[1]
     rank = _rank_from_centre(grid)
     covered = covered_centred = total = 0
-    for mask, (_, parts) in zip(masks, annotations, strict=True):
+    for mask, (_, parts, _) in zip(masks, annotations, strict=True):
         if parts is not None:
-            x, y = np.minimum((parts * grid).astype(int), grid - 1).T
+            y, x = _cells_at(parts, grid)
             covered += int((mask[y, x] > 0).sum())
             covered_centred += int((rank[y, x] < np.count_nonzero(mask)).sum())
             total += len(parts)
     if not total:
         return {}
     return {"parts": 100 * covered / total, "parts_centred": 100 * covered_centred / total}
+
+
+def _correspondence(masks: np.ndarray, annotations: Sequence[Annotation]) -> dict[str, float]:
+    """NMI and ARI × 100 between the visible keypoints of all images and the masks' values at them,
+    as in Choudhury et al. (2021). The background counts as a value."""
+    keypoints, values = [], []
+    for mask, (_, parts, part_ids) in zip(masks, annotations, strict=True):
+        if parts is not None and part_ids is not None:
+            keypoints += part_ids.tolist()
+            values += mask[_cells_at(parts, len(mask))].tolist()
+    if not keypoints:
+        return {}
+    from sklearn import metrics  # slow to import
+
+    return {
+        "nmi": 100 * float(metrics.normalized_mutual_info_score(keypoints, values)),
+        "ari": 100 * float(metrics.adjusted_rand_score(keypoints, values)),
+    }
+
+
+def _cells_at(points: np.ndarray, grid: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and columns under points (P, 2), whose x and y are fractions."""
+    x, y = np.minimum((points * grid).astype(int), grid - 1).T
+    return y, x

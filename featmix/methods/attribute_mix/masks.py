@@ -24,8 +24,12 @@ LARGEST_GRID = 56
 MASKS_FILE = "masks.npz"
 
 
+def grid_for(image_size: int | Sequence[int]) -> int:
+    return min(LARGEST_GRID, max(height_and_width(image_size)))
+
+
 def empty_masks(count: int, image_size: int | Sequence[int]) -> np.ndarray:
-    grid = min(LARGEST_GRID, max(height_and_width(image_size)))
+    grid = grid_for(image_size)
     return np.zeros((count, grid, grid), dtype=np.uint8)
 
 
@@ -76,17 +80,17 @@ def write_arrays(path: Path, **arrays: np.ndarray) -> None:
         np.savez_compressed(file, format=FORMAT, **arrays)  # type: ignore[arg-type]
 
 
-def read_arrays(path: Path, images: ImageSet) -> dict[str, np.ndarray]:
-    """A stage's arrays, which have a row for each of `images`."""
+def read_arrays(path: Path, images: ImageSet | None = None) -> dict[str, np.ndarray]:
+    """A stage's arrays, which have a row for each of `images`, if those are given."""
     try:
         with np.load(path) as stored:
             arrays = dict(stored)
     except Exception as error:  # a damaged archive fails in many ways
         raise FeatmixError(
-            f"Cannot read {path}: it is missing or damaged. Delete the result.json beside it and "
-            "repeat the command, which makes it again."
+            f"Cannot read {path}: it is missing or damaged. Delete it and any result.json beside "
+            "it, and repeat the command, which makes it again."
         ) from error
     check_format({"format": int(arrays["format"])} if "format" in arrays else None, path)
-    if not np.array_equal(arrays["files"], file_names(images)):
+    if images is not None and not np.array_equal(arrays["files"], file_names(images)):
         raise FeatmixError(f"{path} lists other images than this run's. Move its folder away.")
     return arrays

@@ -23,6 +23,7 @@ class AttributeMix(AttributeMixSettings, Augmentation):
     """
 
     keeps_target_sums = False  # an erased attribute has none
+    plot_note = "A blended patch is outlined in white."
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         image_sides(shape, self.key)
@@ -64,6 +65,11 @@ class AttributeMix(AttributeMixSettings, Augmentation):
         # After the blend, so that an erased sample still lends its partner the whole image.
         x, t = erase(x, t, batch.masks, draw["depth"] * draw["on"])
         return replace(batch, images=x, targets=t).marked(perm, blended)
+
+    def plot_region(self, batch: Batch, draw: Draw, perm: Tensor) -> Tensor:
+        assert batch.masks is not None
+        _, mask = align(batch.images, batch.masks, perm, draw["slot"])
+        return mask & (draw["on"] & draw["blended"])[:, None, None]
 
 
 def least_lambda(progress: float) -> float:

@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +39,8 @@ class PoolLabelling:
     teacher: Augmented
     k: int
     mining: MiningSettings
+    # From whole images to their masks. Without it, they are cut from the teacher's maps.
+    find_masks: Callable[[Tensor], Tensor] | None
     runtime: Runtime
     pool: ImageSet
     as_tested: Split  # the view that the logits come from
@@ -103,7 +105,11 @@ class PoolLabelling:
                     raise FeatmixError(
                         f"The teacher's logits near {self.pool.name(rows.start)} are not finite."
                     )
-                top, whole = class_scores(logits, self.k).argmax(1), next(wholes)
+            whole = next(wholes)
+            if self.find_masks:
+                return logits.cpu(), self.find_masks(whole.images)
+            with torch.no_grad(), self.runtime.autocast():
+                top = class_scores(logits, self.k).argmax(1)
                 masks = np.zeros_like(self.empty_masks[rows])
                 for j in range(self.k):
                     masks = with_next_mask(self.teacher, whole.images, top, masks, j, self.mining)

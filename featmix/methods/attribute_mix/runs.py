@@ -38,9 +38,12 @@ class AttributeRun(Run):
         return {"mining": mining_job(self.context).as_stage()}
 
     def workload(self, stage: str) -> Workload:
-        """Mining is taken to cost as much an image as training."""
+        """Erasing is taken to cost as much an image as training, and clustering as testing."""
         own = super().workload(stage)
-        return own._replace(train=self._mining_schedule) if stage == "mining" else own
+        if stage != "mining":
+            return own
+        is_given = self.context.config.section(MiningSettings).method == "own"
+        return Workload(self._mining_schedule, 0 if is_given else own.samples)
 
     def blank_task(self) -> Attributes:
         return Attributes(self.context)
@@ -52,24 +55,28 @@ class AttributeRun(Run):
 
     def trainer(self) -> Trainer:
         trainer = make_trainer(self.task(), augmentations(self.context.config))
-        mined = read_checkpoint(self.stages["mining"].folder.checkpoint)
-        trainer.net.model.load_state_dict(mined["model"])
+        if self._mining_schedule:
+            mined = read_checkpoint(self.stages["mining"].folder.checkpoint)
+            trainer.net.model.load_state_dict(mined["model"])
         return trainer
 
     def plot_inputs(self, folder: Path) -> None:
         dataset = self.context.dataset
-        draw_masks(folder / "masks.png", dataset.train, self._masks, dataset.classes)
+        draw_masks(folder, dataset.train, self._masks, dataset.classes)
 
     def work(self, folder: RunFolder, tracker: Tracker) -> Result:
         if self.context.runtime.ranks.is_main:
             self.plot_inputs(folder.path)
             self.plot_samples(folder.path / "samples.png")
-        return super().work(folder, tracker) | {"mining_epochs": self._mining_schedule.epochs}
+        result, schedule = super().work(folder, tracker), self._mining_schedule
+        return result | {"mining_epochs": schedule.epochs} if schedule else result
 
     @property
-    def _mining_schedule(self) -> TrainSettings:
+    def _mining_schedule(self) -> TrainSettings | None:
+        """None where mining trains no network, so the run starts from the backbone's weights."""
         config = self.context.config
-        return config.section(MiningSettings).train(config.section(AttributeMixSettings).k)
+        mining, k = config.section(MiningSettings), config.section(AttributeMixSettings).k
+        return mining.train(k) if mining.method == "erase" else None
 
     @cached_property
     def _masks(self) -> np.ndarray:
@@ -79,7 +86,7 @@ class AttributeRun(Run):
 
 @dataclass
 class StudentRun(AttributeRun):
-    """Starts as its teacher did, from the mining run's weights."""
+    """Starts from the weights that its teacher started from."""
 
     @cached_property
     def stages(self) -> dict[str, Job]:
@@ -87,8 +94,9 @@ class StudentRun(AttributeRun):
         without_pool = replace(config.aug, active=config.aug.active | {"attribute_mix_plus": False})
         context = self.context.with_config(aug=without_pool)
         teacher = AttributeRun(context)
-        job = teacher.job().as_stage(after=teacher.stages["mining"])
-        labelling = pool_job(context, job, self._pool).as_stage(after=job)
+        mining = teacher.stages["mining"]
+        job = teacher.job().as_stage(after=mining)
+        labelling = pool_job(context, mining, job, self._pool).as_stage(after=job)
         return {**teacher.stages, "teacher": job, "pool": labelling}
 
     def contents(self) -> dict[str, str]:

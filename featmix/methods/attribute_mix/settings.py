@@ -1,7 +1,18 @@
 """The `mining` section of the config. Imports no torch."""
 
+from featmix.errors import FeatmixError
 from featmix.settings import Settings, setting
 from featmix.training.settings import OptimSettings, TrainSettings, check_accumulation
+
+# The settings that each `method` reads.
+READS = {
+    "erase": (
+        *("rule", "threshold", "area"),
+        *("epochs", "batch_size", "accumulation", "optimizer", "lr", "new_lr"),
+    ),
+    "cluster": ("model", "image_size", "foreground"),
+    "own": ("masks",),
+}
 
 
 class MiningSettings(Settings):
@@ -9,6 +20,31 @@ class MiningSettings(Settings):
 
     key = "mining"
 
+    method: str = setting(
+        "erase",
+        "Where the masks come from. `erase`: the paper's rounds of training and erasing. "
+        "`cluster`: a pretrained ViT's patch tokens. `own`: `mining.masks`.",
+        choices=tuple(READS),
+        neutral="erase",
+    )
+    masks: str | None = setting(
+        None,
+        "For `own`: a `masks.npz`, or a folder with a PNG for each training image.",
+        in_recipe=False,
+        is_path=True,
+    )
+    model: str = setting(
+        "vit_small_patch14_reg4_dinov2.lvd142m", "For `cluster`: any of timm's pretrained ViTs."
+    )
+    image_size: int = setting(
+        224, "For `cluster`: the side to which images are squashed.", minimum=1, maximum=1024
+    )
+    foreground: str = setting(
+        "inner",
+        "For `cluster`. `inner`: the kinds of patch that avoid the images' borders. `all`: every "
+        "patch, for objects that fill the frame.",
+        choices=("inner", "all"),
+    )
     rule: str = setting(
         "peak",
         "How a mask is cut from a map. `peak`: the region around its highest point. `mean`: "
@@ -33,13 +69,20 @@ class MiningSettings(Settings):
     )
 
     def inactive(self) -> dict[str, str]:
-        if self.rule == "peak":
-            return {}
-        return dict.fromkeys(("threshold", "area"), "it needs mining.rule=peak")
+        inactive = {}
+        if self.rule != "peak":
+            inactive = dict.fromkeys(("threshold", "area"), "it needs mining.rule=peak")
+        for method, names in READS.items():
+            if method != self.method:
+                inactive |= dict.fromkeys(names, f"it needs mining.method={method}")
+        return inactive
 
     def check(self) -> None:
         super().check()
-        check_accumulation(self.key, self.batch_size, self.accumulation)
+        if self.method == "erase":
+            check_accumulation(self.key, self.batch_size, self.accumulation)
+        if self.method == "own" and self.masks is None:
+            raise FeatmixError("mining.method=own needs mining.masks=FILE_OR_FOLDER.")
 
     def train(self, k: int) -> TrainSettings:
         return TrainSettings(

@@ -1,40 +1,63 @@
 """The stages that Attribute Mix and Mix+ build on: mining, and labelling the pool."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 import numpy as np
+from torch import Tensor
 
+from featmix.backbones.start import weights_fingerprint
 from featmix.console import say, warn
 from featmix.data.dataset import Annotation, Dataset, annotations
 from featmix.data.image_set import ImageSet
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix import AttributeMixSettings, PoolSettings
+from featmix.methods.attribute_mix.cluster_mining import (
+    UNFINISHED_FILE,
+    ClusterMining,
+    read_clusters,
+)
 from featmix.methods.attribute_mix.mask_plots import draw_masks
 from featmix.methods.attribute_mix.mask_report import describe, mask_report
-from featmix.methods.attribute_mix.masks import MASKS_FILE, empty_masks, file_names, write_arrays
+from featmix.methods.attribute_mix.masks import (
+    MASKS_FILE,
+    empty_masks,
+    file_names,
+    grid_for,
+    write_arrays,
+)
 from featmix.methods.attribute_mix.mining import Mining
+from featmix.methods.attribute_mix.own_masks import open_masks
+from featmix.methods.attribute_mix.patch_tokens import PatchTokens, load_vit
 from featmix.methods.attribute_mix.pool_labelling import PoolLabelling
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.methods.attribute_mix.task import Attributes
 from featmix.pipeline.assemble import augmentations, make_net, make_trainer, make_training
 from featmix.pipeline.jobs import batch_split, identity_of, make_job
+from featmix.registry import DATASETS
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
 from featmix.training.checkpoint import read_checkpoint, restore_net
 from featmix.training.context import RunContext
+from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import eval_split
 from featmix.training.loop import train
 
 
 def mining_job(context: RunContext) -> Job:
+    """The stage that writes masks.npz, by whichever `mining.method`."""
     # Its config.yaml must not depend on which of a sweep's jobs came first.
     context = context.with_config(aug=replace(context.config.aug, active={"attribute_mix": True}))
-    config, dataset, k = (
-        context.config,
-        context.dataset,
-        context.config.section(AttributeMixSettings).k,
-    )
+    jobs = {"erase": _erasing_job, "cluster": _clustering_job, "own": _own_masks_job}
+    k = context.config.section(AttributeMixSettings).k
+    return jobs[context.config.section(MiningSettings).method](context, k)
+
+
+def _erasing_job(context: RunContext, k: int) -> Job:
+    config = context.config
 
     def work(folder: RunFolder, tracker: Tracker) -> Result:
         task = Mining(context)
@@ -46,14 +69,7 @@ def mining_job(context: RunContext) -> Job:
             accumulation_key="mining.accumulation",
         )
         result = train(training, folder, tracker, config.run)
-        if not context.runtime.ranks.is_main:
-            return result
-        masks, files = task.masks, file_names(dataset.train)
-        write_arrays(folder.path / MASKS_FILE, files=files, masks=masks)
-        report = mask_report(masks, k, _annotations_of(dataset, files))
-        say(describe(report))
-        draw_masks(folder.path / "masks.png", dataset.train, masks, dataset.classes)
-        return result | {"masks": report}
+        return result | _store(context, folder, task.masks, k)
 
     recipe = config.recipe()
     reads = {key: recipe[key] for key in ("seed", "dataset", "backbone", "mining")}
@@ -64,6 +80,75 @@ def mining_job(context: RunContext) -> Job:
     if split["devices"] > 1:
         identity["batch_split"] = split
     return make_job(context, "mining", "mining", identity, work)
+
+
+def _clustering_job(context: RunContext, k: int) -> Job:
+    config, runtime, images = context.config, context.runtime, context.dataset.train
+    settings = config.section(MiningSettings)
+
+    def work(folder: RunFolder, _: Tracker) -> Result:
+        say(f"Clustering the patches of {settings.model} on {runtime}.")
+        masks = empty_masks(len(images), config.dataset.image_size)
+        remedy = "Lower mining.image_size, or choose a smaller mining.model."
+        with runtime.configured(), explaining_out_of_memory("while clustering", remedy):
+            tokens, has_background = PatchTokens(settings, runtime), settings.foreground == "inner"
+            mining = ClusterMining(tokens, images, k, has_background, folder.path)
+            mining.run(masks, config.run.checkpoint_minutes)
+        result = _store(context, folder, masks, k)
+        if runtime.ranks.is_main:
+            (folder.path / UNFINISHED_FILE).unlink(missing_ok=True)
+        return result
+
+    weights = weights_fingerprint(load_vit(settings).state_dict())
+    reads = {"extra_model": weights, "precision": runtime.precision}
+    return _untrained_job(context, k, "clusters", reads, work)
+
+
+def _own_masks_job(context: RunContext, k: int) -> Job:
+    config = context.config
+    own = open_masks(Path(str(config.section(MiningSettings).masks)), context.dataset.train)
+
+    def work(folder: RunFolder, _: Tracker) -> Result:
+        if not context.runtime.ranks.is_main:
+            return {}
+        return _store(context, folder, own.read(k, grid_for(config.dataset.image_size)), k)
+
+    return _untrained_job(context, k, "own", {"own_masks": own.fingerprint()}, work)
+
+
+def _untrained_job(
+    context: RunContext,
+    k: int,
+    source: str,
+    reads: dict[str, str],
+    work: Callable[[RunFolder, Tracker], Result],
+) -> Job:
+    """It reads the training images alone, so all seeds, backbones and recipes share it."""
+    config, images = context.config, context.dataset.train
+    grid = grid_for(config.dataset.image_size)
+    identity = reads | {
+        "recipe": {"mining": config.section(MiningSettings).recipe(), "k": k, "grid": grid},
+        "data": {"train": images.fingerprint()},
+        "revisions": DATASETS[config.dataset.name].revisions()
+        | dict(AttributeMixSettings.stage_revisions),
+    }
+    return replace(
+        make_job(context.with_config(seed=0), "mining", "mining", identity, work),
+        label=f"{config.dataset.name}-{source}-mining-s0",
+        contents=cache(lambda: {"train": digest} if (digest := images.contents()) else {}),
+    )
+
+
+def _store(context: RunContext, folder: RunFolder, masks: np.ndarray, k: int) -> Result:
+    """Writes the masks and their plots, and returns the report on them."""
+    if not context.runtime.ranks.is_main:
+        return {}
+    dataset, files = context.dataset, file_names(context.dataset.train)
+    write_arrays(folder.path / MASKS_FILE, files=files, masks=masks)
+    report = mask_report(masks, k, _annotations_of(dataset, files))
+    say(describe(report))
+    draw_masks(folder.path, dataset.train, masks, dataset.classes)
+    return {"masks": report}
 
 
 def _annotations_of(dataset: Dataset, files: np.ndarray) -> list[Annotation] | None:
@@ -79,21 +164,33 @@ def pool_contents(pool: ImageSet) -> dict[str, str]:
     return {"pool": contents} if (contents := pool.contents()) else {}
 
 
-def pool_job(context: RunContext, teacher: Job, pool: ImageSet) -> Job:
+def pool_job(context: RunContext, mining: Job, teacher: Job, pool: ImageSet) -> Job:
     config, dataset = context.config, context.dataset
 
     def work(folder: RunFolder, _: Tracker) -> Result:
         task = Attributes(context)
         net = make_net(task, augmentations(config))
         restore_net(net, read_checkpoint(teacher.folder.checkpoint))
+        settings, as_tested = config.section(MiningSettings), eval_split(task, pool, "test")
+        find_masks: Callable[[Tensor], Tensor] | None = None
+        if settings.method == "cluster":
+            tokens = PatchTokens(settings, context.runtime)
+            clusters, grid = read_clusters(mining.folder.path), grid_for(config.dataset.image_size)
+            whole = tokens.split(pool, as_tested.batch_size)
+
+            def find_masks(images: Tensor) -> Tensor:
+                return clusters.masks(tokens(images), grid)
+        else:
+            whole = eval_split(task, pool, "whole")
         labelling = PoolLabelling(
             teacher=net,
             k=task.k,
-            mining=config.section(MiningSettings),
+            mining=settings,
+            find_masks=find_masks,
             runtime=context.runtime,
             pool=pool,
-            as_tested=eval_split(task, pool, "test"),
-            whole=eval_split(task, pool, "whole"),
+            as_tested=as_tested,
+            whole=whole,
             held_out=[images for name, images in dataset.splits().items() if name != "train"],
             empty_masks=empty_masks(len(pool), config.dataset.image_size),
         )

@@ -19,7 +19,15 @@ from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
 from featmix.data.batch import Batch
 from featmix.plotting.sheet import in_rows, save_sheet
-from featmix.plotting.tiles import Tile, as_grid, label_lines, with_masks, with_range, wrapped
+from featmix.plotting.tiles import (
+    Tile,
+    as_grid,
+    label_lines,
+    with_masks,
+    with_outlines,
+    with_range,
+    wrapped,
+)
 
 STEPS_SEARCHED = 20
 
@@ -45,6 +53,12 @@ class MixingPlot:
             for image, target in zip(out.images, out.targets, strict=True)
         ]
         mixed = mixing.Batch(out.images, out.targets, out.mixed, batch.masks)
+        for name, method in net.methods.items():
+            draw = {key: value.to(out.images.device) for key, value in plan.draws[name].items()}
+            regions = method.plot_region(mixed, draw, plan.perm.to(out.images.device))
+            for i, region in enumerate([] if regions is None else regions.byte().cpu().numpy()):
+                pixels = with_outlines(results[i].pixels, region, ["white"])
+                results[i] = results[i]._replace(pixels=pixels)
         own_tiles = {name: method.plot(net, mixed) for name, method in net.methods.items()}
         rows, shown = [[result] for result in results], "training samples"
         if out.mixed.any():

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 
+from featmix.data.array_images import ArrayImages
 from featmix.data.dataset import Annotation
+from featmix.methods.attribute_mix.mask_plots import parts_sheet
 from featmix.methods.attribute_mix.mask_report import mask_report
 from featmix.methods.attribute_mix.masks import cut_mask
 from featmix.methods.attribute_mix.settings import MiningSettings
+from featmix.plotting.tiles import with_masks
 
 HEAT = np.array([[10.0, 9, 5, 0, 8, 0, 0, 0, 0, 0]]) - 3
 NONE = np.zeros(HEAT.shape, dtype=bool)
@@ -46,3 +49,29 @@ def test_the_report_beside_centred_discs():
     assert report["inside_box_centred"] == [50, 50, 0]
     assert (report["parts"], report["parts_centred"]) == pytest.approx((50, 25))
     assert mask_report(masks, 3, None).keys() == {"area", "empty"}
+
+
+def test_nmi_and_ari_say_whether_a_mask_is_the_same_part_in_every_image():
+    places = Annotation(None, np.array([[0.2, 0.2], [0.2, 0.8]]), np.array([7, 9]))
+    mask = np.array([[1, 0], [2, 0]], np.uint8)
+    alike = mask_report(np.stack([mask, mask]), 2, [places] * 2)
+    assert (alike["nmi"], alike["ari"], alike["parts"]) == pytest.approx((100, 100, 100))
+    swapped = mask_report(np.stack([mask, mask[::-1]]), 2, [places] * 2)
+    assert (swapped["nmi"], swapped["ari"], swapped["parts"]) == pytest.approx((0, -50, 100))
+    background = mask_report(np.stack([mask // 2] * 2), 2, [places] * 2)
+    assert (background["nmi"], background["parts"]) == pytest.approx((100, 50))
+
+
+def test_an_outline_shows_on_an_image_of_the_masks_own_colour():
+    red, mask = np.tile([1.0, 0, 0], (112, 112, 1)), np.zeros((4, 4), np.uint8)
+    mask[:, 2:] = 1
+    assert with_masks(red, mask)[0, 54:58, 0].tolist() == [1, 0, 1, 1]
+
+
+def test_the_parts_sheet_shows_one_attribute_in_each_block():
+    images = ArrayImages(np.full((1, 8, 8, 3), 200, np.uint8), np.zeros(1, int))
+    sheet = np.asarray(parts_sheet(images, np.array([[[1, 2], [0, 0]]], np.uint8)))
+    assert [block[40, [20, 90], 0].tolist() for block in np.split(sheet, 2)] == [
+        [200, 40],
+        [40, 200],
+    ]

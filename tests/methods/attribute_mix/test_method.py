@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import featmix
+from featmix.augment.batch import Batch
 from featmix.augment.plan import Plan
 from featmix.methods.attribute_mix.method import erase, least_lambda
 
@@ -34,6 +35,16 @@ def mix(mask_a, mask_b, *, lam=0.75, slot=0, depth=(0, 0), beside=(), **settings
     }
     plan = Plan(SWAP, net.draw((), images.shape, coin=True).draws | {"attribute_mix": draw})
     return net.run(images, torch.tensor([0, 1]), plan, torch.stack([mask_a, mask_b]))
+
+
+def test_the_preview_outlines_where_the_patch_lands():
+    masks = torch.stack(
+        [grid("0000", "0000", "0011", "0200"), grid("1100", "0000", "0000", "2000")]
+    )
+    batch = Batch(torch.zeros(2, 3, 4, 4), torch.zeros(2, 3, 2), torch.zeros(2).bool(), masks)
+    draw = {"on": torch.ones(2).bool(), "blended": SWAP.bool(), "slot": torch.zeros(2).long()}
+    regions = featmix.AttributeMix(k=2).plot_region(batch, draw, SWAP)
+    assert torch.equal(regions, torch.stack([masks[0] == 1, torch.zeros(4, 4).bool()]))
 
 
 def test_the_partners_part_lands_on_the_own_part():

@@ -107,7 +107,8 @@ def test_each_stage_has_its_folder_and_plots(unbroken):
     assert counts(unbroken) == [1, 1, 1, 1]
     mining, teacher, pool, student = (folders(unbroken, label)[0] for label in STAGES)
     plots = [{path.stem for path in each.glob("*.png")} for each in (mining, teacher, student)]
-    assert plots == [{"masks"}, {"masks", "samples"}, {"masks", "samples", "entropy", "pool"}]
+    of_masks = {"masks", "parts"}
+    assert plots == [of_masks, of_masks | {"samples"}, of_masks | {"samples", "entropy", "pool"}]
     assert result(student)["provenance"]["identity"]["stages"] == {
         "mining": result(mining)["hash"],
         "teacher": result(teacher)["hash"],
@@ -254,7 +255,7 @@ def test_preview_draws_the_masks_and_the_pool(after_stages, base, plus):
     arguments = command(after_stages, *plus, base=base)[1:]
     assert main(["preview", *arguments, "-o", str(after_stages / "p.png")]) == 0
     names = {path.name for path in after_stages.glob("*.png")}
-    assert names == {"p.png", "p-masks.png", "p-entropy.png", "p-pool.png"}
+    assert names == {"p.png", "p-masks.png", "p-parts.png", "p-entropy.png", "p-pool.png"}
     assert counts(after_stages) == [1, 1, 1, 0]
 
 

@@ -87,15 +87,15 @@ def _annotations(folder: Path) -> dict[str, Annotation]:
     if (path := folder / "bounding_boxes.txt").is_file():
         rows = records(path, id=int, x=float, y=float, width=float, height=float)
         boxes = {image: np.array([x, y, x + w, y + h]) for _, (image, x, y, w, h) in rows}
-    parts: dict[int, list[tuple[float, float]]] = {}
+    parts: dict[int, list[tuple[float, float, int]]] = {}
     if (path := folder / "parts" / "part_locs.txt").is_file():
         rows = records(path, id=int, part=int, x=float, y=float, visible=int)
-        for _, (image, _, x, y, visible) in rows:
-            parts.setdefault(image, []).extend([(x, y)] if visible else [])
+        for _, (image, part, x, y, visible) in rows:
+            parts.setdefault(image, []).extend([(x, y, part)] if visible else [])
+    tables = {image: np.array(visible).reshape(-1, 3) for image, visible in parts.items()}
+    places = {image: (table[:, :2], table[:, 2].astype(int)) for image, table in tables.items()}
     return {
-        name: Annotation(
-            boxes.get(image), np.array(parts[image]).reshape(-1, 2) if image in parts else None
-        )
+        name: Annotation(boxes.get(image), *places.get(image, (None, None)))
         for image, name in _read_names(folder).items()
         if image in boxes or image in parts
     }

@@ -107,8 +107,9 @@ def test_boxes_and_visible_parts_are_fractions(tmp_path):
     first, second, third, *_ = found.values()
     np.testing.assert_allclose(first.box, [0.1, 0.1, 0.6, 0.5])
     np.testing.assert_allclose(first.parts, [[0.25, 0.8]])
+    assert first.part_ids.tolist() == [2]
     assert (second.box.tolist(), second.parts.shape) == ([0, 0, 1, 1], (0, 2))
-    assert third == (None, None)
+    assert third == (None, None, None)
 
 
 def test_the_boxes_of_a_scaled_down_copy_are_not_used(tmp_path, capsys):

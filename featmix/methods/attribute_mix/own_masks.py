@@ -1,0 +1,210 @@
+"""A user's own masks, from an .npz or a folder of PNGs, matched with the images by name."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from featmix.console import say, warn
+from featmix.data.decode import opened
+from featmix.data.file_images import FileImages
+from featmix.data.image_set import ImageSet
+from featmix.data.index import listing_of
+from featmix.errors import FeatmixError
+from featmix.methods.attribute_mix.mask_values import (
+    attribute_numbers,
+    in_words,
+    indices_are_labels,
+    palette_in_use,
+    pixel_values,
+)
+from featmix.methods.attribute_mix.masks import MASKS_FILE
+
+
+class OwnMasks(ABC):
+    """A mask for each of `images`, in their order."""
+
+    def __init__(self, path: Path, images: ImageSet) -> None:
+        self.path, self.images = path, images
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Of the masks that these images use."""
+
+    @abstractmethod
+    def values(self) -> set[int]:
+        """Those that occur in any mask."""
+
+    @abstractmethod
+    def pixels(self) -> Iterator[np.ndarray]:
+        """Each mask's values, at its own size. Called after `values`."""
+
+    def read(self, k: int, grid: int) -> np.ndarray:
+        """(N, G, G) uint8, as mining gives them."""
+        numbers = attribute_numbers(self.values(), k, str(self.path))
+        if renamed := [f"{in_words(v)} as {n}" for v, n in numbers.items() if n and n != v]:
+            say(f"Reading the masks' values as attributes: {', '.join(renamed)}.")
+        values, attributes = np.array(sorted(numbers.items())).T
+        masks = np.empty((len(self.images), grid, grid), dtype=np.uint8)
+        sideways = []
+        for index, (pixels, (size, cut)) in enumerate(
+            zip(self.pixels(), self._sizes(), strict=True)
+        ):
+            width, height = size
+            if pixels.shape == (height + cut, width):
+                pixels = pixels[:height]
+            elif pixels.shape == (width, height + cut):
+                sideways.append(self.images.name(index))
+            rows, columns = ((2 * np.arange(grid) + 1) * n // (2 * grid) for n in pixels.shape)
+            masks[index] = attributes[values.searchsorted(pixels[np.ix_(rows, columns)])]
+        if sideways:
+            warn(
+                f"{len(sideways):,} masks, such as that of {sideways[0]}, have their image's width "
+                "and height swapped. Were they drawn without its EXIF orientation? See masks.png."
+            )
+        return masks
+
+    def _sizes(self) -> Iterator[tuple[tuple[int, int], int]]:
+        """Each image's width and height, and the rows that are cut off its bottom."""
+        if not (parts := self.images.files()):
+            return (((0, 0), 0) for _ in range(len(self.images)))
+        return ((part.size(i), part.cut_bottom) for part in parts for i in range(len(part)))
+
+
+def open_masks(path: Path, images: ImageSet) -> OwnMasks:
+    """`path` may also be a mining run's folder."""
+    if (path / MASKS_FILE).is_file():
+        path /= MASKS_FILE
+    if not path.exists():
+        raise FeatmixError(f"mining.masks={path} does not exist.")
+    return MaskFolder(path, images) if path.is_dir() else MaskArchive(path, images)
+
+
+class MaskArchive(OwnMasks):
+    def __init__(self, path: Path, images: ImageSet) -> None:
+        super().__init__(path, images)
+        try:
+            with np.load(path) as stored:
+                files, masks = stored["files"], stored["masks"]
+        except Exception as error:  # a damaged archive fails in many ways
+            raise FeatmixError(
+                f"mining.masks={path} must be a folder of PNGs, or an .npz with the arrays `files` "
+                f"(of strings, not objects) and `masks`. Reading it gave: {error}"
+            ) from error
+        if masks.ndim != 3 or files.shape != masks.shape[:1] or not masks.size:
+            raise FeatmixError(
+                f"{path} needs `files` of shape (N,) and `masks` of shape (N, H, W), not "
+                f"{files.shape} and {masks.shape}."
+            )
+        if masks.dtype.kind not in "buif" or (masks.dtype.kind == "f" and (masks % 1 != 0).any()):
+            raise FeatmixError(f"The masks in {path} must be whole numbers: 0, or a part's number.")
+        names = [os.fsdecode(n) if isinstance(n, bytes) else str(n) for n in files.tolist()]
+        self.masks = masks[match_names(names, images, path)]
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(str(self.masks.shape).encode())
+        for mask in self.pixels():
+            digest.update(mask.tobytes())
+        return digest.hexdigest()[:16]
+
+    def values(self) -> set[int]:
+        return {value for mask in self.pixels() for value in np.unique(mask).tolist()}
+
+    def pixels(self) -> Iterator[np.ndarray]:
+        return (mask.astype("<i4") for mask in self.masks)
+
+
+class MaskFolder(OwnMasks):
+    def __init__(self, path: Path, images: ImageSet) -> None:
+        super().__init__(path, images)
+        names = [os.fsdecode(name) for name in listing_of(path).names]
+        names = [name for name in names if name.lower().endswith(".png")]
+        if not names:
+            raise FeatmixError(f"mining.masks={path} holds neither PNGs nor a {MASKS_FILE}.")
+        self.files = [path / names[row] for row in match_names(names, images, path)]
+        self.by_index = False
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for file in self.files:
+            try:
+                digest.update(hashlib.sha256(file.read_bytes()).digest())
+            except OSError as error:
+                raise FeatmixError(f"Cannot read the mask {file}: {error.strerror}.") from error
+        return digest.hexdigest()[:16]
+
+    def values(self) -> set[int]:
+        palette: set[tuple[int, int]] = set()
+        others: set[int] = set()
+        for file, image in zip(self.files, self._decoded(), strict=True):
+            if image.mode == "P":
+                palette |= palette_in_use(image)
+            elif len(values := np.unique(pixel_values(image))) <= 256:
+                others.update(values.tolist())
+            else:
+                raise FeatmixError(
+                    f"{file} has {len(values):,} colours. Is it a photo, not a mask?"
+                )
+        # Beside files in other modes, a palette's indices are labels only if those hold numbers.
+        indices = {0, *dict(palette)}
+        shares_colours = bool((others - indices) & {colour for _, colour in palette})
+        self.by_index = indices_are_labels(palette) and not shares_colours
+        return others | {index if self.by_index else colour for index, colour in palette}
+
+    def pixels(self) -> Iterator[np.ndarray]:
+        return (pixel_values(each, self.by_index and each.mode == "P") for each in self._decoded())
+
+    def _decoded(self) -> Iterator[Image.Image]:
+        for file in self.files:
+            with opened(file) as image:
+                upright = ImageOps.exif_transpose(image)
+            yield upright
+
+
+def match_names(names: Sequence[str], images: ImageSet, source: Path) -> list[int]:
+    """For each image, the row of its mask: the one whose name is the longest end of the image's
+    path: as it is, without its suffix, or with `.png` after or in place of that."""
+    rows: dict[str, int] = {}
+    for row, name in enumerate(map(_normalised, names)):
+        if rows.setdefault(name, row) != row:
+            raise FeatmixError(f"{source} has two masks named {name}.")
+    parts: Sequence[ImageSet] = images.files() or [images]
+    paths = [
+        str(part.path(index)) if isinstance(part, FileImages) else part.name(index)
+        for part in parts
+        for index in range(len(part))
+    ]
+    found = [next((rows[n] for n in _mask_names(path) if n in rows), -1) for path in paths]
+    if missing := [index for index, row in enumerate(found) if row < 0]:
+        raise FeatmixError(
+            f"{source} has no mask for {len(missing):,} of the {len(images):,} training images, "
+            f"such as {images.name(missing[0])}. A mask is named as its image is; these have names "
+            f"such as {names[0]}."
+        )
+    owners: dict[int, str] = {}
+    for path, row in zip(paths, found, strict=True):
+        if owners.setdefault(row, path) != path:
+            raise FeatmixError(
+                f"The mask {names[row]} in {source} fits both {owners[row]} and {path}. Name each "
+                "mask by its image's folder and whole name."
+            )
+    return found
+
+
+def _mask_names(path: str) -> Iterator[str]:
+    steps = _normalised(path).split("/")
+    for start in range(len(steps)):
+        end = "/".join(steps[start:])
+        stem = end.removesuffix(Path(end).suffix)
+        yield from (end, f"{end}.png", f"{stem}.png", stem)
+
+
+def _normalised(name: str) -> str:
+    name = unicodedata.normalize("NFC", name).replace("\\", "/").removeprefix("./")
+    return re.sub(r"(\.[A-Za-z]+)+$", lambda suffixes: suffixes[0].lower(), name)
