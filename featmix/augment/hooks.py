@@ -85,6 +85,8 @@ def run_edited(
     passes: int | None = None,
 ) -> Any:
     """The model's output. `axes` are the layers' channel axes, from `dry_run`."""
+    of_twins = {replace(each, path=path): axes[each] for each in axes for path in each.twins}
+    axes = {**of_twins, **axes}
     with Hooks(model, edits, passes).attached(len(images), lambda layer, _: axes[layer]):
         return model(images)
 

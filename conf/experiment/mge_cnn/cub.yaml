@@ -7,6 +7,7 @@ defaults:
   - override /task: mge_cnn
 
 dataset:
+  squash: false
   mean: [0.5, 0.5, 0.5]
   std: [0.5, 0.5, 0.5]
 train:

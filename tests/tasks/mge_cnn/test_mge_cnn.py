@@ -103,3 +103,8 @@ def test_a_crop_is_cut_from_the_one_before_by_that_experts_own_classifier(traine
         inside = activation_map(features, second.whole.weight[chosen], (32, 32)) >= 0.7
         assert_close(out.crops[1], resized_crops(out.crops[0], bounding_boxes(inside)))
         assert not out.crops[0].allclose(images, atol=0.1)
+
+
+def test_a_method_that_probes_its_layer_finds_it_in_every_backbone():
+    net = prepare_run(config_from([*MGE_CNN, "aug=moments"])).trainer().net
+    assert len(net.edited_paths()) == 4
