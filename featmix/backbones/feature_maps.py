@@ -34,6 +34,8 @@ def final_channels(backbone: Any, image_size: int | Sequence[int], user: str) ->
         raise FeatmixError(
             f"{user} needs timm's forward_features and reset_classifier, and {name} lacks them."
         )
+    if getattr(getattr(backbone, "patch_drop", None), "prob", 0):
+        raise FeatmixError(f"{user} needs every patch. Leave backbone.options.patch_drop_rate out.")
     shape = height_and_width(image_size)
     with torch.no_grad():
         features = backbone.eval().forward_features(torch.zeros(1, 3, *shape))

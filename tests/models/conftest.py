@@ -28,6 +28,7 @@ RECIPES = {
     ),
     "attributes": (*RESNET, *ATTRIBUTES, "dataset.crop=pad", "+backbone.options.global_pool=max"),
 }
+RECIPES["vit_attributes"] = (*RECIPES["vit"], *ATTRIBUTES, "+backbone.options.reg_tokens=1")
 
 
 @pytest.fixture(scope="package")

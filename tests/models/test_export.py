@@ -13,7 +13,12 @@ from featmix.backbones.start import start_backbone
 from featmix.backbones.weights import weights_from
 from featmix.cli.main import main
 from featmix.data.settings import DatasetSettings
-from featmix.methods.attribute_mix.head import AttributeNet, class_scores, fold_head
+from featmix.methods.attribute_mix.head import (
+    AttributeNet,
+    averaging_options,
+    class_scores,
+    fold_head,
+)
 from featmix.pipeline import export as exporting
 from tests.models.conftest import BASE, CLASSES, OWN, RECIPES
 from tests.running import folders, result, train, weights
@@ -30,7 +35,7 @@ def same_logits(one, other, images):
         torch.testing.assert_close(one(images), other(images), atol=1e-5, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["resnet", "vit", "attributes"])
+@pytest.mark.parametrize("name", ["resnet", "vit", "attributes", "vit_attributes"])
 def test_plain_timm_gives_the_runs_logits(name, run, photos, tmp_path):
     out = export(run(name), tmp_path / "export")
     model = timm.create_model(f"local-dir:{out}", pretrained=True).eval()
@@ -142,6 +147,22 @@ def test_the_attribute_head_folds_exactly_or_not_at_all(name, folds):
     else:
         with pytest.raises(featmix.FeatmixError, match="not just an average and a linear layer"):
             fold_head(model, 3, plain, images)
+
+
+def test_it_folds_into_a_swin_and_not_into_a_vit_with_another_norm():
+    def create(name, **options):
+        return featmix.create_backbone(name, 4, img_size=(32, 48), **options)
+
+    small, images = {"depths": (1, 1), "embed_dim": 6, "window_size": 2}, torch.randn(2, 3, 32, 48)
+    swin, plain = (create("swin_tiny_patch4_window7_224", **small) for _ in range(2))
+    model = AttributeNet(swin, 4, 3, (32, 48)).eval()
+    fold_head(model, 3, plain, images)
+    same_logits(plain, lambda x: class_scores(model(x), 3), images)
+
+    model = AttributeNet(create("test_vit", depth=1, global_pool="avg"), 4, 3, (32, 48)).eval()
+    plain = create("test_vit", depth=1, **averaging_options(model.backbone))
+    with pytest.raises(featmix.FeatmixError, match="does not fold"):
+        fold_head(model, 3, plain, images)
 
 
 def test_files_that_give_other_logits_are_not_kept(run, tmp_path, monkeypatch, capsys):

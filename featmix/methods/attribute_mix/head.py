@@ -1,4 +1,4 @@
-"""The attribute head: k maps for each of C classes, on any convolutional backbone."""
+"""The attribute head: k maps for each of C classes, on a backbone's last map or patch tokens."""
 
 import math
 from collections.abc import Sequence
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from featmix.augment.stack import Augmented
+from featmix.backbones.feature_maps import as_map, final_channels, final_map
 from featmix.errors import FeatmixError
-from featmix.settings import height_and_width
 
 INITIAL_STD = 0.01
 
@@ -22,7 +22,8 @@ class AttributeNet(nn.Module):
     ) -> None:
         super().__init__()
         self.backbone = backbone
-        self.attributes = nn.Conv2d(_feature_channels(backbone, image_size), num_classes * k, 1)
+        channels = final_channels(backbone, image_size, "Attribute Mix")
+        self.attributes = nn.Conv2d(channels, num_classes * k, 1)
         backbone.reset_classifier(0)  # type: ignore[operator]
         nn.init.normal_(self.attributes.weight, std=INITIAL_STD)
         # Each sigmoid starts at the class prior 1 / C; at 1 / 2 the negatives swamp the loss.
@@ -31,7 +32,7 @@ class AttributeNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) to logits (B, C · k)."""
-        maps = self.attributes(self.backbone.forward_features(images))  # type: ignore[operator]
+        maps = self.attributes(final_map(self.backbone, images))
         return maps.mean((2, 3), dtype=torch.promote_types(maps.dtype, torch.float32))
 
 
@@ -66,18 +67,21 @@ def fold_head(model: AttributeNet, k: int, plain: Any, images: Tensor) -> None:
     assert head.bias is not None
     weight, bias = (each.unflatten(0, (-1, k)).mean(1) for each in (head.weight, head.bias))
     plain.eval().load_state_dict(model.backbone.state_dict(), strict=False)
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randn(images.shape, generator=generator)
     if (
         isinstance(classifier, nn.Linear | nn.Conv2d)
         and classifier.bias is not None
         and classifier.weight.numel() == weight.numel()
+        # A ViT's kind of pooling decides whether its last norm comes before the head.
+        and _are_close(final_map(plain, images), final_map(model.backbone, images))
     ):
         classifier.weight.copy_(weight.reshape_as(classifier.weight))
         classifier.bias.copy_(bias)
         # On such maps, a norm, an activation or another pooling in its head would show.
-        shape, generator = plain.forward_features(images).shape, torch.Generator().manual_seed(0)
-        maps = torch.randn(shape, generator=generator)
-        scores = class_scores(head(maps).mean((2, 3)), k)
-        if torch.allclose(plain.forward_head(maps), scores, rtol=1e-4, atol=1e-4):
+        features = torch.randn(plain.forward_features(images).shape, generator=generator)
+        scores = class_scores(head(as_map(plain, features, images.shape[2:])).mean((2, 3)), k)
+        if _are_close(plain.forward_head(features), scores):
             return
     raise FeatmixError(
         f"The head of {type(plain).__name__} is not just an average and a linear layer, so "
@@ -85,32 +89,11 @@ def fold_head(model: AttributeNet, k: int, plain: Any, images: Tensor) -> None:
     )
 
 
-def _feature_channels(backbone: nn.Module, image_size: int | Sequence[int]) -> int:
-    if not all(hasattr(backbone, name) for name in ("forward_features", "reset_classifier")):
-        raise FeatmixError(
-            f"Attribute Mix needs timm's forward_features and reset_classifier, and "
-            f"{type(backbone).__name__} lacks them."
-        )
-    with torch.no_grad():
-        blank = torch.zeros(1, 3, *height_and_width(image_size))
-        features = backbone.eval().forward_features(blank)  # type: ignore[operator]
-    backbone.train()
-    if getattr(backbone, "aux_logits", False) and not isinstance(features, Tensor):
-        raise FeatmixError(
-            "Attribute Mix replaces the classifier, and has no use for an auxiliary one. Leave "
-            "backbone.options.aux_logits out."
-        )
-    channels_last = getattr(backbone, "output_fmt", None) == "NHWC"
-    if not isinstance(features, Tensor) or features.ndim != 4 or channels_last:
-        raise FeatmixError(
-            f"Attribute Mix needs a convolutional backbone, and {type(backbone).__name__} does not "
-            "end in a feature map (B, C, H, W). Choose another backbone."
-        )
-    height, width = features.shape[2:]
-    if min(height, width) < 2:
-        raise FeatmixError(
-            f"At dataset.image_size={image_size} this backbone ends in a {height} × {width} map, "
-            "which cannot show where parts are. Raise the size, or choose a backbone for small "
-            "images."
-        )
-    return features.shape[1]
+def averaging_options(backbone: nn.Module) -> dict[str, Any]:
+    """The options with which its head is an average and a linear layer, where it has such."""
+    is_vit = type(backbone).__name__ == "VisionTransformer"
+    return {"global_pool": "avg", "fc_norm": False} if is_vit else {}
+
+
+def _are_close(one: Tensor, other: Tensor) -> bool:
+    return torch.allclose(one, other, rtol=1e-4, atol=1e-4)

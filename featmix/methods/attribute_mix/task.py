@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from featmix.augment.method import warn_once
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
+from featmix.backbones.feature_maps import HEAD_OPTIONS
 from featmix.backbones.settings import BackboneSettings
 from featmix.backbones.start import start_backbone
 from featmix.data.batch import Batch, BatchSource
@@ -18,6 +19,7 @@ from featmix.data.image_set import ImageSet
 from featmix.methods.attribute_mix import AttributeMixSettings
 from featmix.methods.attribute_mix.head import (
     AttributeNet,
+    averaging_options,
     class_scores,
     fold_head,
     logits_and_maps,
@@ -27,9 +29,6 @@ from featmix.methods.attribute_mix.method import attribute_targets
 from featmix.tasks.classification.task import Classification, sample_outputs
 from featmix.training.context import RunContext
 from featmix.training.task import StepOutput
-
-# Of the backbone's own head.
-HEAD_OPTIONS = ("drop_rate", "global_pool")
 
 
 def attribute_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -108,7 +107,7 @@ class Attributes(Classification):
         assert isinstance(model, AttributeNet)
         config, classes = self.context.config, len(self.context.dataset.classes)
         options = {k: v for k, v in config.backbone.options.items() if k not in HEAD_OPTIONS}
-        settings = replace(config.backbone, options=options)
+        settings = replace(config.backbone, options=options | averaging_options(model.backbone))
         plain = start_backbone(settings, classes, config.dataset.image_size).model
         fold_head(model, self.k, plain, self.example_batch())
         return settings, plain.state_dict()

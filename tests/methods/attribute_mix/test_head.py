@@ -44,11 +44,37 @@ def test_logits_are_the_mean_of_the_maps_and_start_at_the_prior(name, options):
 
 
 @pytest.mark.parametrize(
-    ("name", "size", "words"), [("test_vit", 160, "convolutional"), ("test_resnet", 32, "1 × 1")]
+    ("name", "size", "words"),
+    [("pit_ti_224", 224, "one token for each patch"), ("test_resnet", 32, "1 × 1")],
 )
 def test_a_backbone_without_maps_is_refused(name, size, words):
     with pytest.raises(featmix.FeatmixError, match=words):
         AttributeNet(featmix.create_backbone(name, 5), 5, 2, size)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("test_vit", {"depth": 1, "patch_size": 8, "reg_tokens": 2}),
+        ("swin_tiny_patch4_window7_224", {"depths": (1, 1), "embed_dim": 6, "window_size": 2}),
+    ],
+)
+def test_a_transformers_patches_lie_in_the_map_as_in_the_image(name, options):
+    backbone = featmix.create_backbone(name, 5, img_size=(32, 48), **options)
+    for each, parameter in backbone.named_parameters():
+        if "attn.proj" in each:  # so that a patch sees only itself
+            torch.nn.init.zeros_(parameter)
+    net = featmix.Augmented(AttributeNet(backbone, 5, 2, (32, 48)), [], num_classes=5).eval()
+    images = torch.randn(1, 3, 32, 48).repeat(2, 1, 1, 1)
+    images[1, :, 8:16, 32:40] *= -1
+    logits, maps = logits_and_maps(net, images, torch.tensor([0, 0]))
+    assert maps.shape == (2, 2, 4, 6) and torch.allclose(maps.mean((2, 3)), logits[:, :2])
+    assert ((maps[0] - maps[1]).abs().sum(0) > 1e-5).nonzero().tolist() == [[1, 4]]
+
+
+def test_a_vit_that_drops_patches_is_refused():
+    with pytest.raises(featmix.FeatmixError, match="needs every patch"):
+        AttributeNet(featmix.create_backbone("test_vit", 5, patch_drop_rate=0.5), 5, 2, 160)
 
 
 def test_map_correlation_is_one_for_collapsed_maps():
