@@ -35,6 +35,10 @@ class Component(Settings):
     # "module:Class" of the subclass that does the work, so that the settings load without torch.
     implementation: ClassVar[str] = ""
 
+    def inactive_beside(self, config: "Config") -> dict[str, str]:
+        """As `inactive`, for the fields that other sections leave without effect."""
+        return {}
+
     def check_config(self, config: "Config") -> None:
         """Refuse a config that it cannot work with."""
 

@@ -253,7 +253,11 @@ PAIRS = 'Dataset(name="mine", classes=["a"], train=(pairs := [{}]), test=pairs)'
         ('@register_task("mine")\nclass Mine(Task): pass', "", "lacks build_loader"),
         (TASK + "    def train_step(*_): return torch.ones(())", "task=mine", "a StepOutput"),
         (TASK + "    def compute_metrics(*_): return {}", "task=mine", "gives no top1_error"),
-        (TASK + "    pass", "task=mine aug=attribute_mix", "cannot serve task=mine"),
+        (
+            TASK + "    def train_samples(_): return []",
+            "task=mine aug=attribute_mix",
+            "has masks only",
+        ),
         (TASK + "    pass", "task=mine dataset=voc", "needs images, and dataset=voc holds boxes"),
         ('register_backbone("mine")(lambda classes: 3)', "backbone=mine", "must give an nn.Module"),
         (

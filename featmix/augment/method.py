@@ -18,6 +18,7 @@ from featmix.settings import check_type
 
 if TYPE_CHECKING:
     from featmix.augment.stack import Augmented
+    from featmix.config.schema import Config
     from featmix.plotting.tiles import Tile
 
 
@@ -58,6 +59,10 @@ class Augmentation(MethodSettings):
         for name, reason in self.inactive().items():
             if getattr(self, name) != fields[name].default:
                 raise FeatmixError(f"{self.path(name)} has no effect: {reason}. Leave it out.")
+
+    def in_run(self, config: "Config") -> "Augmentation":
+        """The form that it takes in a run of `featmix train`."""
+        return self
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         """All random values for inputs of `shape`, as CPU tensors of the same keys and shapes in

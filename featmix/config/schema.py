@@ -102,6 +102,8 @@ class Config(Settings):
     def inactive_keys(self) -> dict[str, str]:
         """Each key or section that has no effect on this job, with the reason."""
         inactive = dict(_inactive_below(self))
+        for each in self.components:
+            inactive |= {each.path(name): why for name, why in each.inactive_beside(self).items()}
         earlier = self.pretraining_config()
         if earlier:
             inactive["backbone.pretrained"] = "the pre-training gives the starting weights"

@@ -26,7 +26,8 @@ from featmix.training.trainer import Trainer
 
 
 def augmentations(config: Config) -> list[Augmentation]:
-    return [METHODS[name].create(settings) for name, settings in config.aug.methods.items()]
+    methods = config.aug.methods.items()
+    return [METHODS[name].create(settings).in_run(config) for name, settings in methods]
 
 
 def make_net(task: Task, methods: Iterable[Augmentation]) -> Augmented:

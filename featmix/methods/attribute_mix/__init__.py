@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Any
 from featmix.augment.settings import MethodSettings, Phase, register_method
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.settings import MiningSettings
+from featmix.registry import TASKS
 from featmix.settings import setting
+from featmix.tasks.classification import ClassificationSettings
 
 if TYPE_CHECKING:
     from featmix.config.schema import Config
     from featmix.pipeline.run import Run
+
+
+def has_attribute_head(config: "Config") -> bool:
+    """Any other task keeps its own heads."""
+    return config.task.name == "classification"
 
 
 @register_method("attribute_mix")
@@ -45,10 +52,27 @@ class AttributeMixSettings(MethodSettings):
             inactive |= dict.fromkeys(("labels", "erased"), "it needs more than one attribute")
         return inactive
 
+    def inactive_beside(self, config: "Config") -> dict[str, str]:
+        if has_attribute_head(config):
+            return {}
+        return {"erased": f"task={config.task.name} has no attribute maps to keep apart"}
+
     def check_config(self, config: "Config") -> None:
-        if config.task.name != "classification":
+        task = TASKS[name := str(config.task.name)].target
+        if not issubclass(task, ClassificationSettings) or task.samples != "images":
             raise FeatmixError(
-                f"Attribute Mix has its own loss, so it cannot serve task={config.task.name}."
+                f"Attribute Mix needs a subclass of Classification for images, so it cannot serve "
+                f"task={name}."
+            )
+        if not has_attribute_head(config) and not self.mix:
+            raise FeatmixError(
+                f"{self.path('mix')}=false trains the attribute head, which task={name} lacks. "
+                "Its control is aug=none."
+            )
+        if not has_attribute_head(config) and "attribute_mix_plus" in config.aug.chosen:
+            raise FeatmixError(
+                f"Attribute Mix+ needs a teacher with the attribute head, which task={name} lacks. "
+                "Set aug=attribute_mix."
             )
 
     @classmethod
@@ -61,9 +85,12 @@ class AttributeMixSettings(MethodSettings):
         return []
 
     def wrap_run(self, run: "Run") -> "Run":
-        from featmix.methods.attribute_mix.runs import AttributeRun  # imports torch
+        from featmix.methods.attribute_mix.other_tasks import OtherTaskRun  # imports torch
+        from featmix.methods.attribute_mix.runs import AttributeRun
 
-        return AttributeRun(run.context)
+        return (AttributeRun if has_attribute_head(run.context.config) else OtherTaskRun)(
+            run.context
+        )
 
 
 @register_method("attribute_mix_plus")

@@ -1,6 +1,7 @@
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,7 +12,10 @@ from featmix.augment.boxes import image_sides
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.plan import Draw
 from featmix.errors import FeatmixError
-from featmix.methods.attribute_mix import AttributeMixSettings
+from featmix.methods.attribute_mix import AttributeMixSettings, has_attribute_head
+
+if TYPE_CHECKING:
+    from featmix.config.schema import Config
 
 
 class AttributeMix(AttributeMixSettings, Augmentation):
@@ -24,12 +28,16 @@ class AttributeMix(AttributeMixSettings, Augmentation):
 
     keeps_target_sums = False  # an erased attribute has none
     plot_note = "A blended patch is outlined in white."
+    erases = True
+
+    def in_run(self, config: "Config") -> "AttributeMix":
+        return self if has_attribute_head(config) else AveragedAttributeMix(**asdict(self))
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         image_sides(shape, self.key)
         size = shape[0]
         # Erasure comes first in the stream, so that the control without mixing shares it.
-        erased = (rng.random(size) < self.erased) & (self.k > 1)
+        erased = (rng.random(size) < self.erased) & (self.k > 1) & self.erases
         depth = rng.integers(1, max(self.k, 2), size) * erased
         slot = rng.integers(self.k, size=size)
         lam = rng.beta(self.alpha, self.alpha, size)
@@ -70,6 +78,27 @@ class AttributeMix(AttributeMixSettings, Augmentation):
         assert batch.masks is not None
         _, mask = align(batch.images, batch.masks, perm, draw["slot"])
         return mask & (draw["on"] & draw["blended"])[:, None, None]
+
+
+class AveragedAttributeMix(AttributeMix):
+    """For a model without the attribute head. Targets stay (B, C), as the mean over the k
+    attributes, and no sample is erased. The masks may come with the draw."""
+
+    erases = False
+
+    def widen_targets(self, targets: Tensor) -> Tensor:
+        return targets
+
+    def apply(self, batch: Batch, context: Context) -> Batch:
+        masks, x = context.draw.get("masks", batch.masks), batch.images
+        if masks is not None and masks.shape[1:] != x.shape[2:]:
+            raise FeatmixError(
+                f"Attribute Mix has masks {tuple(masks.shape)} for images {tuple(x.shape)}. "
+                "Resize the images after net.augment, not before."
+            )
+        targets = attribute_targets(batch.targets, self.k)
+        mixed = super().apply(replace(batch, targets=targets, masks=masks), context)
+        return replace(mixed, targets=mixed.targets.mean(2))
 
 
 def least_lambda(progress: float) -> float:

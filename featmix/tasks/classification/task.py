@@ -45,6 +45,8 @@ class Classification(ClassificationSettings, Task):
     def setup(self, context: RunContext) -> None:
         super().setup(context)
         self.per_class_metric = context.dataset.per_class_metric
+        # (N, G, G), from a method's stage: batches of the training images then have `masks`.
+        self.train_masks: np.ndarray | None = None
         self._decoding = inference.decoding_of(context.dataset)
         entry = BACKBONES.get(context.config.backbone.name)
         if entry and not entry.is_builtin:
@@ -58,6 +60,8 @@ class Classification(ClassificationSettings, Task):
         self, samples: Any, split: str, masks: np.ndarray | None = None
     ) -> BatchSource:
         context = self.context
+        if masks is None and split == "train" and samples is context.dataset.train:
+            masks = self.train_masks
         return make_loader(
             samples,
             context.config.dataset,
