@@ -14,7 +14,8 @@ backbone:
 train:
   epochs: 4
   eval_every: 4
+# AdamW, as the part heads have much larger features than the other heads.
 optim:
-  lr: 0.0005
+  lr: 0.001
   new_lr: 0.003
   warmup_epochs: 0.5

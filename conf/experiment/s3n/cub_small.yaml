@@ -4,7 +4,7 @@
 defaults:
   - override /dataset: cub
   - override /backbone: resnet18
-  - override /optim: adamw
+  - override /optim: sgd_finetune
   - override /task: s3n
 
 dataset:
@@ -15,6 +15,7 @@ train:
   epochs: 4
   eval_every: 4
 optim:
-  lr: 0.0005
-  new_lr: 0.003
+  lr: 0.02
+  new_lr: 0.05
+  schedule: cosine
   warmup_epochs: 0.5
