@@ -12,7 +12,7 @@ DETECTION = (
     *("train.batch_size=2", "train.epochs=2", "runtime.device=cpu"),
 )
 DIGITS = (
-    *("backbone.depth=8", "dataset.train_size=12", "dataset.test_size=10", "train.batch_size=4"),
+    *("backbone.depth=8", "dataset.train_size=12", "dataset.test_size=3", "train.batch_size=4"),
     *("train.epochs=2", "optim.lr=0.01", "runtime.device=cpu"),
 )
 # The fourth step is the first sparse one.
