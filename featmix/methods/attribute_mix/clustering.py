@@ -15,6 +15,8 @@ FITTED_TOKENS = 30_000
 # A region is foreground if it has under this fraction of the usual share of border patches.
 BORDER_SHARE = 0.25
 RESTARTS = 4
+# Where more of the images have no foreground, what the others have is some detail, not the object.
+MOST_EMPTY = 0.1
 
 
 class Clusters(NamedTuple):
@@ -36,11 +38,11 @@ class Clusters(NamedTuple):
         else:
             regions, is_foreground = torch.zeros_like(mean)[None], torch.tensor([True])
             foreground = torch.ones(unit.shape[:3], dtype=torch.bool)
-        if 2 * (found := int(foreground.flatten(1).any(1).sum())) < len(tokens):
+        if (empty := int((~foreground.flatten(1).any(1)).sum())) > MOST_EMPTY * len(tokens):
             raise FeatmixError(
-                f"Clustering found no foreground in {len(tokens) - found} of {len(tokens)} images: "
-                "what they show also lies along their borders. If the objects fill the frame, set "
-                "mining.foreground=all."
+                f"Clustering found no foreground in {empty} of {len(tokens)} images: what they "
+                "show also lies along the borders, or the images are too few. If the objects fill "
+                "the frame, set mining.foreground=all."
             )
         points = _within_image(unit, foreground)[foreground]
         parts = _k_means(points, k, RESTARTS)

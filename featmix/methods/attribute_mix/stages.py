@@ -147,6 +147,8 @@ def _store(context: RunContext, folder: RunFolder, masks: np.ndarray, k: int) ->
     write_arrays(folder.path / MASKS_FILE, files=files, masks=masks)
     report = mask_report(masks, k, _annotations_of(dataset, files))
     say(describe(report))
+    if len(bare := files[~masks.any((1, 2))]):
+        warn(f"{len(bare):,} images, such as {bare[0]}, have an empty mask, and are never mixed.")
     draw_masks(folder.path, dataset.train, masks, dataset.classes)
     return {"masks": report}
 

@@ -128,6 +128,15 @@ def test_clusters_follow_parts_and_not_species():
         Clusters.fit(tokens, 200, has_background=False)
 
 
+def test_a_foreground_that_many_images_lack_is_none():
+    tokens = torch.zeros(10, 5, 5, 2)
+    tokens[1:, 1, 2, 0] = tokens[1:, 2, 2, 1] = 1
+    assert Clusters.fit(tokens, 2, has_background=True).masks(tokens, 5).count_nonzero() == 18
+    tokens[1] = 0
+    with pytest.raises(FeatmixError, match="no foreground in 2 of 10"):
+        Clusters.fit(tokens, 2, has_background=True)
+
+
 def test_the_stage_has_in_its_hash_what_it_reads_and_no_more(tmp_path, data):
     vit = write_vit(tmp_path / "vit")
 
@@ -165,13 +174,18 @@ def test_only_a_sample_is_held_for_fitting(tmp_path, data):
     assert agreement(stored(tmp_path), data[1]) > 0.98
 
 
-def test_two_ranks_give_the_same_masks_and_the_pool_gets_the_same_parts(tmp_path, data, finished):
-    truth = write_figures(tmp_path / "pool", 5, np.random.default_rng(1))
-    plus = (f"aug.attribute_mix_plus.pool={tmp_path / 'pool'}", "aug.attribute_mix_plus.keep=1")
-    arguments = command(tmp_path, "aug=attribute_mix_plus", *plus, base=data[0])
-    assert on_ranks(2, arguments) == [0, 0]
+def test_two_ranks_give_the_same_masks(tmp_path, data, finished):
+    assert on_ranks(2, command(tmp_path, base=data[0])) == [0, 0]
     assert folders(tmp_path, "mining")[0].name == folders(finished.parent, "mining")[0].name
     np.testing.assert_equal(stored(tmp_path), stored(finished.parent))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_pool_gets_the_same_parts(tmp_path, data, device):
+    truth = write_figures(tmp_path / "pool", 5, np.random.default_rng(1))
+    plus = (f"aug.attribute_mix_plus.pool={tmp_path / 'pool'}", "aug.attribute_mix_plus.keep=1")
+    train(tmp_path, "aug=attribute_mix_plus", *plus, f"runtime.device={device}", base=data[0])
+    assert agreement(stored(tmp_path), data[1]) > 0.98
     assert agreement(stored(tmp_path, "pool", "pool.npz"), truth) > 0.98
 
 

@@ -1,3 +1,6 @@
+import runpy
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -75,3 +78,12 @@ def test_the_parts_sheet_shows_one_attribute_in_each_block():
         [200, 40],
         [40, 200],
     ]
+
+
+def test_the_controls_random_patches_have_the_areas_of_the_masks():
+    script = runpy.run_path(str(Path(__file__).parents[3] / "scripts" / "write_control_masks.py"))
+    generator = np.random.default_rng(0)
+    mask = generator.choice(4, (12, 12), p=[0.7, 0.2, 0, 0.1]).astype(np.uint8)
+    one, other = (script["random_patches"](mask, generator) for _ in range(2))
+    assert np.bincount(one.ravel()).tolist() == np.bincount(mask.ravel()).tolist()
+    assert (one != other).any()

@@ -180,6 +180,7 @@ def test_unfit_archives_are_refused(tmp_path, images, arrays, message):
 
 def test_a_run_on_a_subset_trains_on_its_own_masks(tmp_path, capsys):
     parts = drawn.write_dataset(tmp_path / "data", each=4)
+    parts |= {name: 0 * mask for name, mask in parts.items() if name.startswith("c/")}
     folder = save(tmp_path / "masks", parts.values(), names=parts)
     base = [each for each in drawn.settings(tmp_path / "data") if not each.startswith("mining.")]
     base += ["mining.method=own", f"mining.masks={folder}", "dataset.train_size=9"]
@@ -190,6 +191,7 @@ def test_a_run_on_a_subset_trains_on_its_own_masks(tmp_path, capsys):
         patch("featmix.tasks.classification.plots.save_sheet"),
     ):
         finished = train(runs, base=base)
+    assert "2 images, such as c/" in capsys.readouterr().err
     run = prepare_run(config_from(command(runs, base=base)[1:]))
     trainer, images = run.trainer(), run.context.dataset.train
     np.testing.assert_equal(list(trainer.task.masks), [parts[images.name(i)] for i in range(6)])
