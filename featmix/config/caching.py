@@ -1,10 +1,10 @@
-"""Hydra reads, copies and merges every file anew for each job. Here it does each of these once.
+"""Hydra parses each override, and reads and merges each file, for every job. Here it does so once.
 
 Hydra's own code still composes. A file is known by its content, so an edit takes effect at once.
 """
 
 from contextlib import suppress
-from copy import copy
+from copy import copy, deepcopy
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -15,6 +15,7 @@ from hydra._internal.config_repository import ConfigRepository
 from hydra.core.config_store import ConfigStore
 from hydra.core.default_element import ResultDefault
 from hydra.core.object_type import ObjectType
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig
 
@@ -23,6 +24,7 @@ from featmix.config.sources import reading, refuse_two_choices
 from featmix.yaml_files import MOST_BYTES
 
 _load = ConfigRepository.load_config
+_parse = OverridesParser.parse_rule
 _merge = ConfigLoaderImpl._compose_config_from_defaults_list
 
 
@@ -32,6 +34,17 @@ class _Call:
 
     key: tuple[Any, ...]
     arguments: tuple[Any, ...] = field(compare=False)
+
+
+def parse_rule(parser: OverridesParser, text: str, rule: str) -> Any:
+    if "(" in text:  # a function, which may shuffle
+        return _parse(parser, text, rule)
+    return deepcopy(_parsed(_Call((text, rule), (parser, text, rule))))
+
+
+@lru_cache(maxsize=1024)
+def _parsed(call: _Call) -> Any:
+    return _parse(*call.arguments)
 
 
 def load_config(repository: ConfigRepository, config_path: str) -> ConfigResult | None:

@@ -1,5 +1,6 @@
 """From Hydra's config files and overrides to a checked `Config`."""
 
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -217,10 +218,16 @@ def checking(jobs: Sequence[Job], noun: str) -> Iterator[Job]:
     description = f"Checking {len(jobs):,} {noun}" if len(jobs) >= MANY_JOBS else None
     if description:
         say(f"{description}.")
-    with progress(description, len(jobs)) as advance:
-        for job in jobs:
-            yield job
-            advance(1)
+    # Each job leaves thousands of config nodes, which the collector would scan again and again.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(100_000)
+    try:
+        with progress(description, len(jobs)) as advance:
+            for job in jobs:
+                yield job
+                advance(1)
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def config_from(overrides: Sequence[str], config_dirs: Sequence[str | Path] = ()) -> Config:

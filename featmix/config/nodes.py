@@ -68,5 +68,5 @@ def _resolved(parent: DictConfig, key: str, value: Any) -> Any:
 
 def _shallow(original: Any) -> Any:
     twin = object.__new__(type(original))
-    vars(twin).update(vars(original))
+    object.__setattr__(twin, "__dict__", vars(original).copy())
     return twin

@@ -7,6 +7,7 @@ from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig
 
@@ -90,6 +91,7 @@ for _owner, _name, _replacement in [
     (defaults_list, "ensure_no_duplicates_in_list", _refuse_conflicts),
     (defaults_list, "_create_defaults_tree_impl", _checked_include),
     (defaults_list, "_create_interpolation_map", _choices_if_needed),
+    (OverridesParser, "parse_rule", caching.parse_rule),
     (ConfigRepository, "load_config", caching.load_config),
     (ConfigLoaderImpl, "_compose_config_from_defaults_list", _checked_merge),
     (ConfigLoaderImpl, "_load_configuration_impl", _checked_compose),

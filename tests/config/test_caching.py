@@ -5,6 +5,7 @@ from dataclasses import asdict
 from hydra import compose
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from featmix.config import caching
@@ -34,6 +35,7 @@ def test_a_job_is_what_hydra_composes_without_caches(monkeypatch):
         configs = [compose_job(job) for job in jobs]
         trees = [whole(job) for job in jobs]
         monkeypatch.setattr(ConfigRepository, "load_config", caching._load)
+        monkeypatch.setattr(OverridesParser, "parse_rule", caching._parse)
         monkeypatch.setattr(ConfigLoaderImpl, "_compose_config_from_defaults_list", caching._merge)
         for job, config, tree in zip(jobs, configs, trees, strict=True):
             plain = OmegaConf.to_container(hydras := whole(job))
