@@ -18,6 +18,7 @@ STATISTICS = {LAST: "Last epoch", MEDIAN: "Median of last 10"}
 EPOCH_SPLITS = {"test": "test", "val": "validation", "train": "training"}
 # For metrics whose direction no file states. The first match counts.
 DIRECTIONS = {
+    r"^map_correlation$": "min",  # of feature maps, and no mean average precision
     r"^m?ap\d*(_|$)": "max",
     r"(^|_)(error|loss|nll|ece|mce|perplexity)(_|$)": "min",
     r"(^|_)(accuracy|acc|precision|recall|f1|auc|m?iou|per_second)(_|$)": "max",

@@ -114,7 +114,13 @@ def test_a_mistake_gets_a_list_of_what_exists(runs, capsys, options, words):
 
 @pytest.mark.parametrize(
     ("name", "direction"),
-    [("map", "max"), ("ap07_error", "max"), ("ema_loss", "min"), ("mean_class_accuracy", "max")],
+    [
+        ("map", "max"),
+        ("ap07_error", "max"),
+        ("ema_loss", "min"),
+        ("mean_class_accuracy", "max"),
+        ("map_correlation", "min"),
+    ],
 )
 def test_the_direction_of_a_metric_that_states_none(tmp_path, name, direction):
     (folder,) = make_runs(tmp_path, "aug=none", [0])
