@@ -26,6 +26,9 @@ from featmix.methods.attribute_mix.mask_values import (
 )
 from featmix.methods.attribute_mix.masks import MASKS_FILE
 
+# Of a mask's aspect ratio over its image's. Rounding a mask to a network's stride stays below it.
+MOST_STRETCH = 1.2
+
 
 class OwnMasks(ABC):
     """A mask for each of `images`, in their order."""
@@ -52,21 +55,26 @@ class OwnMasks(ABC):
             say(f"Reading the masks' values as attributes: {', '.join(renamed)}.")
         values, attributes = np.array(sorted(numbers.items())).T
         masks = np.empty((len(self.images), grid, grid), dtype=np.uint8)
-        sideways = []
+        shapes, sideways, stretched = set(), [], []
         for index, (pixels, (size, cut)) in enumerate(
             zip(self.pixels(), self._sizes(), strict=True)
         ):
-            width, height = size
-            if pixels.shape == (height + cut, width):
-                pixels = pixels[:height]
-            elif pixels.shape == (width, height + cut):
-                sideways.append(self.images.name(index))
-            rows, columns = ((2 * np.arange(grid) + 1) * n // (2 * grid) for n in pixels.shape)
-            masks[index] = attributes[values.searchsorted(pixels[np.ix_(rows, columns)])]
-        if sideways:
+            shape, (width, height) = pixels.shape, size
+            shapes.add(shape)
+            if cut and _has_banner(shape, height, width, cut):
+                pixels = pixels[: round(len(pixels) * height / (height + cut))]
+            elif _is_stretched(shape, height, width):
+                stretched.append(index)
+            if _is_sideways(shape, height + cut, width):
+                sideways.append(index)
+            cells = ((2 * np.arange(grid) + 1) * n // (2 * grid) for n in pixels.shape)
+            masks[index] = attributes[values.searchsorted(pixels[np.ix_(*cells)])]
+        # Masks that all have one size are grids, which are meant to be stretched.
+        if misfits := sorted({*sideways, *(stretched if len(shapes) > 1 else ())}):
             warn(
-                f"{len(sideways):,} masks, such as that of {sideways[0]}, have their image's width "
-                "and height swapped. Were they drawn without its EXIF orientation? See masks.png."
+                f"{len(misfits):,} masks, such as that of {self.images.name(misfits[0])}, have "
+                "other proportions than their images. Were they drawn on crops, on other images, "
+                "or without the EXIF orientation? See masks.png."
             )
         return masks
 
@@ -75,6 +83,27 @@ class OwnMasks(ABC):
         if not (parts := self.images.files()):
             return (((0, 0), 0) for _ in range(len(self.images)))
         return ((part.size(i), part.cut_bottom) for part in parts for i in range(len(part)))
+
+
+def _is_scaled(shape: Sequence[int], height: int, width: int) -> bool:
+    """Whether `shape` is that size at some scale, to within a pixel."""
+    return abs(shape[0] * width - shape[1] * height) <= max(height, width)
+
+
+def _has_banner(shape: Sequence[int], height: int, width: int, cut: int) -> bool:
+    if tuple(shape) == (height + cut, width):
+        return True
+    lacks_it = shape[0] == shape[1] or _is_scaled(shape, height, width)  # a square is a grid
+    return not lacks_it and _is_scaled(shape, height + cut, width)
+
+
+def _is_sideways(shape: Sequence[int], height: int, width: int) -> bool:
+    return _is_scaled(shape, width, height) and not _is_scaled(shape, height, width)
+
+
+def _is_stretched(shape: Sequence[int], height: int, width: int) -> bool:
+    less, more = sorted((shape[0] * width, shape[1] * height))
+    return more > MOST_STRETCH * less
 
 
 def open_masks(path: Path, images: ImageSet) -> OwnMasks:

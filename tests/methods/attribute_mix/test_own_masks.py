@@ -119,15 +119,30 @@ def test_an_archive_is_matched_by_name_and_hashed_by_what_is_used(tmp_path, imag
     assert open_masks(tmp_path / "plain.npz", images).fingerprint() != plain.fingerprint()
 
 
-def test_a_mask_loses_the_banner_with_its_image(tmp_path, images):
+@pytest.mark.parametrize("scale", [1, 3])
+@pytest.mark.parametrize("banner", [0, 4])
+def test_a_mask_loses_the_banner_with_its_image(tmp_path, images, capsys, banner, scale):
     images.cut_bottom = 4
-    folder = save(tmp_path / "masks", np.pad(MASKS.repeat(3, 2), [(0, 0), (0, 4), (0, 0)]))
+    drawn_on = np.pad(MASKS.repeat(3, 2), [(0, 0), (0, banner), (0, 0)])
+    folder = save(tmp_path / "masks", drawn_on.repeat(scale, 1).repeat(scale, 2))
     np.testing.assert_array_equal(open_masks(folder, images).read(3, 4), MASKS)
+    assert not capsys.readouterr().err
 
 
-def test_sideways_masks_are_warned_of(tmp_path, images, capsys):
-    open_masks(save(tmp_path / "masks", MASKS.repeat(3, 1).repeat(2, 2)), images).read(3, 4)
-    assert "2 masks, such as that of a/one.jpg" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("shapes", "misfits"),
+    [
+        ([(12, 8), (12, 8)], "2 masks, such as that of a/one.jpg"),
+        ([(24, 16), (24, 16)], "2 masks, such as that of a/one.jpg"),
+        ([(8, 12), (20, 20)], "1 masks, such as that of b/two.v2.JPG"),
+        ([(20, 20), (20, 20)], ""),
+        ([(8, 12), (20, 32)], ""),
+    ],
+)
+def test_masks_of_other_proportions_are_warned_of(tmp_path, images, capsys, shapes, misfits):
+    open_masks(save(tmp_path / "masks", map(np.resize, MASKS, shapes)), images).read(3, 4)
+    said = capsys.readouterr().err
+    assert misfits in said and bool(said) == bool(misfits)
 
 
 PHOTO = np.random.default_rng(0).integers(256, size=(2, 20, 20, 3), dtype=np.uint8)
