@@ -20,6 +20,17 @@ def drawn_tiles():
         yield tiles
 
 
+@contextmanager
+def without_sheets():
+    """Laying out a sheet of Attribute Mix takes longer than a tiny run."""
+    with (
+        patch("featmix.methods.attribute_mix.mask_plots.save_sheet"),
+        patch("featmix.methods.attribute_mix.pool_plots.save_sheet"),
+        patch("featmix.tasks.classification.plots.save_sheet"),
+    ):
+        yield
+
+
 def is_blank(tile):
     """Of one colour all over."""
     return np.ptp(tile, axis=(0, 1)).max() <= 1e-3 * np.abs(tile).max()

@@ -16,6 +16,7 @@ from featmix.cli.main import main
 from featmix.config.compose import config_from
 from tests.methods.attribute_mix import drawn
 from tests.running import TINY, at_call, command, folders, result, train
+from tests.tiles import without_sheets
 
 PROJECT = Path(__file__).parents[2]
 STEP = "featmix.training.trainer.Trainer.step"
@@ -43,11 +44,7 @@ def as_trial(monkeypatch, tmp_path):
 
 @pytest.fixture
 def no_plots():
-    with (
-        patch("featmix.methods.attribute_mix.mask_plots.save_sheet"),
-        patch("featmix.methods.attribute_mix.pool_plots.save_sheet"),
-        patch("featmix.tasks.classification.plots.save_sheet"),
-    ):
+    with without_sheets():
         yield
 
 

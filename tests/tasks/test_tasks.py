@@ -113,6 +113,15 @@ def test_a_step_never_waits_for_the_gpu_and_replays_exactly(name):
     assert found.is_cuda and found.isfinite().all() and found.equal(expected)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", WITH_VIEWS)
+def test_a_whole_run_with_cutmix_on_the_gpu(name, tmp_path):
+    on_gpu = ("runtime.device=cuda", "runtime.precision=float16", "runtime.cuda_graph=false")
+    mixing = ("aug=cutmix", "aug.cutmix.p=1", "train.epochs=1", "dataset.train_size=8")
+    folder = running.train(tmp_path, *on_gpu, *mixing, base=TASKS[name])
+    assert rows(folder)[-1]["train/mixed_share"] > 0 and np.isfinite(result(folder)["last"]["loss"])
+
+
 def test_a_report_gives_the_tasks_metric_and_its_direction(task, unbroken, tmp_path, capsys):
     assert main(["report", str(unbroken.parent), "--out", str(tmp_path)]) == 0
     is_detection = "dataset=voc" in task

@@ -16,6 +16,7 @@ from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.clustering import Clusters
+from featmix.methods.attribute_mix.masks import file_names
 from featmix.methods.attribute_mix.patch_tokens import PatchTokens
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.pipeline.prepare import prepare_run
@@ -24,6 +25,7 @@ from featmix.tables.results import read_runs
 from featmix.training.runtime import Runtime
 from tests.methods.attribute_mix import drawn
 from tests.running import at_call, command, folders, on_ranks, result, train
+from tests.tiles import without_sheets
 
 TOKENS = "featmix.methods.attribute_mix.patch_tokens.PatchTokens.__call__"
 
@@ -74,11 +76,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def no_plots():
-    with (
-        patch("featmix.methods.attribute_mix.mask_plots.save_sheet"),
-        patch("featmix.methods.attribute_mix.pool_plots.save_sheet"),
-        patch("featmix.tasks.classification.plots.save_sheet"),
-    ):
+    with without_sheets():
         yield
 
 
@@ -217,6 +215,23 @@ def test_bad_settings_are_refused_before_any_work(tmp_path, data, capsys, overri
     assert main(command(tmp_path, override, base=data[0])) == 1
     assert message in capsys.readouterr().err
     assert not folders(tmp_path)
+
+
+def test_a_run_is_scored_without_its_stage_and_the_extra_model(tmp_path, finished):
+    alone = shutil.copytree(finished, tmp_path / finished.name)
+    with patch("featmix.methods.attribute_mix.stages.load_vit", side_effect=AssertionError):
+        assert main(["eval", str(alone), "runtime.device=cpu"]) == 0
+    scores = json.loads((alone / "scores" / "test" / "scores.json").read_text())["metrics"]
+    assert scores["loss"] == result(finished)["last"]["loss"]
+
+
+def test_validation_images_take_no_part(tmp_path, data):
+    run = prepared(tmp_path, data, "dataset.val_fraction=0.25")
+    with patch(TOKENS, autospec=True, side_effect=PatchTokens.__call__) as tokens:
+        run.stages["mining"].finish("test")
+    # Each of the other 27 is seen once to fit the clusters, and once for its mask.
+    assert sum(len(call.args[1]) for call in tokens.call_args_list) == 2 * 27
+    assert stored(tmp_path).keys() == data[1].keys() - {*file_names(run.context.dataset.val)}
 
 
 def test_tables_mark_the_extra_model(finished):

@@ -1,7 +1,5 @@
 """mining.method=own: masks as people save them."""
 
-from unittest.mock import patch
-
 import numpy as np
 import pytest
 import torch
@@ -17,6 +15,7 @@ from featmix.tables.discover import discover_tables
 from featmix.tables.results import read_runs
 from tests.methods.attribute_mix import drawn
 from tests.running import command, folders, result, train
+from tests.tiles import without_sheets
 
 NAMES = ["a/one.jpg", "b/two.v2.JPG"]
 # The second image lacks the first part.
@@ -201,10 +200,7 @@ def test_a_run_on_a_subset_trains_on_its_own_masks(tmp_path, capsys):
     base += ["mining.method=own", f"mining.masks={folder}", "dataset.train_size=9"]
     base += ["dataset.val_fraction=0.34"]
     runs = tmp_path / "runs"
-    with (
-        patch("featmix.methods.attribute_mix.mask_plots.save_sheet"),
-        patch("featmix.tasks.classification.plots.save_sheet"),
-    ):
+    with without_sheets():
         finished = train(runs, base=base)
     assert "2 images, such as c/" in capsys.readouterr().err
     run = prepare_run(config_from(command(runs, base=base)[1:]))

@@ -19,6 +19,7 @@ from featmix.methods.attribute_mix.pool_filter import attribute_probabilities
 from featmix.methods.attribute_mix.task import Attributes
 from tests.methods.attribute_mix import drawn
 from tests.running import at_call, command, folders, result, rows, same_weights, signalled, train
+from tests.tiles import without_sheets
 
 STEP = "featmix.training.trainer.Trainer.step"
 PLUS = "aug.attribute_mix_plus"
@@ -27,12 +28,7 @@ STAGES = ("mining", "attribute_mix", "pool", "attribute_mix_plus")
 
 @pytest.fixture
 def no_plots():
-    """Laying out a sheet takes longer than these runs."""
-    with (
-        patch("featmix.methods.attribute_mix.mask_plots.save_sheet"),
-        patch("featmix.methods.attribute_mix.pool_plots.save_sheet"),
-        patch("featmix.tasks.classification.plots.save_sheet"),
-    ):
+    with without_sheets():
         yield
 
 
