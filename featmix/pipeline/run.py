@@ -81,7 +81,10 @@ class Run:
         config = self.context.config
         if config.optim.warmup_epochs >= config.train.epochs:
             warn(f"optim.warmup_epochs={config.optim.warmup_epochs:g} takes up the whole run.")
-        return make_training(self.trainer())
+        training = make_training(self.trainer())
+        if config.optim.warmup_steps and config.optim.warmup_steps >= training.schedule.steps:
+            warn(f"optim.warmup_steps={config.optim.warmup_steps} takes up the whole run.")
+        return training
 
     def work(self, folder: RunFolder, tracker: Tracker) -> Result:
         training = self.training()

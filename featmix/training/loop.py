@@ -21,6 +21,7 @@ from featmix.runs.settings import RunSettings
 from featmix.runs.stop import Stopped, pending_signal, stop_if_requested
 from featmix.runs.tracker import Tracker
 from featmix.training import checkpoint
+from featmix.training.averaging import EpochAverage
 from featmix.training.data_parallel import broadcast_buffers
 from featmix.training.evaluation import Split, evaluate
 from featmix.training.fast_paths import fast_paths, will_compile
@@ -76,7 +77,7 @@ class _Loop:
         self.folder, self.tracker = folder, tracker
         self.trainer, self.schedule = training.trainer, training.schedule
         self.ranks = training.trainer.runtime.ranks
-        self.record = Record()
+        self.record, self.average = Record(), EpochAverage()
         self.unread: list[_Unread] = []
         self.saved_step = 0
         self.saved_at = self.timed_from = time.monotonic()
@@ -186,6 +187,7 @@ class _Loop:
     def close_epoch(self, epoch: int) -> None:
         net, task, record = self.trainer.net, self.trainer.task, self.record
         broadcast_buffers(self.trainer)
+        self.average.after_epoch(net, epoch + 1, self.schedule.train)
         scores = self.scores() if self.schedule.evaluates_after(epoch + 1) else {}
         if scores and self.trainer.ema is not None:
             with self.trainer.ema.swapped_in():
@@ -228,6 +230,8 @@ class _Loop:
         if not checkpoint.is_finite(state):
             self.diverged(f"The weights are not finite after step {self.record.step}")
         state |= {**self.trainer.task.model_card(), "record": asdict(self.record)}
+        if self.average.count and len(self.record.history) < self.schedule.train.epochs:
+            state["epoch_average"] = vars(self.average)
         checkpoint.write_checkpoint(self.folder.checkpoint, state)
         self.keep_if_best(state)
 
@@ -236,7 +240,8 @@ class _Loop:
         best = self.record.best_row("val", self.trainer.task.metric)
         is_best = best and best["epoch"] * self.schedule.steps_per_epoch == self.record.step
         if best and is_best and self.training.keeps_best:
-            weights = {key: state[key] for key in state.keys() - {"optimizer", "scaler", "record"}}
+            for_resuming = {"optimizer", "scaler", "record", "epoch_average"}
+            weights = {key: state[key] for key in state.keys() - for_resuming}
             checkpoint.write_checkpoint(self.folder.best, weights | {"epoch": best["epoch"]})
 
     def resume(self) -> None:
@@ -245,6 +250,7 @@ class _Loop:
         if state := self.ranks.broadcast(stored):
             checkpoint.restore_trainer(self.trainer, state)
             self.record = Record(**state["record"] | {"cuda_graph": False})
+            self.average = EpochAverage(**state.get("epoch_average", {}))
             self.saved_step = self.record.step
             if self.ranks.is_main:
                 self.keep_if_best(state)

@@ -95,7 +95,7 @@ class Schedule:
         """The fraction of the peak learning rate for the next step."""
         epochs, steps = self.train.epochs // self.cycles, self.steps // self.cycles
         step = steps_done % steps
-        warmup = round(self.optim.warmup_epochs * self.steps_per_epoch)
+        warmup = self.optim.warmup_steps or round(self.optim.warmup_epochs * self.steps_per_epoch)
         if step < warmup and self.optim.warmup_lr is None:
             return (step + 1) / warmup
         if step < warmup:
@@ -103,6 +103,8 @@ class Schedule:
         if self.optim.schedule == "cosine":
             cosine = (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
             return self._rising_from(self.optim.min_lr, cosine)
+        if self.optim.schedule == "inverse_sqrt":
+            return math.sqrt(max(warmup, 1) / max(step, 1))
         if self.optim.schedule == "step":
             epoch = step // self.steps_per_epoch
             # Rounded, because 0.55 · 100 is a little above 55 in floating point.

@@ -30,6 +30,13 @@ class TrainSettings(Settings):
         above=0,
         below=1,
     )
+    average_last: int = setting(
+        1,
+        "End with the mean of the weights after each of the last so many epochs, or after all if "
+        "there are fewer. The last epoch's scores and checkpoint are then those of the mean.",
+        minimum=1,
+        neutral=1,
+    )
 
     def check(self) -> None:
         super().check()
@@ -83,7 +90,9 @@ class OptimSettings(Settings):
     )
     clip_norm: float | None = setting(None, "Clip the norm of all gradients to this.", above=0)
     schedule: str = setting(
-        "step", "`cosine` falls to `min_lr`, step by step.", choices=("step", "cosine", "constant")
+        "step",
+        "`cosine` falls to `min_lr`, step by step; `inverse_sqrt` as 1/√step after its warm-up.",
+        choices=("step", "cosine", "constant", "inverse_sqrt"),
     )
     min_lr: float = setting(0.0, "Where the cosine ends.", minimum=0, neutral=0.0)
     milestones: list[float] = setting(
@@ -94,6 +103,7 @@ class OptimSettings(Settings):
     )
     gamma: float = setting(0.1, "Factor at each milestone.", above=0, maximum=1)
     warmup_epochs: float = setting(0.0, "Length of a linear warm-up, step by step.", minimum=0)
+    warmup_steps: int = setting(0, "The same in steps; give one of the two.", minimum=0, neutral=0)
     warmup_lr: float | None = setting(
         None, "Learning rate of the first step. Default: `lr` over the warm-up's steps.", minimum=0
     )
@@ -108,8 +118,8 @@ class OptimSettings(Settings):
                 inactive["nesterov"] = "it needs optim.momentum above 0"
         if self.weight_decay == 0:
             inactive["decay_norms_and_biases"] = "it needs optim.weight_decay above 0"
-        if self.warmup_epochs == 0:
-            inactive["warmup_lr"] = "it needs optim.warmup_epochs above 0"
+        if self.warmup_epochs == self.warmup_steps == 0:
+            inactive["warmup_lr"] = "it needs optim.warmup_epochs above 0, or optim.warmup_steps"
         if self.schedule != "cosine":
             inactive["min_lr"] = "it needs optim.schedule=cosine"
         if self.schedule != "step":
@@ -120,6 +130,10 @@ class OptimSettings(Settings):
         super().check()
         if len(self.betas) != 2:
             raise FeatmixError("optim.betas needs two values, as in [0.9,0.95].")
+        if self.warmup_epochs and self.warmup_steps:
+            raise FeatmixError("optim.warmup_epochs and optim.warmup_steps are both set. Zero one.")
+        if self.schedule == "inverse_sqrt" and not (self.warmup_epochs or self.warmup_steps):
+            raise FeatmixError("optim.schedule=inverse_sqrt needs optim.warmup_steps above 0.")
         for name in sorted({"min_lr", "warmup_lr"} - self.inactive().keys()):
             if (value := getattr(self, name) or 0) > self.lr:
                 raise FeatmixError(f"optim.{name}={value} is above optim.lr={self.lr}. Lower it.")

@@ -37,6 +37,12 @@ def test_warm_up_then_cosine():
     assert 0 < plan.lr_factor(119) < 1e-3
 
 
+def test_the_inverse_square_root_is_fairseqs():
+    plan = schedule(1000, schedule="inverse_sqrt", lr=5e-4, warmup_steps=400, warmup_lr=1e-7)
+    rates = [5e-4 * plan.lr_factor(step) for step in (0, 100, 400, 1600, 6400)]
+    assert rates == pytest.approx([1e-7, 1e-7 + (5e-4 - 1e-7) / 4, 5e-4, 2.5e-4, 1.25e-4])
+
+
 def test_each_cycle_repeats_the_course():
     plan = schedule(6, cycles=3, schedule="cosine")
     assert [plan.lr_factor(step) for step in (0, 10, 20, 50)] == pytest.approx([1, 0.5, 1, 0.5])
