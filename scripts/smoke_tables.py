@@ -32,6 +32,8 @@ def shrinking(table_text: str, pool: Path) -> list[str]:
         overrides.append("detector.regions=16")
     elif "imagenet" in table_text or "attribute_mix" in table_text:
         overrides += ["dataset.image_size=64", "backbone.pretrained=false"]
+    if "iwslt14" in table_text:
+        overrides.append("translator.max_length=4")
     if "attribute_mix" in table_text:
         overrides += ["mining.epochs=1", "mining.batch_size=2"]
     if "attribute_mix_plus" in table_text:
@@ -52,6 +54,17 @@ def with_modelnet40(data: Path, view: Path) -> Path:
     return view
 
 
+def shorten_iwslt14(view: Path) -> None:
+    """No setting shrinks its validation set, which a CPU would translate for an hour."""
+    if (link := view / "iwslt14.tokenized.de-en").is_symlink():
+        original = link.resolve()
+        link.unlink()
+        link.mkdir()
+        for file in filter(Path.is_file, original.iterdir()):
+            lines = file.read_bytes().splitlines(keepends=True)
+            (link / file.name).write_bytes(b"".join(lines[:4] if file.stem == "valid" else lines))
+
+
 def main() -> int:
     files = table_files([CONF_DIR])
     parser = argparse.ArgumentParser(description=__doc__)
@@ -68,6 +81,7 @@ def main() -> int:
     with TemporaryDirectory() as scratch:
         root, pool = Path(scratch, "runs"), Path(scratch, "pool")
         os.environ["FEATMIX_DATA"] = str(with_modelnet40(options.data, Path(scratch, "data")))
+        shorten_iwslt14(Path(scratch, "data"))
         pool.mkdir()
         for number, image in enumerate(images):
             shutil.copyfile(image, pool / f"{number}.jpg")

@@ -46,12 +46,14 @@ def real_data():
 
 @pytest.fixture(scope="session")
 def task_data(tmp_path_factory):
-    """A root with tiny copies of ModelNet10 and VOC."""
-    from tests.tasks import scenes
+    """A root with tiny copies of each task's datasets."""
+    from tests.tasks import corpora, scenes
 
     root = tmp_path_factory.mktemp("data")
     scenes.modelnet(root / "ModelNet10")
     scenes.voc(root / "VOCdevkit")
+    corpora.parallel(root / "parallel")
+    corpora.iwslt14(root / "iwslt14.tokenized.de-en")
     return root
 
 

@@ -11,10 +11,12 @@ from tests.running import TINY, folders
 
 PROJECT = Path(__file__).parents[1]
 NAMES = re.compile(
-    r"attribute.?mix|mining|modelnet|pointnet|detect(?:or|ion)|rcnn|\bvoc\b|s3n|mge.?cnn",
+    r"attribute.?mix|mining|modelnet|pointnet|detect(?:or|ion)|rcnn|\bvoc\b|s3n|mge.?cnn"
+    r"|iwslt|multi30k|bleu|dynamic.?conv|subword|translator",
     re.IGNORECASE,
 )
 REMOVED = (
+    "featmix/tasks/translation",
     *("featmix/methods/attribute_mix", "featmix/tasks/shapes", "featmix/tasks/detection"),
     *("conf/mining", "conf/experiment/attribute_mix", "conf/table/attribute_mix"),
     *(

@@ -30,6 +30,7 @@ class Context:
     perm: Tensor
     predict: Callable[[Tensor], Tensor]  # the network as it is evaluated; changes no state
     weights: nn.Module | None  # what `create_weights` returned
+    padding: Tensor | None = None  # (B, T) bool, for sequences: true beyond a sample's end
 
     def acts_at(self, layer: Layer) -> Tensor:
         return self.draw["on"] & self.draw["acts"][layer.index]

@@ -85,6 +85,28 @@ class Moments:
         new_mean = mean if which == "std" else mean.index_select(0, perm)
         return cast_back(centred.add_(new_mean).flatten(1, 2), h, x.dtype)
 
+    def exchange_padded(
+        self, x: Tensor, perm: Tensor, which: str, on: Tensor, padding: Tensor
+    ) -> Tensor:
+        """As `exchange`, for sequences (B, C, T). Their `padding` (B, T) enters no moment and stays
+        as it is. So does a position whose moments would come from its partner's padding."""
+        if x.shape[2:] != padding.shape[1:]:
+            raise FeatmixError("its output is not one vector for each token. Name another layer.")
+        h, axes = self._grouped(x)
+        real = ~padding[:, None, None].expand_as(h)
+        counted = real & (h > 0) if self.positive_only else real
+        count = counted.sum(axes, keepdim=True)
+        mean = h.where(counted, 0).sum(axes, keepdim=True) / count.clamp(min=1)
+        centred = h - mean
+        if which != "mean":
+            squares = centred.where(counted, 0).square().sum(axes, keepdim=True)
+            freedom = (count if self.positive_only else count - 1).clamp(min=1)
+            std = (squares / freedom + self.eps).sqrt()
+            centred = centred * (std[perm] / std)
+        exchanged = centred + (mean if which == "std" else mean[perm])
+        acts = on & real & real.any(axes, keepdim=True)[perm]
+        return cast_back(exchanged.where(acts, h).flatten(1, 2), h, x.dtype)
+
     def _mean(self, h: Tensor, axes: list[int]) -> Tensor:
         if self.positive_only:
             return h.relu().sum(axes, keepdim=True) / _positives(h, axes)

@@ -151,18 +151,25 @@ class Augmented(nn.Module):
 
     @contextmanager
     def augment(
-        self, images: Tensor, labels: Tensor | None, plan: Plan, masks: Tensor | None = None
+        self,
+        images: Tensor,
+        labels: Tensor | None,
+        plan: Plan,
+        masks: Tensor | None = None,
+        *,
+        padding: Tensor | None = None,
     ) -> Iterator[Batch]:
         """As `run`, but you call the model: `passes` times, all under the one plan.
 
         Yields the mixed `images`, `targets` and `mixed`. Without labels, the targets are (B, B):
-        the weight that each sample gives to the label of each.
+        the weight that each sample gives to the label of each. For sequences with features
+        (B, T, C), `padding` (B, T) is true beyond each one's end.
         """
         if labels is None:
             targets = torch.eye(len(images), device=images.device)
         else:
             targets = self._targets(labels, images)
-        batch, edits = self._apply_plan(images, targets, plan, masks)
+        batch, edits = self._apply_plan(images, targets, plan, masks, padding)
         self._hooks = hooks = Hooks(self.model, edits, self.passes)
         try:
             with hooks.attached(len(images), lambda layer, _: self._axes[layer]):
@@ -182,7 +189,12 @@ class Augmented(nn.Module):
             hooks.is_paused = was_paused
 
     def _apply_plan(
-        self, images: Tensor, targets: Tensor, plan: Plan, masks: Tensor | None
+        self,
+        images: Tensor,
+        targets: Tensor,
+        plan: Plan,
+        masks: Tensor | None,
+        padding: Tensor | None = None,
     ) -> tuple[Batch, list[Edit]]:
         if plan.perm.shape != images.shape[:1]:
             raise FeatmixError(f"The plan is for {len(plan.perm)} images, not {len(images)}.")
@@ -197,7 +209,7 @@ class Augmented(nn.Module):
             for name, method in self.methods.items()
             if method.acts_in_eval or plan.is_on(name)
         }
-        contexts = self._contexts(acting, plan.perm, images.device)
+        contexts = self._contexts(acting, plan.perm, images.device, padding)
         unmixed = torch.zeros(len(images), dtype=torch.bool, device=images.device)
         batch = Batch(images, targets, unmixed, masks)
         for name, context in contexts.items():
@@ -276,7 +288,11 @@ class Augmented(nn.Module):
             self.check(images)
 
     def _contexts(
-        self, draws: dict[str, Draw], perm: Tensor, device: torch.device
+        self,
+        draws: dict[str, Draw],
+        perm: Tensor,
+        device: torch.device,
+        padding: Tensor | None = None,
     ) -> dict[str, Context]:
         if not draws:
             return {}
@@ -288,6 +304,7 @@ class Augmented(nn.Module):
                 perm,
                 self._predict,
                 weights.get(name),
+                padding,
             )
             for name, draw in draws.items()
         }

@@ -2,10 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from featmix.augment.settings import MethodSettings
 from featmix.errors import FeatmixError
 from featmix.registry import BACKBONES, DATASETS, METHODS, TASKS, Registry
-from featmix.training.task_settings import TaskSettings
 
 if TYPE_CHECKING:
     from featmix.config.schema import Config
@@ -26,16 +24,12 @@ def check_fit(config: "Config") -> None:
             f"dataset={dataset} gives {task.inputs}, and {backbone} reads {reads}. Use {remedy}."
         )
     for name, method in config.aug.methods.items():
-        if not _suits(method, task):
-            suitable = ", ".join(n for n, each in METHODS.items() if _suits(each.target, task))
+        if not task.suits(method):
+            suitable = ", ".join(n for n, each in METHODS.items() if task.suits(each.target))
             raise FeatmixError(
                 f"aug={name} does not suit dataset={dataset}: {task.why_unsuitable(method)} "
                 f"These do: {suitable or 'none'}."
             )
-
-
-def _suits(method: MethodSettings, task: TaskSettings) -> bool:
-    return {*method.needs, *["eval_hooks"] * method.acts_in_eval} <= task.provides
 
 
 def _with_inputs(registry: Registry, inputs: str) -> str:

@@ -45,7 +45,8 @@ class CheckReport:
             lines.append(f"Folder: {dataset.folder}")
         lines.append(f"Layout: {dataset.layout}")
         sample = dataset.train.noun
-        for place, noun in enumerate((f"Training {sample}s", f"Test {sample}s", "Classes")):
+        nouns = (f"Training {sample}s", f"Test {sample}s", *["Classes"] * bool(dataset.classes))
+        for place, noun in enumerate(nouns):
             official = f" (official: {dataset.official[place]:,})" if dataset.official else ""
             lines.append(f"{noun}: {dataset.counts()[place]:,}{official}")
         if dataset.val is not None:

@@ -22,7 +22,7 @@ def prepare_run(config: Config, ranks: Ranks = ALONE, dataset: Dataset | None = 
     run = Run(open_context(config, ranks, dataset))
     if pretraining:
         run = PretrainedRun.after(prepare_run(pretraining, ranks), run.context)
-    run = wrapped_by_methods(run)
+    run = wrapped_by_methods(config.task_settings.wrap_run(run))
     run.blank_trainer()
     return run
 

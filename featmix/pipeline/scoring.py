@@ -57,7 +57,7 @@ def score_run(
         if "dataset.root" in request.overrides and seen != dataset.test.fingerprint():
             changed.add("test")
     task = run.blank_task()
-    if not len(dataset.train):
+    if task.needs_model_card or not len(dataset.train):
         task.load_model_card(checkpoint | {"provenance": provenance or {}})
     trainer = make_trainer(task, augmentations(run.context.config))
     restore(trainer.net, task, checkpoint, folder.path)

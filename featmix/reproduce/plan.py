@@ -115,4 +115,5 @@ def _seconds(run: Run, name: str, job: Job, cost: Cost) -> float:
     if config.run.fresh or not job.folder.metrics.exists():
         return seconds
     steps_taken = job.folder.metrics.read_bytes().count(b"\n")
-    return seconds * max(0, 1 - steps_taken / (train.epochs * math.ceil(images / train.batch_size)))
+    steps = train.epochs * math.ceil(images / (cost.mean_batch or train.batch_size))
+    return seconds * max(0, 1 - steps_taken / steps)

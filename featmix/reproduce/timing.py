@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import cache
+from itertools import cycle, islice
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +29,7 @@ class Cost(NamedTuple):
     available: int
     fast_paths: str = ""  # those that were timed
     metrics: tuple[str, ...] = ()  # those that the timed evaluation gave
+    mean_batch: int = 0  # where the task's batches vary in size
 
     @property
     def fits(self) -> bool:
@@ -37,9 +40,11 @@ def measure(run: Run) -> Cost:
     context, trainer = run.context, run.blank_trainer()
     config, device, images = context.config, context.runtime.device, trainer.task.train_samples()
     devices = context.runtime.devices
-    micro_size = min(
-        -(-config.train.batch_size // (config.train.accumulation * devices)), len(images)
-    )
+    epoch, batch_size = trainer.task.batch_indices(images, 0), config.train.batch_size
+    is_regular = all(len(each) == batch_size for each in epoch[:-1])
+    if not is_regular:  # as batches by tokens, whose cost depends on which samples share one
+        batch_size = round(fmean(map(len, epoch)))
+    micro_size = min(-(-batch_size // (config.train.accumulation * devices)), len(images))
 
     with (
         trainer.runtime.configured(),
@@ -47,7 +52,10 @@ def measure(run: Run) -> Cost:
     ):
 
         def batches(size: int, count: int) -> Iterator[Any]:
-            return loader.batches(np.split(np.arange(size * count) % len(images), count), 0)
+            if is_regular:
+                return loader.batches(np.split(np.arange(size * count) % len(images), count), 0)
+            own = islice(cycle(epoch), count)
+            return loader.batches([b[: -(-len(b) * size // batch_size)] for b in own], 0)
 
         # Whether the loss would diverge at the full learning rate is not the question here.
         trainer.set_lr(0.0)
@@ -79,7 +87,8 @@ def measure(run: Run) -> Cost:
         except torch.OutOfMemoryError:
             return Cost(float("nan"), float("nan"), max(memory, available + 1), available)
     notes = [*in_use.names(), *["compiling not tried"] * is_untried]
-    return Cost(seconds[0], seconds[1], memory, available, ", ".join(notes), metrics)
+    mean_batch = 0 if is_regular else batch_size
+    return Cost(seconds[0], seconds[1], memory, available, ", ".join(notes), metrics, mean_batch)
 
 
 def _seconds_an_image(

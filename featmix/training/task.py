@@ -38,6 +38,8 @@ class Task(TaskSettings):
     """Its fields are settings, under `task.NAME`. Those in `REQUIRED` have no default."""
 
     metric: ClassVar[Metric]
+    # Whether `load_model_card` is called even where the training samples are at hand.
+    needs_model_card: ClassVar[bool] = False
 
     def setup(self, context: RunContext) -> None:
         """Called first. A run may set up several instances, so this should be quick."""

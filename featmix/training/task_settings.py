@@ -1,11 +1,14 @@
 """What a task declares to the config. Imports no torch."""
 
 from collections.abc import Callable, Mapping, Set
-from typing import ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from featmix.augment.settings import MethodSettings
 from featmix.data.settings import CROP_KEYS, PIXEL_KEYS
 from featmix.registry import TASKS, Component
+
+if TYPE_CHECKING:
+    from featmix.pipeline.run import Run
 
 
 class TaskSettings(Component):
@@ -24,6 +27,14 @@ class TaskSettings(Component):
     eval_keys: ClassVar[tuple[str, ...]] = ()
     # How tables write its metrics' names.
     metric_titles: ClassVar[Mapping[str, str]] = {}
+
+    def wrap_run(self, run: "Run") -> "Run":
+        """A run with the task's stages."""
+        return run
+
+    def suits(self, method: MethodSettings) -> bool:
+        """`method` may be the class."""
+        return {*method.needs, *["eval_hooks"] * method.acts_in_eval} <= self.provides
 
     def why_unsuitable(self, method: MethodSettings) -> str:
         """Sentences, for a method that needs more than the task provides."""

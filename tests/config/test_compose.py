@@ -12,6 +12,7 @@ from featmix.tables.results import frozen, settings_of
 
 PYRAMIDNET = "experiment=moex/cifar100_pyramidnet200"
 NEEDS = {
+    "backbone=dynamic_conv": "dataset=multi30k",
     "backbone=pointnet2": "dataset=modelnet10",
     "backbone=timm": "backbone.name=vgg11",
     "aug=attribute_mix_plus": "aug.attribute_mix_plus.pool=birds",

@@ -18,7 +18,7 @@ from featmix.training.cuda_graph import replay_step
 from tests import running
 from tests.running import command, folders, result, rows, same_weights, untimed, weights
 from tests.tables.made_up import read_csv
-from tests.tasks.tiny_tasks import DETECTION, MGE_CNN, S3N, SHAPES
+from tests.tasks.tiny_tasks import DETECTION, MGE_CNN, S3N, SHAPES, TRANSLATION
 from tests.tiles import drawn_tiles, is_blank
 
 STEP = "featmix.training.trainer.Trainer.step"
@@ -27,6 +27,7 @@ TASKS = {
     "detection": (*DETECTION, "aug=stochastic_depth"),
     "s3n": (*S3N, "aug=moex"),
     "mge_cnn": (*MGE_CNN, "aug=[cutmix,moex]"),
+    "translation": (*TRANSLATION, "aug=moex"),
 }
 WITH_VIEWS = ["s3n", "mge_cnn"]
 
@@ -64,7 +65,7 @@ def test_a_run_scores_its_last_epoch(unbroken, capsys):
     }
 
 
-@pytest.mark.parametrize("task", ["shapes", "detection"], indirect=True)
+@pytest.mark.parametrize("task", ["shapes", "detection", "translation"], indirect=True)
 def test_a_run_is_scored_without_its_training_samples(unbroken, task_data, tmp_path, capsys):
     copy = shutil.copytree(task_data, tmp_path / "data", ignore=shutil.ignore_patterns("train*"))
     capsys.readouterr()
@@ -84,6 +85,8 @@ def test_predicting_and_exporting_work_or_get_a_clear_line(task, unbroken, tmp_p
         assert "more than its backbone" in capsys.readouterr().err
         return
     for name, inputs in (("predict", [str(tmp_path)]), ("export", [])):
+        if name == "predict" and "dataset=parallel" in task:
+            continue  # tested with the task
         assert main([name, str(unbroken), *inputs, "--out", str(tmp_path / "out")]) == 1
         assert f"does not support featmix {name}" in capsys.readouterr().err
     with pytest.raises(FeatmixError, match=r"does not support featmix\.load_run"):
@@ -126,12 +129,15 @@ def test_a_report_gives_the_tasks_metric_and_its_direction(task, unbroken, tmp_p
     assert main(["report", str(unbroken.parent), "--out", str(tmp_path)]) == 0
     is_detection = "dataset=voc" in task
     name, heading = ("map07", "higher is better") if is_detection else ("top1_error", "lower is")
+    if "dataset=parallel" in task:
+        name, heading = "bleu", "tokenised BLEU, higher is better"
     assert heading in " ".join(capsys.readouterr().out.split())
     assert float(read_csv(tmp_path)[0]["last_mean"]) == result(unbroken)["last"][name]
     assert (unbroken / "detections.png").exists() == is_detection
     assert (unbroken / "views.png").exists() == has_views(task)
 
 
+@pytest.mark.parametrize("task", [name for name in TASKS if name != "translation"], indirect=True)
 def test_preview_draws_the_samples(task, tmp_path):
     with drawn_tiles() as tiles:
         assert main(["preview", *task, "--out", str(tmp_path / "samples.png")]) == 0
@@ -153,6 +159,15 @@ def test_preview_draws_the_samples(task, tmp_path):
         ("dataset=modelnet10 backbone=resnet20", "Use backbone=pointnet2"),
         ("dataset=modelnet10 dataset.image_size=64", "holds shapes"),
         ("dataset=modelnet10 runtime.compile=true", "change size from step to step"),
+        ("dataset=iwslt14 aug=mixup", "a sentence has no grid.*These do: moex\\."),
+        ("dataset=iwslt14 aug=label_smoothing", "set translator.label_smoothing"),
+        ("dataset=iwslt14 backbone=resnet20", "Use backbone=dynamic_conv"),
+        ("dataset=iwslt14 dataset.merges=5", "in the file `code`"),
+        ("dataset=multi30k dataset.source_language=en", "two different suffixes"),
+        ("dataset=multi30k train.drop_last=true", "batches by tokens"),
+        ("dataset=multi30k backbone.weights=run", "starts from scratch"),
+        ("dataset=multi30k optim.warmup_steps=0", "needs optim.warmup_steps"),
+        ("dataset=multi30k optim.warmup_epochs=1", "are both set"),
         ("detector.channels=8", "it belongs to task=detection"),
     ],
 )

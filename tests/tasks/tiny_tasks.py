@@ -11,6 +11,12 @@ DETECTION = (
     *("detector.proposals=20", "detector.regions=16", "detector.min_score=0"),
     *("train.batch_size=2", "train.epochs=2", "runtime.device=cpu"),
 )
+SHAPE = ("width=16", "hidden=16", "heads=2", "encoder_layers=2", "decoder_layers=2")
+TRANSLATION = (
+    *("dataset=parallel", "dataset.merges=10", *(f"+backbone.options.{each}" for each in SHAPE)),
+    *("translator.max_length=8", "optim.warmup_steps=2", "optim.lr=0.01", "train.eval_every=1"),
+    *("train.batch_size=8", "train.epochs=2", "runtime.device=cpu"),
+)
 DIGITS = (
     *("backbone.depth=8", "dataset.train_size=12", "dataset.test_size=3", "train.batch_size=4"),
     *("train.epochs=2", "optim.lr=0.01", "runtime.device=cpu"),

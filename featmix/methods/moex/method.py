@@ -33,7 +33,14 @@ class MoEx(MoExSettings, Augmentation):
         return [] if self.exchange == "none" else [self._layer(model)]
 
     def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
-        return self._moments().exchange(features, context.perm, self.exchange, context.draw["on"])
+        moments, perm, on = self._moments(), context.perm, context.draw["on"]
+        if context.padding is None:
+            return moments.exchange(features, perm, self.exchange, on)
+        axis = -1 if self.norm == "layer" else 1  # for this norm the channels were left last
+        x = moments.exchange_padded(
+            features.movedim(axis, 1), perm, self.exchange, on, context.padding
+        )
+        return x.movedim(1, axis)
 
     def check_model(self, model: nn.Module, images: Tensor, context: Context) -> None:
         # Only moments over all the channels are the ones that a LayerNorm fixes.

@@ -1,0 +1,13 @@
+# @package _global_
+# Your own parallel text, with IWSLT14's recipe.
+defaults:
+  - override /backbone: dynamic_conv
+  - override /optim: adamw_inverse_sqrt
+
+dataset:
+  name: parallel
+train:
+  epochs: 45
+  batch_size: 1024
+  eval_every: 5
+  average_last: 10

@@ -1,0 +1,160 @@
+"""The loss over target tokens, BLEU, and translations of new files."""
+
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from featmix import rng
+from featmix.augment.plan import Plan
+from featmix.augment.stack import Augmented
+from featmix.errors import FeatmixError
+from featmix.tasks.translation import (
+    TextSettings,
+    TranslationSettings,
+    TranslatorSettings,
+    require_extra,
+)
+from featmix.tasks.translation.batches import (
+    TextBatch,
+    TextLoader,
+    Tokens,
+    lengths,
+    padded,
+    token_batches,
+)
+from featmix.tasks.translation.beam_search import beam_search
+from featmix.tasks.translation.dynamic_conv import DynamicConv
+from featmix.tasks.translation.model import Translator
+from featmix.tasks.translation.subwords import END, PADDING, vocabularies
+from featmix.tasks.translation.text import Pairs, fault_of, read_lines
+from featmix.training.context import RunContext
+from featmix.training.task import Metric, StepOutput, Task
+
+
+def bleu(translations: list[str], references: list[str]) -> float:
+    """Corpus BLEU over the words between spaces, with their case, and without smoothing."""
+    from sacrebleu.metrics.bleu import BLEU
+
+    metric = BLEU(tokenize="none", smooth_method="none", force=True)
+    return metric.corpus_score(translations, [references]).score
+
+
+class Translation(TranslationSettings, Task):
+    metric = Metric("bleu", "max")
+    needs_model_card = True
+
+    def setup(self, context: RunContext) -> None:
+        require_extra()
+        super().setup(context)
+        self.translator = context.config.section(TranslatorSettings)
+        # Checks and estimates come before the stage, and need only a network of about its size.
+        blank = ["?"] * context.config.section(TextSettings).merges
+        self.load_model_card({"subwords": {"merges": "", "source": blank, "target": blank}})
+
+    def model_card(self) -> dict[str, Any]:
+        return super().model_card() | {"subwords": self.subwords}
+
+    def load_model_card(self, card: dict[str, Any]) -> None:
+        self.subwords = card["subwords"]
+        self.source, self.target = vocabularies(self.subwords)
+        self._encoded: dict[Pairs, Tokens] = {}
+
+    def build_model(self) -> nn.Module:
+        if not isinstance(backbone := self.context.backbone(), DynamicConv):
+            raise FeatmixError("task=translation needs backbone=dynamic_conv.")
+        return Translator(backbone, len(self.source), len(self.target))
+
+    def example_batch(self) -> Tensor:
+        return torch.full((2, 4), END, device=self.context.runtime.device)
+
+    def build_loader(self, samples: Pairs, split: str) -> Any:
+        return TextLoader(samples, self._tokens(samples), self.context.runtime.device)
+
+    def sample_weights(self, samples: Pairs) -> np.ndarray:
+        return lengths(self._tokens(samples).targets)
+
+    def batch_indices(self, samples: Pairs, epoch: int) -> list[np.ndarray]:
+        source, target = map(lengths, self._tokens(samples))
+        draws = rng.generator(self.data_seed, "order", epoch)
+        limits = self.translator.max_tokens, self.context.config.train.batch_size
+        ties = draws.random(len(samples)), target
+        batches = token_batches(np.maximum(source, target), *limits, ties)
+        # Shuffled within too, so that no rank or micro-batch always gets the longer sentences.
+        return [draws.permutation(batches[n]) for n in draws.permutation(len(batches))]
+
+    def train_step(self, net: Augmented, batch: TextBatch, plan: Plan) -> StepOutput:
+        model, source, target = _translator(net), batch.source, batch.target
+        with net.augment(source, None, plan, padding=source == PADDING) as mixed:
+            encoded = model(mixed.images)
+        tokens, weights = (target != PADDING).sum(), mixed.targets.diagonal()
+        if any(map(plan.is_on, plan.draws)):
+            # The decoder runs once for each target that a sentence's encoding has a share in.
+            own, donor = mixed.targets.nonzero().unbind(1)
+            source, encoded, target = source[own], encoded[own], target[donor]
+            weights = mixed.targets[own, donor]
+        losses = model.losses(source, encoded, target, self.translator.label_smoothing)
+        return StepOutput((weights * losses).sum() / tokens, mixed.mixed.sum())
+
+    def eval_batch_size(self) -> int:
+        """Sentences that are sorted by length together, the same on any number of ranks."""
+        return self.context.config.train.batch_size
+
+    def eval_step(self, net: Augmented, batch: TextBatch) -> list[tuple[str | None, str]]:
+        return list(zip(self.translate(net, batch.text.sources), batch.text.targets, strict=True))
+
+    def compute_metrics(self, outputs: list[Any]) -> dict[str, float]:
+        translations, references = zip(*(pair for batch in outputs for pair in batch), strict=True)
+        if None in translations:
+            return {"bleu": math.nan}
+        return {"bleu": bleu(list(translations), list(references))}
+
+    def translate(self, net: Augmented, sentences: list[str]) -> list[str | None]:
+        """None where the network's outputs are not finite. An empty sentence stays empty."""
+        settings, device = self.translator, self.context.runtime.device
+        search = settings.beam, settings.max_length, settings.length_penalty
+        tokens = [self.source.encode(sentence) for sentence in sentences]
+        translations: list[str | None] = [""] * len(sentences)
+        for indices in token_batches(lengths(tokens), settings.max_tokens, self.eval_batch_size()):
+            found = beam_search(_translator(net), padded(tokens, indices, device), *search)
+            for index, best in zip(indices, found, strict=True):
+                if sentences[index]:
+                    translations[index] = self.target.decode(best) if best else None
+        return translations
+
+    def predict(self, net: Augmented, paths: list[Path]) -> Iterator[dict[str, Any] | FeatmixError]:
+        for path in paths:
+            try:
+                lines = dict(enumerate(read_lines(path), start=1))
+            except FeatmixError as error:
+                yield error
+                continue
+            for number in list(lines):
+                if fault := fault_of(lines[number], path, number):
+                    del lines[number]
+                    yield fault
+            translations = self.translate(net, list(lines.values()))
+            for (number, line), text in zip(lines.items(), translations, strict=True):
+                if text is None:
+                    yield FeatmixError(
+                        f"{path}, line {number}: the network's output is not finite."
+                    )
+                else:
+                    yield {"path": path, "line": number, "source": line, "translation": text}
+
+    def _tokens(self, pairs: Pairs) -> Tokens:
+        if pairs not in self._encoded:
+            self._encoded[pairs] = Tokens(
+                list(map(self.source.encode, pairs.sources)),
+                list(map(self.target.encode, pairs.targets)),
+            )
+        return self._encoded[pairs]
+
+
+def _translator(net: Augmented) -> Translator:
+    assert isinstance(net.model, Translator)
+    return net.model

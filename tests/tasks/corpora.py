@@ -1,0 +1,26 @@
+"""Tiny parallel texts: runs of number words, in German and English."""
+
+import numpy as np
+
+WORDS = {
+    "de": ["eins", "zwei", "drei", "vier", "fünf", "sechs"],
+    "en": ["one", "two", "three", "four", "five", "six"],
+}
+
+
+def parallel(folder, train=24):
+    folder.mkdir(parents=True)
+    draws = np.random.default_rng(0)
+    for split, count in (("train", train), ("valid", 5), ("test", 7)):
+        spans = draws.integers([0, 2], [6, 8], (count, 2)).tolist()
+        for language, words in WORDS.items():
+            lines = [" ".join(words[(first + n) % 6] for n in range(size)) for first, size in spans]
+            (folder / f"{split}.{language}").write_text("\n".join(lines) + "\n", encoding="utf-8")
+    return folder
+
+
+def iwslt14(folder):
+    for file in parallel(folder).iterdir():
+        file.write_bytes(file.read_bytes().replace(b"ei", b"e@@ i"))
+    (folder / "code").write_text("#version: 0.2\ne i\no n\n")
+    return folder

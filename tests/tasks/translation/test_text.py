@@ -1,0 +1,128 @@
+"""Parallel text as people save it, its subwords, and BLEU."""
+
+from unittest.mock import patch
+
+import pytest
+
+from featmix.cli.main import main
+from featmix.config.compose import config_from
+from featmix.data.catalog import open_dataset
+from featmix.errors import FeatmixError
+from featmix.tasks.translation.subwords import UNKNOWN, Vocabulary, learn_subwords, vocabularies
+from featmix.tasks.translation.task import bleu
+from featmix.tasks.translation.text import Pairs, read_lines
+from tests.tasks import corpora
+
+
+def opened(root, name="parallel", *overrides):
+    config = config_from([f"dataset={name}", f"dataset.root='{root}'", *overrides])
+    return open_dataset(config.dataset)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return corpora.parallel(tmp_path / "mine")
+
+
+def replace_line(path, number, content):
+    lines = path.read_bytes().split(b"\n")
+    lines[number - 1] = content
+    path.write_bytes(b"\n".join(lines))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.rstrip(),
+        lambda text: text + "\n \n",
+        lambda text: text.replace(" ", " \t"),
+        *(lambda text, c=c: text.replace(" ", c) for c in "\u2028\u2029\x85\x0b\x0c\x1c\r"),
+    ],
+)
+def test_text_as_people_save_it_is_the_same_data(tmp_path, save):
+    folder = corpora.iwslt14(tmp_path / "iwslt14")
+    clean = read_lines(folder / "train.de")
+    (folder / "train.de").write_bytes(save((folder / "train.de").read_bytes().decode()).encode())
+    assert read_lines(folder / "train.de") == clean and len(clean) == 24
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"a\nb", r"train.en, line 25: it has no partner.*train.de has 24"),
+        (b"a" * 2001, "train.en, line 3: 2,001 characters are above the limit of 2,000"),
+        ("café".encode("latin-1"), "train.en, line 3: this is not UTF-8"),
+        (b"sub@@ word", "train.en, line 3: a word ends in @@"),
+    ],
+)
+def test_a_fault_is_named_with_its_file_and_line(folder, content, message):
+    replace_line(folder / "train.en", 3, content)
+    with pytest.raises(FeatmixError, match=message):
+        opened(folder)
+
+
+def test_an_empty_line_keeps_its_place_and_is_named(folder):
+    replace_line(folder / "test.de", 2, b"")
+    dataset = opened(folder)
+    assert len(dataset.test) == 7 and "test.de, line 2 is empty" in dataset.notes[0]
+
+
+def test_the_validation_files_are_optional_and_whole(folder):
+    for language in corpora.WORDS:
+        (folder / f"valid.{language}").rename(folder / f"dev.{language}")
+    assert len(opened(folder).val) == 5
+    (folder / "dev.de").unlink()
+    with pytest.raises(FeatmixError, match=r"Cannot read .*dev\.de"):
+        opened(folder)
+    (folder / "dev.en").unlink()
+    assert opened(folder).val is None
+
+
+def test_iwslt14_is_read_in_both_directions_and_needs_its_merges(tmp_path):
+    folder = corpora.iwslt14(tmp_path / "iwslt14.tokenized.de-en")
+    back = opened(tmp_path, "iwslt14", "dataset.source_language=en", "dataset.target_language=de")
+    assert back.test.targets == opened(tmp_path, "iwslt14").test.sources
+    assert set(" ".join(back.train.targets).split()) == set(corpora.WORDS["de"])
+    assert "the official set has 160,239" in back.shortfalls[0]
+    (folder / "code").write_text("#version: 0.2\na b\nc d 7\n")
+    with pytest.raises(FeatmixError, match="code, line 3: this is no merge"):
+        opened(tmp_path, "iwslt14")
+
+
+def test_subwords_give_the_text_back():
+    lines = ["low lower <unk> a@@b", "lowest </s> 低い @ low"]
+    source, target = vocabularies(learn_subwords(Pairs(lines, lines[::-1]), 3))
+    assert [target.decode(target.encode(line)[:-1]) for line in lines] == lines
+    assert len(source.encode("lowest")) > 2 and source.encode("ß")[0] == UNKNOWN
+    with pytest.raises(FeatmixError, match="too short"):
+        learn_subwords(Pairs(["ab"], ["cd"]), 3)
+
+
+def test_data_check_counts_sentences(folder, capsys):
+    assert main(["data", "check", "dataset=parallel", f"dataset.root='{folder}'"]) == 0
+    out = capsys.readouterr().out
+    assert "Training sentences: 24" in out and "Classes" not in out
+
+
+def test_without_the_extra_there_is_one_line(folder, capsys):
+    with patch.dict("sys.modules", {"subword_nmt": None}):
+        assert main(["train", "dataset=parallel", f"dataset.root='{folder}'"]) == 1
+    _, line = capsys.readouterr().err.splitlines()  # Hydra first repeats the command
+    assert line.startswith("error: Translation needs featmix's extra `translation`")
+
+
+def test_a_real_systems_output_has_its_known_bleu(real_data):
+    test = opened(real_data, "iwslt14").test
+    output = read_lines(real_data / "annotations" / "iwslt14_test_system_output.en")
+    assert bleu(output, test.targets) == pytest.approx(34.2566, abs=1e-4)
+    # The network sees the subwords that fairseq's script left.
+    splitter, stored = Vocabulary(test.merges, []), real_data / "iwslt14.tokenized.de-en/test.de"
+    assert [" ".join(splitter.split(line.split())) for line in test.sources] == read_lines(stored)
+
+
+def test_multi30k_is_whole(real_data):
+    dataset = opened(real_data, "multi30k")
+    assert [len(each) for each in dataset.splits().values()] == [29_000, 1014, 1000]
+    assert not dataset.shortfalls and not dataset.notes
