@@ -27,13 +27,15 @@ def _private_cache(tmp_path_factory):
 def _no_real_downloads(monkeypatch):
     """Every source points at a loopback port that is ours and accepts nothing."""
     from featmix.tasks.classification.readers.sources import SOURCES
+    from featmix.tasks.speech import speech_commands
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        for name, source in SOURCES.items():
-            url = f"http://127.0.0.1:{closed.getsockname()[1]}/{source.archive}"
-            monkeypatch.setitem(SOURCES, name, source._replace(url=url))
+        for sources in (SOURCES, speech_commands.SOURCES):
+            for name, source in sources.items():
+                url = f"http://127.0.0.1:{closed.getsockname()[1]}/{source.archive}"
+                monkeypatch.setitem(sources, name, source._replace(url=url))
         yield
 
 
@@ -47,10 +49,11 @@ def real_data():
 @pytest.fixture(scope="session")
 def task_data(tmp_path_factory):
     """A root with tiny copies of each task's datasets."""
-    from tests.tasks import corpora, scenes
+    from tests.tasks import corpora, scenes, sounds
 
     root = tmp_path_factory.mktemp("data")
     scenes.modelnet(root / "ModelNet10")
+    sounds.speech_commands(root / "speech_commands")
     scenes.voc(root / "VOCdevkit")
     corpora.parallel(root / "parallel")
     corpora.iwslt14(root / "iwslt14.tokenized.de-en")

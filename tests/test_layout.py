@@ -12,12 +12,14 @@ from tests.running import TINY, folders
 PROJECT = Path(__file__).parents[1]
 NAMES = re.compile(
     r"attribute.?mix|mining|modelnet|pointnet|detect(?:or|ion)|rcnn|\bvoc\b|s3n|mge.?cnn"
-    r"|iwslt|multi30k|bleu|dynamic.?conv|subword|translator",
+    r"|iwslt|multi30k|bleu|dynamic.?conv|subword|translator|speech|audio",
     re.IGNORECASE,
 )
 REMOVED = (
     "featmix/tasks/translation",
     *("featmix/methods/attribute_mix", "featmix/tasks/shapes", "featmix/tasks/detection"),
+    *("featmix/tasks/speech", "conf/dataset/speech_commands.yaml", "conf/table/moex/speech.yaml"),
+    *("conf/dataset/audio_folder.yaml", "conf/experiment/moex/speech_small.yaml"),
     *("conf/mining", "conf/experiment/attribute_mix", "conf/table/attribute_mix"),
     *(
         "featmix/tasks/s3n",
@@ -42,7 +44,7 @@ def test_without_their_folders_the_rest_works(tmp_path):
     for name in ("featmix", "conf"):
         shutil.copytree(PROJECT / name, tmp_path / name)
     for name in REMOVED:
-        shutil.rmtree(tmp_path / name)
+        (Path.unlink if name.endswith(".yaml") else shutil.rmtree)(tmp_path / name)
     cub = ["dataset=cub", f"dataset.root={copies.cub(tmp_path / 'CUB_200_2011')}", "train.epochs=1"]
     cub += ["backbone=resnet20", "backbone.pretrained=false", "dataset.image_size=16"]
     commands = [["train", *TINY, "aug=moex"], ["train", *cub], ["report", "runs"]]

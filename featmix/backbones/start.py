@@ -9,6 +9,7 @@ from torch import nn
 
 from featmix.backbones.create import create_backbone
 from featmix.backbones.foreign import StateDict
+from featmix.backbones.one_channel import for_one_channel, to_one_channel
 from featmix.backbones.patch_grid import refuse_other_grid
 from featmix.backbones.settings import BackboneSettings
 from featmix.backbones.weights import Weights, find_network, load_backbone, weights_from
@@ -28,15 +29,17 @@ class Started(NamedTuple):
 
 
 def start_backbone(
-    settings: BackboneSettings, num_classes: int, image_size: int | Sequence[int]
+    settings: BackboneSettings, num_classes: int, image_size: int | Sequence[int], channels: int = 3
 ) -> Started:
     """The classifier is always new. It is drawn from torch's global generator, and is the same
-    wherever the other weights come from."""
+    wherever the other weights come from. `channels` is 3 or 1."""
     settings.check()
     options = network_options(settings, image_size)
     model = create_backbone(settings.name, num_classes, **options)
     if settings.name not in BACKBONES:
         _check_input_size(model, settings.name, image_size)
+    if channels == 1:
+        to_one_channel(model)
 
     parameters = {name for name, _ in model.named_parameters()}
     if settings.weights is not None:
@@ -51,7 +54,8 @@ def start_backbone(
     for method in weights.part_of_network:
         warn(f"{source} was trained with {method}; only its plain backbone is taken.")
     refuse_other_grid(model, weights.patch_grid, source)
-    loaded = load_backbone(model, weights.state_dict, source)
+    tensors = for_one_channel(model, weights.state_dict) if channels == 1 else weights.state_dict
+    loaded = load_backbone(model, tensors, source)
     state_dict = model.state_dict()
     fingerprint = weights_fingerprint({name: state_dict[name] for name in loaded})
     foreign = weights._replace(state_dict={}) if weights.which else None

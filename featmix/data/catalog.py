@@ -45,7 +45,8 @@ def open_dataset(
     if settings.val_fraction:
         if val is not None:
             raise FeatmixError(
-                f"{dataset.folder} has validation images of its own. Remove dataset.val_fraction."
+                f"{dataset.folder} has validation {val.noun}s of its own. Remove "
+                "dataset.val_fraction."
             )
         train, val = _hold_out(train, settings.val_fraction)
 

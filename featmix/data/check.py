@@ -50,7 +50,7 @@ class CheckReport:
             official = f" (official: {dataset.official[place]:,})" if dataset.official else ""
             lines.append(f"{noun}: {dataset.counts()[place]:,}{official}")
         if dataset.val is not None:
-            lines.append(f"Validation images: {len(dataset.val):,}")
+            lines.append(f"Validation {sample}s: {len(dataset.val):,}")
         lines += [f"{title} images: {count:,}" for title, count in self.further_images.items()]
         if dataset.shortfalls:
             lines.append("Results on this copy are not comparable with published ones.")

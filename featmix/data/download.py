@@ -78,7 +78,10 @@ def _install(source: Source, root: Path) -> None:
                 f"{archive} is incomplete or not the official archive: its md5 is not "
                 f"{source.md5[0]}. Move it away to download it again, or unpack it yourself."
             )
-        _unpack(archive, source.folder, work)
+        if source.is_flat:
+            _unpack(archive, "", work / source.folder)
+        else:
+            _unpack(archive, source.folder, work)
         (work / source.folder).rename(target)
     finally:
         shutil.rmtree(work, ignore_errors=True)
@@ -155,7 +158,7 @@ def _unpack(archive: Path, folder: str, into: Path) -> None:
         done = 0
         for member in tar:
             parts = PurePosixPath(member.name).parts
-            if member.isfile() and parts[0] == folder and ".." not in parts:
+            if member.isfile() and folder in ("", parts[0]) and ".." not in parts:
                 tar.extract(member, into, set_attrs=False, filter="data")
             advance(packed.tell() - done)
             done = packed.tell()

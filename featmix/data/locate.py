@@ -22,6 +22,7 @@ class Source(NamedTuple):
     md5: tuple[str, ...]  # any of these
     folder: str  # the archive's top folder
     is_automatic: bool = False  # small enough to fetch without being asked
+    is_flat: bool = False  # the archive has no top folder, and is unpacked into `folder`
 
     @property
     def archive(self) -> str:

@@ -51,7 +51,7 @@ class DatasetSettings(Settings):
     )
     test_fraction: float = setting(
         TEST_FRACTION,
-        "For `dataset=folder` without labelled test images: the fraction of each class to test "
+        "For your own folder without labelled test samples: the fraction of each class to test "
         "on, the same for every seed.",
         above=0,
         maximum=1,

@@ -13,7 +13,7 @@ from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.source import module_digests
 from featmix.runs.tracker import Tracker
-from featmix.tables.dataset_names import OWN
+from featmix.tables.dataset_names import is_own
 from featmix.training.checkpoint import read_checkpoint
 from featmix.training.context import RunContext
 from featmix.training.settings import TrainSettings, check_devices
@@ -68,7 +68,7 @@ def make_job(
     """`more_contents` gives digests of the files that it depends on, besides the dataset's."""
     config = context.config
     facts: dict[str, Any] = {"data_shortfalls": context.dataset.shortfalls}
-    if config.dataset.name == OWN:  # results are copied without their config.yaml
+    if is_own(config.dataset.name):  # results are copied without their config.yaml
         facts["dataset_root"] = config.dataset.root
     return Job(
         kind=kind,

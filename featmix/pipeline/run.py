@@ -31,7 +31,8 @@ PLOTTED_SAMPLES = 8
 
 def seeded_start(config: Config, dataset: Dataset) -> Started:
     torch.default_generator.manual_seed(rng.seed_for(config.seed, "weights"))
-    return start_backbone(config.backbone, len(dataset.classes), config.dataset.image_size)
+    channels, size = config.task_settings.backbone_input(config)
+    return start_backbone(config.backbone, len(dataset.classes), size, channels)
 
 
 class Workload(NamedTuple):

@@ -12,6 +12,7 @@ from featmix.errors import FeatmixError
 from featmix.registry import METHODS
 from featmix.reproduce.spec import Spec
 from featmix.tables.arrange import arrange, set_baselines
+from featmix.tables.dataset_names import is_own
 from featmix.tables.measures import find_measure
 from featmix.tables.results import Flat, RunResult, as_typed, differing, flatten, frozen, read_runs
 from featmix.tables.table import (
@@ -61,7 +62,7 @@ class Request:
     def own_files(self) -> list[str]:
         """The user's weights, pools and image folders that it names. Their content may change."""
         keys = [WEIGHTS, EARLIER + WEIGHTS, EARLIER + ROOT, *method_inputs()]
-        keys += [ROOT] * (self.settings["dataset.name"] == "folder")
+        keys += [ROOT] * is_own(self.settings["dataset.name"])
         return [self.setup[key] for key in keys if self.setup.get(key)]
 
     def made_or_found(self, run: RunResult) -> bool:
@@ -85,7 +86,7 @@ def setup_of(config: dict[str, Any]) -> Flat:
     keys = [ROOT] * (flat.get("dataset.name") != "digits") + [WEIGHTS, ACCUMULATION, PRECISION]
     keys += [key for key, method in method_inputs().items() if flat.get(f"aug.active.{method}")]
     keys += [EARLIER + WEIGHTS, EARLIER + ACCUMULATION]
-    keys += [EARLIER + ROOT] * (flat.get(f"{EARLIER}dataset.name") == "folder")
+    keys += [EARLIER + ROOT] * is_own(flat.get(f"{EARLIER}dataset.name"))
     return {key: flat[key] for key in keys if flat.get(key, "auto") != "auto"}
 
 
@@ -212,7 +213,7 @@ def _cell(
 
 
 def _mismatches(request: Request, run: RunResult) -> list[Remark]:
-    remarks, is_folder = [], request.settings["dataset.name"] == "folder"
+    remarks, is_folder = [], is_own(request.settings["dataset.name"])
     for key, value in _unlike(request, run).items():
         if key.startswith("revisions."):
             method = key.removeprefix("revisions.")

@@ -8,13 +8,16 @@ from typing import Any
 from featmix.runs.folder import RunFolder
 from featmix.runs.stored_sections import read_sections
 
-OWN = "folder"  # their dataset.name
+
+def is_own(name: object) -> bool:
+    """Whether this dataset.name, `folder` or KIND_folder, reads whatever dataset.root holds."""
+    return str(name).rpartition("_")[2] == "folder"
 
 
 def own_root(folder: RunFolder, result: dict[str, Any]) -> str | None:
     """The dataset.root of a run on an own dataset. Earlier results leave it to config.yaml."""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        if result["provenance"]["identity"]["recipe"]["dataset"]["name"] == OWN:
+        if is_own(result["provenance"]["identity"]["recipe"]["dataset"]["name"]):
             root = result.get("dataset_root")
             return str(root or read_sections(folder.config, "dataset")["dataset"]["root"])
     return None

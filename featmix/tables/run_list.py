@@ -15,7 +15,7 @@ from featmix.registry import METHODS
 from featmix.runs.status import MISSHAPEN, STATES, RunStatus
 from featmix.runs.stored_sections import read_sections
 from featmix.settings import Settings
-from featmix.tables.dataset_names import OWN, folder_names
+from featmix.tables.dataset_names import folder_names, is_own
 from featmix.tables.results import Flat, as_typed, differing, flatten, frozen, settings_of
 from featmix.tables.selection import Subject, rank, stored_settings
 from featmix.training.settings import OptimSettings, TrainSettings
@@ -51,7 +51,7 @@ def entries_of(statuses: Sequence[RunStatus]) -> list[Entry]:
     for status in statuses:
         settings = _settings(status)
         entries.append(Entry(status, settings, str(settings.get(DATASET, "")), users[status.hash]))
-    own = [(e, root) for e in entries if e.dataset == OWN and (root := e.status.dataset_root)]
+    own = [(e, root) for e in entries if is_own(e.dataset) and (root := e.status.dataset_root)]
     names = folder_names(
         (root, frozen(flatten(entry.status.identity.get("data", {}))) or None)
         for entry, root in own
@@ -117,7 +117,7 @@ def _block(noun: str, entries: list[Entry]) -> list[str]:
     keys = _telling_keys(entries)
     entries = sorted(entries, key=lambda e: (e.dataset, [rank(e.settings.get(k)) for k in keys]))
     statuses = [entry.status for entry in entries]
-    has_own = any(entry.settings.get(DATASET) == OWN for entry in entries)
+    has_own = any(is_own(entry.settings.get(DATASET)) for entry in entries)
     # The first two are in the dataset's column, and the last in `aug`.
     shown = [key for key in keys if key not in (DATASET, "dataset.root", "aug.one_of")]
     columns = {

@@ -15,7 +15,7 @@ from featmix.errors import FeatmixError, did_you_mean
 from featmix.registry import METHODS
 from featmix.runs.folder import RunFolder
 from featmix.settings import Rule
-from featmix.tables.dataset_names import OWN, path_endings
+from featmix.tables.dataset_names import is_own, path_endings
 from featmix.tables.results import Flat, RunResult, as_typed, flatten, listing, methods_in
 from featmix.training.settings import OptimSettings, TrainSettings
 
@@ -43,8 +43,8 @@ class Subject(NamedTuple):
     def values(self, key: str) -> Sequence[Any]:
         """One value, which is None if the key has no effect here; or all of its tags, or all the
         names of an own dataset."""
-        if key == "dataset.name" and self.settings.get(key) == OWN and ROOT in self.settings:
-            return [OWN, *path_endings(self.settings[ROOT])]
+        if key == "dataset.name" and is_own(self.settings.get(key)) and ROOT in self.settings:
+            return [self.settings[key], *path_endings(self.settings[ROOT])]
         if key in self.settings:
             return [self.settings[key]]
         section, _, name = key.partition(".")

@@ -1,6 +1,6 @@
 """What a task declares to the config. Imports no torch."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from featmix.augment.settings import MethodSettings
@@ -8,6 +8,7 @@ from featmix.data.settings import CROP_KEYS, PIXEL_KEYS
 from featmix.registry import TASKS, Component
 
 if TYPE_CHECKING:
+    from featmix.config.schema import Config
     from featmix.pipeline.run import Run
 
 
@@ -35,6 +36,10 @@ class TaskSettings(Component):
     def suits(self, method: MethodSettings) -> bool:
         """`method` may be the class."""
         return {*method.needs, *["eval_hooks"] * method.acts_in_eval} <= self.provides
+
+    def backbone_input(self, config: "Config") -> tuple[int, int | Sequence[int]]:
+        """What an image network is built for: 3 channels or 1, and a side or (H, W)."""
+        return 3, config.dataset.image_size
 
     def why_unsuitable(self, method: MethodSettings) -> str:
         """Sentences, for a method that needs more than the task provides."""

@@ -29,11 +29,11 @@ def cells(name):
         }
 
 
-def start_once(settings, classes, image_size):
-    if (key := (settings.label, classes)) not in STARTS:
+def start_once(settings, classes, *inputs):
+    if (key := (settings.label, classes, inputs[1])) not in STARTS:
         if len(STARTS) > 1:
             STARTS.clear()
-        STARTS[key] = start_backbone(settings, classes, image_size)
+        STARTS[key] = start_backbone(settings, classes, *inputs)
     return STARTS[key]
 
 

@@ -18,12 +18,13 @@ from featmix.training.cuda_graph import replay_step
 from tests import running
 from tests.running import command, folders, result, rows, same_weights, untimed, weights
 from tests.tables.made_up import read_csv
-from tests.tasks.tiny_tasks import DETECTION, MGE_CNN, S3N, SHAPES, TRANSLATION
+from tests.tasks.tiny_tasks import DETECTION, MGE_CNN, S3N, SHAPES, SPEECH, TRANSLATION
 from tests.tiles import drawn_tiles, is_blank
 
 STEP = "featmix.training.trainer.Trainer.step"
 TASKS = {
     "shapes": (*SHAPES, "aug=moex"),
+    "speech": (*SPEECH, "aug=[cutmix,moex]"),
     "detection": (*DETECTION, "aug=stochastic_depth"),
     "s3n": (*S3N, "aug=moex"),
     "mge_cnn": (*MGE_CNN, "aug=[cutmix,moex]"),
@@ -85,7 +86,7 @@ def test_predicting_and_exporting_work_or_get_a_clear_line(task, unbroken, tmp_p
         assert "more than its backbone" in capsys.readouterr().err
         return
     for name, inputs in (("predict", [str(tmp_path)]), ("export", [])):
-        if name == "predict" and "dataset=parallel" in task:
+        if name == "predict" and {"dataset=parallel", "dataset=speech_commands"} & set(task):
             continue  # tested with the task
         assert main([name, str(unbroken), *inputs, "--out", str(tmp_path / "out")]) == 1
         assert f"does not support featmix {name}" in capsys.readouterr().err
@@ -168,6 +169,9 @@ def test_preview_draws_the_samples(task, tmp_path):
         ("dataset=multi30k backbone.weights=run", "starts from scratch"),
         ("dataset=multi30k optim.warmup_steps=0", "needs optim.warmup_steps"),
         ("dataset=multi30k optim.warmup_epochs=1", "are both set"),
+        ("dataset=speech_commands aug=attribute_mix", "its stages read photographs"),
+        ("dataset=speech_commands dataset.flip=false", "holds audio clips"),
+        ("dataset=audio_folder dataset.version=2", "it needs dataset=speech_commands"),
         ("detector.channels=8", "it belongs to task=detection"),
     ],
 )

@@ -4,6 +4,10 @@ SHAPES = (
     *("dataset=modelnet10", "dataset.points=32", "train.batch_size=5", "train.epochs=2"),
     "runtime.device=cpu",
 )
+SPEECH = (
+    *("dataset=speech_commands", "backbone=resnet20", "backbone.depth=8", "task.speech.mels=16"),
+    *("dataset.seconds=0.5", "train.batch_size=5", "train.epochs=2", "runtime.device=cpu"),
+)
 NETWORK = ("backbone=timm", "backbone.name=test_resnet", "backbone.pretrained=false")
 DETECTION = (
     *("dataset=voc", *NETWORK, "dataset.image_size=64", "optim=adam", "train.eval_every=1"),

@@ -77,32 +77,55 @@ def predict_files(
 ) -> Iterator[dict[str, Any] | FeatmixError]:
     """A row for each image, or an error that names it."""
 
-    def read(file: Path) -> Tensor | FeatmixError:
+    def logits(images: Tensor) -> Tensor:
+        return model(images.to(device, memory_format=torch.channels_last))
+
+    files, errors = files_in(paths, _images_in)
+    yield from errors
+    yield from classify_files(files, model.preprocess, logits, model.classes, batch_size)
+
+
+def files_in(
+    paths: list[Path], list_folder: Callable[[Path], list[Path]]
+) -> tuple[list[Path], list[FeatmixError]]:
+    """The files, in order and once each; and an error for each folder that gives none."""
+    found: dict[Path, None] = {}
+    errors = []
+    for path in paths:
         try:
-            return model.preprocess(file)
+            found |= dict.fromkeys(list_folder(path) if os.path.isdir(path) else [path])  # noqa: PTH112
+        except FeatmixError as error:
+            errors.append(FeatmixError(f"{path}: {error}"))
+    return list(found), errors
+
+
+def classify_files(
+    files: list[Path],
+    read: Callable[[Path], Tensor],
+    logits: Callable[[Tensor], Tensor],
+    classes: list[str],
+    batch_size: int,
+) -> Iterator[dict[str, Any] | FeatmixError]:
+    """`logits` takes a stack of what `read` gives."""
+
+    def try_reading(file: Path) -> Tensor | FeatmixError:
+        try:
+            return read(file)
         except FeatmixError as error:
             return error
 
-    found: dict[Path, None] = {}  # in order, and once each
-    for path in paths:
-        try:
-            found |= dict.fromkeys(_images_in(path) if os.path.isdir(path) else [path])  # noqa: PTH112
-        except FeatmixError as error:
-            yield FeatmixError(f"{path}: {error}")
-    files = list(found)
     with progress("predicting", len(files)) as advance:
         for batch in batches(len(files), batch_size):
-            images, names = {}, files[batch.start : batch.stop]
-            for file, image in zip(names, in_threads(read, names), strict=True):
-                if isinstance(image, FeatmixError):
-                    yield image
+            inputs, names = {}, files[batch.start : batch.stop]
+            for file, sample in zip(names, in_threads(try_reading, names), strict=True):
+                if isinstance(sample, FeatmixError):
+                    yield sample
                 else:
-                    images[file] = image
-            if images:
-                inputs = torch.stack([*images.values()]).to(
-                    device, memory_format=torch.channels_last
+                    inputs[file] = sample
+            if inputs:
+                yield from _rows(
+                    list(inputs), logits(torch.stack([*inputs.values()])).cpu(), classes
                 )
-                yield from _rows(list(images), model(inputs).cpu(), model.classes)
             advance(len(batch))
 
 

@@ -49,7 +49,7 @@ class MixingPlot:
         plan = _telling_plan(net, batch.images.shape)
         out = net.run(batch.images, targets, plan, batch.masks)
         results = [
-            Tile(self._pixels(image), label_lines(target, self.classes))
+            Tile(self.pixels(image), label_lines(target, self.classes))
             for image, target in zip(out.images, out.targets, strict=True)
         ]
         mixed = mixing.Batch(out.images, out.targets, out.mixed, batch.masks)
@@ -83,13 +83,14 @@ class MixingPlot:
         save_sheet(path, title, in_rows([tile for row in rows for tile in row], columns))
 
     def _sources(self, batch: Batch) -> list[Tile]:
-        pixels = [self._pixels(image) for image in batch.images]
+        pixels = [self.pixels(image) for image in batch.images]
         if batch.masks is not None:
             pixels = list(map(with_masks, pixels, batch.masks.cpu().numpy()))
         names = [wrapped(self.classes[label]) for label in batch.labels.tolist()]
         return list(map(Tile, pixels, names))
 
-    def _pixels(self, image: Tensor) -> np.ndarray:
+    def pixels(self, image: Tensor) -> np.ndarray:
+        """One input of the network as (H, W, 3), from 0 to 1."""
         return (image.permute(1, 2, 0).cpu().numpy() * self.std + self.mean).clip(0, 1)
 
 
