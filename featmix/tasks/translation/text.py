@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from pathlib import Path
 
 import numpy as np
@@ -21,12 +22,17 @@ def read_lines(path: Path) -> list[str]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise FeatmixError(f"{path} is above the limit of {MAX_BYTES >> 30} GiB.")
-        text = path.read_bytes().decode().removeprefix("\ufeff").rstrip()
+        text = path.read_bytes().decode()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise FeatmixError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
     except OSError as error:
         raise FeatmixError(f"Cannot read {path}: {error.strerror}.") from error
+    if "\0" in text:  # as in UTF-16 without a byte-order mark, which may decode
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise FeatmixError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.")
+    # Joined files have byte-order marks within, and macOS may store an accent apart.
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", "")).rstrip()
     if "\r" in text and "\n" not in text:
         raise FeatmixError(f"{path} ends its lines with CR alone. Save it with LF or CRLF.")
     return [" ".join(line.split()) for line in text.split("\n")] if text else []

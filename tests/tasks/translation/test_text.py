@@ -1,5 +1,6 @@
 """Parallel text as people save it, its subwords, and BLEU."""
 
+import unicodedata
 from unittest.mock import patch
 
 import pytest
@@ -35,6 +36,8 @@ def replace_line(path, number, content):
     [
         lambda text: "\ufeff" + text,
         lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\n\ufeff"),
+        lambda text: unicodedata.normalize("NFD", text),
         lambda text: text.rstrip(),
         lambda text: text + "\n \n",
         lambda text: text.replace(" ", " \t"),
@@ -54,6 +57,7 @@ def test_text_as_people_save_it_is_the_same_data(tmp_path, save):
         (b"a\nb", r"train.en, line 25: it has no partner.*train.de has 24"),
         (b"a" * 2001, "train.en, line 3: 2,001 characters are above the limit of 2,000"),
         ("café".encode("latin-1"), "train.en, line 3: this is not UTF-8"),
+        ("cafe".encode("utf-16-le"), "train.en, line 3: this is not UTF-8"),
         (b"sub@@ word", "train.en, line 3: a word ends in @@"),
     ],
 )
