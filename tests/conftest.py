@@ -55,7 +55,7 @@ def task_data(tmp_path_factory):
     scenes.modelnet(root / "ModelNet10")
     sounds.speech_commands(root / "speech_commands")
     scenes.voc(root / "VOCdevkit")
-    corpora.parallel(root / "parallel")
+    corpora.parallel(root / "text_folder")
     corpora.iwslt14(root / "iwslt14.tokenized.de-en")
     return root
 

@@ -86,7 +86,7 @@ def test_predicting_and_exporting_work_or_get_a_clear_line(task, unbroken, tmp_p
         assert "more than its backbone" in capsys.readouterr().err
         return
     for name, inputs in (("predict", [str(tmp_path)]), ("export", [])):
-        if name == "predict" and {"dataset=parallel", "dataset=speech_commands"} & set(task):
+        if name == "predict" and {"dataset=text_folder", "dataset=speech_commands"} & set(task):
             continue  # tested with the task
         assert main([name, str(unbroken), *inputs, "--out", str(tmp_path / "out")]) == 1
         assert f"does not support featmix {name}" in capsys.readouterr().err
@@ -130,7 +130,7 @@ def test_a_report_gives_the_tasks_metric_and_its_direction(task, unbroken, tmp_p
     assert main(["report", str(unbroken.parent), "--out", str(tmp_path)]) == 0
     is_detection = "dataset=voc" in task
     name, heading = ("map07", "higher is better") if is_detection else ("top1_error", "lower is")
-    if "dataset=parallel" in task:
+    if "dataset=text_folder" in task:
         name, heading = "bleu", "tokenised BLEU, higher is better"
     assert heading in " ".join(capsys.readouterr().out.split())
     assert float(read_csv(tmp_path)[0]["last_mean"]) == result(unbroken)["last"][name]

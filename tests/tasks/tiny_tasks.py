@@ -17,7 +17,7 @@ DETECTION = (
 )
 SHAPE = ("width=16", "hidden=16", "heads=2", "encoder_layers=2", "decoder_layers=2")
 TRANSLATION = (
-    *("dataset=parallel", "dataset.merges=10", *(f"+backbone.options.{each}" for each in SHAPE)),
+    *("dataset=text_folder", "dataset.merges=10", *(f"+backbone.options.{each}" for each in SHAPE)),
     *("translator.max_length=8", "optim.warmup_steps=2", "optim.lr=0.01", "train.eval_every=1"),
     *("train.batch_size=8", "train.epochs=2", "runtime.device=cpu"),
 )

@@ -115,4 +115,4 @@ def require_extra() -> None:
 
 register_dataset("iwslt14", task="translation")("featmix.tasks.translation.readers:iwslt14")
 register_dataset("multi30k", task="translation")("featmix.tasks.translation.readers:multi30k")
-register_dataset("parallel", task="translation")("featmix.tasks.translation.readers:parallel")
+register_dataset("text_folder", task="translation")("featmix.tasks.translation.readers:text_folder")

@@ -30,9 +30,9 @@ def multi30k(settings: TextSettings) -> Dataset:
     return _read(settings, folder, stems, Counts(29_000, 1000, 1))
 
 
-def parallel(settings: TextSettings) -> Dataset:
+def text_folder(settings: TextSettings) -> Dataset:
     remedy = "dataset.source_language and dataset.target_language give the files' suffixes."
-    folder = _find(settings, ["parallel"], "test", remedy)
+    folder = _find(settings, ["text_folder"], "test", remedy)
     stems = {"train": "train", "test": "test"}
     present = [
         folder / f"{stem}.{settings.source_language}"

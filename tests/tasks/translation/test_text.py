@@ -15,7 +15,7 @@ from featmix.tasks.translation.text import Pairs, read_lines
 from tests.tasks import corpora
 
 
-def opened(root, name="parallel", *overrides):
+def opened(root, name="text_folder", *overrides):
     config = config_from([f"dataset={name}", f"dataset.root='{root}'", *overrides])
     return open_dataset(config.dataset)
 
@@ -105,14 +105,14 @@ def test_subwords_give_the_text_back():
 
 
 def test_data_check_counts_sentences(folder, capsys):
-    assert main(["data", "check", "dataset=parallel", f"dataset.root='{folder}'"]) == 0
+    assert main(["data", "check", "dataset=text_folder", f"dataset.root='{folder}'"]) == 0
     out = capsys.readouterr().out
     assert "Training sentences: 24" in out and "Classes" not in out
 
 
 def test_without_the_extra_there_is_one_line(folder, capsys):
     with patch.dict("sys.modules", {"subword_nmt": None}):
-        assert main(["train", "dataset=parallel", f"dataset.root='{folder}'"]) == 1
+        assert main(["train", "dataset=text_folder", f"dataset.root='{folder}'"]) == 1
     _, line = capsys.readouterr().err.splitlines()  # Hydra first repeats the command
     assert line.startswith("error: Translation needs featmix's extra `translation`")
 

@@ -134,6 +134,16 @@ def test_runs_share_their_subwords_and_refuse_changed_ones(base, tmp_path, capsy
     assert "subwords.json is missing or has changed" in capsys.readouterr().err
 
 
+def test_runs_on_own_texts_go_by_their_folders_names(base, tmp_path, capsys):
+    for name, size in (("news", 8), ("recipes", 9)):
+        root = f"dataset.root='{corpora.parallel(tmp_path / name, size)}'"
+        running.train(tmp_path / "runs", root, "train.epochs=1", base=base[:-1])
+    capsys.readouterr()
+    assert main(["report", str(tmp_path / "runs")]) == 0
+    out = capsys.readouterr().out
+    assert "news" in out and "recipes" in out
+
+
 def test_a_plan_times_the_batches_that_a_run_takes(run_with):
     run = run_with("translator.max_tokens=40", "train.batch_size=1000")
     cost = measure(run)

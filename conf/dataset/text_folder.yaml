@@ -5,7 +5,7 @@ defaults:
   - override /optim: adamw_inverse_sqrt
 
 dataset:
-  name: parallel
+  name: text_folder
 train:
   epochs: 45
   batch_size: 1024
