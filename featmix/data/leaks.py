@@ -1,4 +1,4 @@
-"""Images that two splits share."""
+"""Samples that two splits share."""
 
 from collections.abc import Iterator, Mapping
 from itertools import combinations
@@ -8,7 +8,6 @@ import numpy as np
 
 from featmix.data.dataset import Dataset
 from featmix.data.file_cache import UNKNOWN
-from featmix.data.image_set import ImageSet
 
 # Official sets have a few known duplicates, which every published result includes.
 OFFICIAL_SHARE = 0.02
@@ -21,8 +20,8 @@ class Leak(NamedTuple):
 
 
 def find_leaks(dataset: Dataset, digests: Mapping[str, np.ndarray]) -> Iterator[Leak]:
-    """`digests` has one for each image, for some of the splits."""
-    splits = dataset.splits()
+    """`digests` has one for each sample, for some of the splits."""
+    splits, samples = dataset.splits(), f"{dataset.test.noun}s"
     for first, second in combinations([name for name in splits if name in digests], 2):
         earlier, later = digests[first], digests[second]
         shared = np.flatnonzero(np.isin(later, earlier) & (later != UNKNOWN))
@@ -30,15 +29,15 @@ def find_leaks(dataset: Dataset, digests: Mapping[str, np.ndarray]) -> Iterator[
             twin = int(np.argmax(earlier == later[shared[0]]))
             yield Leak(
                 len(shared) / len(later),
-                f"{len(shared):,} of the {len(later):,} {TITLES[second]} images are "
-                f"{TITLES[first]} images too, such as {splits[second].name(shared[0])} ({second}) "
-                f"and {splits[first].name(twin)} ({first}).",
+                f"{len(shared):,} of the {len(later):,} {TITLES[second]} {samples} are "
+                f"{TITLES[first]} {samples} too, such as {splits[second].name(shared[0])} "
+                f"({second}) and {splits[first].name(twin)} ({first}).",
             )
 
 
 def leak_warnings(dataset: Dataset) -> list[str]:
-    """What can be told without decoding: identical files, and wholly identical splits."""
-    splits = {name: each for name, each in dataset.splits().items() if isinstance(each, ImageSet)}
+    """What can be told without decoding images: identical samples, and wholly identical splits."""
+    splits, samples = dataset.splits(), f"{dataset.test.noun}s"
     digests = {
         name: found for name, each in splits.items() if (found := each.digests()) is not None
     }
@@ -48,7 +47,7 @@ def leak_warnings(dataset: Dataset) -> list[str]:
         if {first, second} <= digests.keys() or not 0 < len(earlier) == len(later):
             continue
         if earlier.fingerprint() == later.fingerprint():
-            messages.append(f"The {TITLES[second]} images are the {TITLES[first]} images.")
+            messages.append(f"The {TITLES[second]} {samples} are the {TITLES[first]} {samples}.")
     return [
         f"{message} Scores on them flatter the model; keep each in one split."
         for message in messages

@@ -54,6 +54,10 @@ class SampleSet(ABC):
         None where it is not known."""
         return None
 
+    def digests(self) -> np.ndarray | None:
+        """(N,) uint64, equal for identical samples, and 0 where unknown. None if none is known."""
+        return None
+
     def present_classes(self) -> np.ndarray:
         return np.unique(self.labels)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from featmix.data.file_cache import FileCache, file_digest
+from featmix.data.file_cache import UNKNOWN, FileCache, file_digest
 from featmix.data.listing import file_sizes, pack
 from featmix.data.samples import SampleSet, Unreadable
 from featmix.tasks.speech.audio_files import read_clip
@@ -44,6 +44,11 @@ class ClipSet(SampleSet):
     def fingerprint(self) -> str:
         parts = (self.labels.astype("<i8"), self._digests.astype("<u8"), self.noise.astype("<f4"))
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()[:16]
+
+    def digests(self) -> np.ndarray:
+        digests = np.full(len(self), UNKNOWN, np.uint64)
+        digests[[name != SILENCE for name in self.names]] = self._digests
+        return digests
 
     @cached_property
     def _digests(self) -> np.ndarray:

@@ -74,6 +74,10 @@ class Pairs(SampleSet):
         sources, targets = ([side[i] for i in indices] for side in (self.sources, self.targets))
         return Pairs(sources, targets, self.merges)
 
+    def digests(self) -> np.ndarray:
+        pairs = map("\n".join, zip(self.sources, self.targets, strict=True))
+        return np.frombuffer(b"".join(hashlib.sha256(p.encode()).digest()[:8] for p in pairs), "u8")
+
     def fingerprint(self) -> str:
         if not self._fingerprint:
             content = json.dumps([self.sources, self.targets, self.merges]).encode()

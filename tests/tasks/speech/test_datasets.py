@@ -12,6 +12,7 @@ import pytest
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.data.catalog import open_dataset
+from featmix.data.leaks import leak_warnings
 from featmix.errors import FeatmixError
 from featmix.tasks.speech.speech_commands import OFFICIAL, SOURCES
 from tests.tasks import sounds
@@ -60,6 +61,13 @@ def test_the_fingerprint_follows_clips_and_noise_but_not_how_a_list_is_saved(cop
     write(copy / "no" / "5.wav", tone(50))
     after = opened("speech_commands", copy).fingerprint()
     assert [split for split in before if before[split] != after[split]] == ["train", "test"]
+
+
+def test_a_copy_of_a_training_clip_in_the_test_split_gets_a_warning(copy):
+    assert not leak_warnings(opened("speech_commands", copy))
+    shutil.copy(copy / "yes/0.wav", copy / "yes/5.wav")
+    (warning,) = leak_warnings(opened("speech_commands", copy))
+    assert "1 of the 6 test clips are training clips too, such as yes/5.wav" in warning
 
 
 def test_a_clip_in_both_lists_is_refused(copy):

@@ -8,6 +8,7 @@ import pytest
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.data.catalog import open_dataset
+from featmix.data.leaks import leak_warnings
 from featmix.errors import FeatmixError
 from featmix.tasks.translation.subwords import UNKNOWN, Vocabulary, learn_subwords, vocabularies
 from featmix.tasks.translation.task import bleu
@@ -71,6 +72,14 @@ def test_an_empty_line_keeps_its_place_and_is_named(folder):
     replace_line(folder / "test.de", 2, b"")
     dataset = opened(folder)
     assert len(dataset.test) == 7 and "test.de, line 2 is empty" in dataset.notes[0]
+
+
+def test_a_pair_in_two_splits_gets_a_warning(tmp_path):
+    files = {"train.de": "a\nb\nc", "train.en": "x\ny\nz", "test.de": "a\nb", "test.en": "w\ny"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    (warning,) = leak_warnings(opened(tmp_path))
+    assert warning.startswith("1 of the 2 test sentences are training sentences too, such as b ")
 
 
 def test_the_validation_files_are_optional_and_whole(folder):
