@@ -82,6 +82,11 @@ class Run:
         config = self.context.config
         if config.optim.warmup_epochs >= config.train.epochs:
             warn(f"optim.warmup_epochs={config.optim.warmup_epochs:g} takes up the whole run.")
+        if 1 < config.train.epochs <= config.train.average_last:
+            warn(
+                f"train.average_last={config.train.average_last} takes in the whole run, and its "
+                "first epochs may spoil the final weights. Lower it."
+            )
         training = make_training(self.trainer())
         if config.optim.warmup_steps and config.optim.warmup_steps >= training.schedule.steps:
             warn(f"optim.warmup_steps={config.optim.warmup_steps} takes up the whole run.")
