@@ -57,6 +57,9 @@ class Rule:
         )
 
 
+ANY_VALUE = Rule(meaning="")
+
+
 def setting(default: Any, meaning: str = "", **rule: Any) -> Any:
     """A typed, checked setting: `p: float = setting(0.5, "probability", minimum=0, maximum=1)`.
 
@@ -125,7 +128,7 @@ class Settings:
     def entries(self) -> Iterator[tuple[str, Any, Rule | None]]:
         """Each field's name, value and rule; a section has no rule."""
         for field in dataclasses.fields(self):
-            value, rule = getattr(self, field.name), field.metadata.get("rule", Rule(meaning=""))
+            value, rule = getattr(self, field.name), field.metadata.get("rule", ANY_VALUE)
             yield field.name, value, None if isinstance(value, Settings) else rule
 
     def check(self) -> None:
@@ -183,7 +186,7 @@ def _complete_fields(cls: type[Settings]) -> None:
                 raise FeatmixError(f"The setting {cls.__name__}.{name} needs a default.")
             rule = fields[name].metadata.get("rule") if name in fields else None
             if not is_field:
-                setattr(cls, name, _field(value, rule or Rule(meaning="")))
+                setattr(cls, name, _field(value, rule or ANY_VALUE))
             if name not in annotations:
                 annotations[name] = fields[name].type
     cls.__annotations__ = annotations

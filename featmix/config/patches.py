@@ -1,8 +1,10 @@
 """All that featmix changes in how Hydra composes. Importing this module applies it."""
 
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hydra import version
 from hydra._internal import defaults_list
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.config_repository import ConfigRepository
@@ -87,6 +89,7 @@ def _checked_merge(loader: ConfigLoaderImpl, defaults: list[Any], repo: Any) -> 
 for _owner, _name, _replacement in [
     # Hydra copies the whole store for each job, and then again what it loads.
     (ConfigStore, "__deepcopy__", lambda store, _: store),
+    (version, "_get_version", cache(version._get_version)),
     (ConfigSource, "_get_header_dict", staticmethod(_header)),
     (defaults_list, "ensure_no_duplicates_in_list", _refuse_conflicts),
     (defaults_list, "_create_defaults_tree_impl", _checked_include),
