@@ -1,5 +1,6 @@
 """Runs any list of jobs as one sweep, through Hydra's launcher. Hydra must be `composing`."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -52,6 +53,7 @@ class Sweep:
         self._jobs = [[line for line in job if line not in own] for job in jobs]
         Supervisor.open_sweep(self._folder, self._jobs)
         context = HydraContext(config_loader=self._loader, callbacks=Callbacks(self._config))
+        log_level = logging.root.level
         try:
             with plain_config_errors():
                 launcher = Plugins.instance().instantiate_launcher(
@@ -62,6 +64,7 @@ class Sweep:
             for job in returns:
                 job.return_value  # noqa: B018 - raises what a job could not record
         finally:
+            logging.root.setLevel(log_level)  # Hydra leaves INFO, at which libraries log every step
             Supervisor.close_sweep()
 
     def outcomes(self) -> list[Outcome]:

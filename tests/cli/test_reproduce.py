@@ -1,4 +1,5 @@
 import json
+import logging
 import re
 import signal
 import subprocess
@@ -59,6 +60,12 @@ def test_only_what_is_missing_is_trained(tmp_path, capsys):
     assert reproduce(tmp_path, ONE_ROW + "  Mixup: aug=mixup") == 0
     assert "1 jobs: 1 trained." in words(capsys)
     assert counts(tmp_path) == [1, 1] and len(folders(tmp_path / "runs", "none")) == 2
+
+
+def test_libraries_stay_quiet_after_the_jobs(tmp_path, caplog):
+    caplog.set_level(logging.WARNING)
+    assert reproduce(tmp_path, ONE_ROW) == 0
+    assert not logging.getLogger("fontTools.subset").isEnabledFor(logging.INFO)
 
 
 def test_other_data_in_the_same_place_is_trained_anew_and_shown(tmp_path):
