@@ -14,6 +14,7 @@ from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.registry import METHODS
 from featmix.runs.folder import RunFolder
+from featmix.runs.stored_sections import LOADER
 from featmix.settings import Rule
 from featmix.tables.dataset_names import is_own, path_endings
 from featmix.tables.results import Flat, RunResult, as_typed, flatten, listing, methods_in
@@ -75,7 +76,7 @@ def subject_of(run: RunResult) -> Subject:
 def stored_settings(folder: RunFolder) -> Flat:
     """A run's config.yaml; nothing if the result was copied without it."""
     with suppress(OSError, yaml.YAMLError, AttributeError):
-        return flatten(yaml.load(folder.config.read_bytes(), yaml.CSafeLoader))
+        return flatten(yaml.load(folder.config.read_bytes(), LOADER))
     return {}
 
 
