@@ -76,9 +76,10 @@ def draw_perms(rng: np.random.Generator, sites: int, size: int) -> Tensor:
     return torch.from_numpy(rng.permuted(np.tile(np.arange(size), (sites, 1)), axis=1))
 
 
-def draw_lams(rng: np.random.Generator, alpha: float, sites: int, size: int) -> Tensor:
-    """(sites, B): λ ~ Beta(α, α) for each site and sample."""
-    return torch.from_numpy(rng.beta(alpha, alpha, (sites, size))).float()
+def draw_perms_and_lams(rng: np.random.Generator, alpha: float, sites: int, size: int) -> Draw:
+    """(sites, B) each: a partner, and λ ~ Beta(α, α), for each site and sample."""
+    perms = draw_perms(rng, sites, size)
+    return {"perms": perms, "lam": torch.from_numpy(rng.beta(alpha, alpha, (sites, size))).float()}
 
 
 def convolutions(backbone: nn.Module) -> list[str]:

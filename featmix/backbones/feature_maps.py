@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from featmix.errors import FeatmixError
@@ -71,3 +72,12 @@ def _patch_grid(backbone: Any, image_shape: Sequence[int]) -> tuple[int, int]:
     """Rows and columns; none if its patch embedding is not timm's usual one."""
     grid = getattr(getattr(backbone, "patch_embed", None), "dynamic_feat_size", None)
     return grid(tuple(image_shape)) if grid else (0, 0)
+
+
+def resize_and_normalise(maps: Tensor, size: Sequence[int]) -> Tensor:
+    """(B, 1, h, w) to (B, *size), each scaled from 0 to 1. A flat map gives 0."""
+    # Lowered first too: interpolation would turn a constant into rounding noise.
+    maps = maps - maps.amin((2, 3), keepdim=True)
+    maps = F.interpolate(maps, tuple(size), mode="bilinear", align_corners=True)[:, 0]
+    maps = maps - maps.amin((1, 2), keepdim=True)
+    return maps / maps.amax((1, 2), keepdim=True).clamp(min=torch.finfo(maps.dtype).tiny)

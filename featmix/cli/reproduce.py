@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
@@ -62,7 +62,7 @@ def main(arguments: list[str]) -> int:
         raise FeatmixError(f"Name the table first: featmix reproduce TABLE {options.table}.")
 
     spec = find_spec(options.table, folders)
-    spec = spec.shown_as(typed_view(options, spec.view))
+    spec = replace(spec, view=typed_view(options, spec.view))
     seeds, typed = split_seeds(options.overrides, spec.seeds)
     with composing(options.config_dir):
         cells = _chosen(spec, compose_cells(spec, typed))

@@ -90,3 +90,8 @@ def _stretched(mask: np.ndarray, pixels: np.ndarray) -> Image.Image:
 def _colours_of(cells: np.ndarray, colours: Sequence[str]) -> np.ndarray:
     table = np.array([ImageColor.getrgb(colour) for colour in colours]) / 255
     return table[(cells.astype(int) - 1) % len(table)]
+
+
+def evenly_spread(total: int, count: int) -> np.ndarray:
+    """Indices that are spread evenly over a set, not picked for their looks."""
+    return np.unique(np.linspace(0, total - 1, count).astype(np.int64))

@@ -61,9 +61,6 @@ class Spec:
     published: dict[tuple[str, str], list[PublishedResult]] | None
     published_metric: str  # the file's first SPLIT/METRIC, whatever a command shows
 
-    def shown_as(self, view: View) -> "Spec":
-        return replace(self, view=view)
-
     def places(self) -> list[tuple[str, str]]:
         """The row and column of each cell that is trained."""
         rows = {label: row for label, row in self.rows.items() if not row.quoted}

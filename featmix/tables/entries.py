@@ -75,10 +75,11 @@ def difference(cell: Cell, measure: Measure | None) -> str:
 
 def best_cells(table: Table, measure: Measure | None, statistic: str = "") -> set[Cell]:
     """The best among the rows that compete, with those that tie as they are printed."""
+    if measure is None or not measure.direction:
+        return set()
     best: set[Cell] = set()
     for cells in table.by_column().values():
-        for group in competing(table, cells) if measure and measure.direction else ():
-            assert measure is not None
+        for group in competing(table, cells):
             ranks = {
                 cell: round(measure.rank(summary.mean), measure.decimals)
                 for cell in group

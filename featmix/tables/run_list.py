@@ -8,19 +8,16 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
-from featmix.backbones.settings import BackboneSettings
-from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.registry import METHODS
 from featmix.runs.status import MISSHAPEN, STATES, RunStatus
 from featmix.runs.stored_sections import read_sections
 from featmix.settings import Settings
 from featmix.tables.dataset_names import folder_names, is_own
-from featmix.tables.results import Flat, as_typed, differing, flatten, frozen, settings_of
-from featmix.tables.selection import Subject, rank, stored_settings
-from featmix.training.settings import OptimSettings, TrainSettings
+from featmix.tables.labels import in_words
+from featmix.tables.results import Flat, differing, flatten, frozen, settings_of
+from featmix.tables.selection import SECTIONS, Subject, rank, stored_settings
 
-SECTIONS = (DatasetSettings, BackboneSettings, TrainSettings, OptimSettings)
 DATASET = "dataset.name"
 SECTION_NAMES = ("task.name", "pretraining.methods")  # these stand for their whole sections
 
@@ -160,7 +157,7 @@ def _telling_keys(entries: Sequence[Entry]) -> list[str]:
 
 def _differences(entries: Sequence[Entry], keys: Sequence[str]) -> list[str]:
     """Runs with the same settings differ in something else that the hash holds."""
-    texts = [_in_words(entry.settings, keys) for entry in entries]
+    texts = [in_words(entry.settings, keys) for entry in entries]
     alike: dict[tuple[str, str], list[int]] = {}
     for index, entry in enumerate(entries):
         if entry.status.identity:
@@ -169,12 +166,8 @@ def _differences(entries: Sequence[Entry], keys: Sequence[str]) -> list[str]:
         conditions = {index: entries[index].conditions for index in indices}
         apart = differing(conditions.values())
         for index, own in conditions.items():
-            texts[index] = f"{texts[index]} {_in_words(own, apart)}".strip()
+            texts[index] = f"{texts[index]} {in_words(own, apart)}".strip()
     return texts
-
-
-def _in_words(flat: Flat, keys: Sequence[str]) -> str:
-    return " ".join(f"{key}={as_typed(flat[key])}" for key in keys if key in flat)
 
 
 def _progress(entry: Entry) -> str:

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from featmix.data.image_set import ImageSet
 from featmix.files import replacing
 from featmix.plotting.sheet import in_rows, save_sheet
-from featmix.plotting.tiles import MASK_COLOURS, Tile, with_masks
+from featmix.plotting.tiles import MASK_COLOURS, Tile, evenly_spread, with_masks
 
 SIDE, COLUMNS, SAMPLES = 224, 6, 24
 PART_SIDE, PART_COLUMNS, PART_SAMPLES, MOST_PARTS = 112, 12, 36, 16
@@ -25,7 +25,7 @@ def draw_masks(folder: Path, images: ImageSet, masks: np.ndarray, classes: Seque
     """Writes masks.png and parts.png."""
     tiles = [
         Tile(with_masks(thumbnail(images, index), masks[index]), classes[images.labels[index]])
-        for index in _spread(images, SAMPLES)
+        for index in evenly_spread(len(images), SAMPLES)
     ]
     key = ", ".join(MASK_COLOURS[: int(masks.max())])
     save_sheet(folder / "masks.png", f"Attributes, in order: {key}", in_rows(tiles, COLUMNS))
@@ -35,7 +35,8 @@ def draw_masks(folder: Path, images: ImageSet, masks: np.ndarray, classes: Seque
 
 def parts_sheet(images: ImageSet, masks: np.ndarray) -> Image.Image:
     """A block for each attribute, in which the same images are dimmed outside of its mask."""
-    chosen, k, size = _spread(images, PART_SAMPLES), int(masks.max()), (PART_SIDE, PART_SIDE)
+    chosen = evenly_spread(len(images), PART_SAMPLES)
+    k, size = int(masks.max()), (PART_SIDE, PART_SIDE)
     block = HEADING_HEIGHT + PART_SIDE * -(-len(chosen) // PART_COLUMNS)
     numbers = range(1, min(max(k, 1), MOST_PARTS) + 1)
     sheet = Image.new("RGB", (PART_COLUMNS * PART_SIDE, len(numbers) * block), "white")
@@ -51,8 +52,3 @@ def parts_sheet(images: ImageSet, masks: np.ndarray) -> Image.Image:
             top = (number - 1) * block + HEADING_HEIGHT + row * PART_SIDE
             sheet.paste(Image.fromarray(tile), (column * PART_SIDE, top))
     return sheet
-
-
-def _spread(images: ImageSet, count: int) -> np.ndarray:
-    """Indices that are spread evenly over the set, not picked for their looks."""
-    return np.unique(np.linspace(0, len(images) - 1, count).astype(int))

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from featmix.augment.batch import per_sample
 from featmix.augment.layers import stage_names
 from featmix.augment.plan import Draw
-from featmix.augment.statistics import StatisticsMethod, draw_lams, draw_perms
+from featmix.augment.statistics import StatisticsMethod, draw_perms_and_lams
 from featmix.methods.efdmix import EFDMixSettings
 
 
@@ -17,8 +17,7 @@ class EFDMix(EFDMixSettings, StatisticsMethod):
         return stage_names(backbone, self.key)[:-1]
 
     def draw_sites(self, rng: np.random.Generator, sites: int, size: int) -> Draw:
-        perms = draw_perms(rng, sites, size)
-        return {"perms": perms, "lam": draw_lams(rng, self.alpha, sites, size)}
+        return draw_perms_and_lams(rng, self.alpha, sites, size)
 
     def change(self, h: Tensor, draw: Draw) -> Tensor:
         # Behind a ReLU many values are equal. A stable sort ranks them alike on every device.

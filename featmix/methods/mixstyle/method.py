@@ -5,7 +5,7 @@ from featmix.augment.batch import per_sample
 from featmix.augment.layers import stage_names
 from featmix.augment.moments import channel_moments
 from featmix.augment.plan import Draw
-from featmix.augment.statistics import StatisticsMethod, draw_lams, draw_perms
+from featmix.augment.statistics import StatisticsMethod, draw_perms_and_lams
 from featmix.methods.mixstyle import MixStyleSettings
 
 EPS = 1e-6
@@ -19,8 +19,7 @@ class MixStyle(MixStyleSettings, StatisticsMethod):
         return stage_names(backbone, self.key)[:-1][:2]
 
     def draw_sites(self, rng: np.random.Generator, sites: int, size: int) -> Draw:
-        perms = draw_perms(rng, sites, size)
-        return {"perms": perms, "lam": draw_lams(rng, self.alpha, sites, size)}
+        return draw_perms_and_lams(rng, self.alpha, sites, size)
 
     def change(self, h: Tensor, draw: Draw) -> Tensor:
         mean, std = channel_moments(h.detach(), EPS)

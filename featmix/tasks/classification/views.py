@@ -4,7 +4,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from featmix.augment.method import warn_once
 from featmix.augment.stack import Augmented
 from featmix.backbones.feature_maps import HEAD_OPTIONS, final_channels
 from featmix.data.batch import Batch
-from featmix.plotting.tiles import Tile, wrapped
+from featmix.plotting.tiles import Tile, evenly_spread, wrapped
 from featmix.tasks.classification.task import Classification
 
 PLOTTED_IMAGES = 8
@@ -53,7 +52,7 @@ class WithViews(Classification):
         from featmix.plotting.sheet import save_sheet
 
         test, classes = self.context.dataset.test, self.context.dataset.classes
-        chosen = np.unique(np.linspace(0, len(test) - 1, PLOTTED_IMAGES).astype(np.int64))
+        chosen = evenly_spread(len(test), PLOTTED_IMAGES)
         rows = []
         with closing(self.build_loader(test, "test")) as loader:
             # One at a time, since training may have fitted no more into memory.

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from featmix.backbones.feature_maps import resize_and_normalise
+
 
 def activation_map(features: Tensor, weights: Tensor, image_shape: Sequence[int]) -> Tensor:
     """Σ_d max(w_d, 0) · A_d at the image's size, (B, H, W), from 0 to 1. A flat map gives 0.
@@ -13,11 +15,7 @@ def activation_map(features: Tensor, weights: Tensor, image_shape: Sequence[int]
     With each sample's class weights w (B, D), this is Grad-CAM without negative gradients.
     """
     maps = (weights.relu()[:, :, None, None] * features).sum(1, keepdim=True)
-    # Lowered first too: interpolation would turn a constant into rounding noise.
-    maps = maps - maps.amin((2, 3), keepdim=True)
-    maps = F.interpolate(maps, tuple(image_shape), mode="bilinear", align_corners=True)[:, 0]
-    maps = maps - maps.amin((1, 2), keepdim=True)
-    return maps / maps.amax((1, 2), keepdim=True).clamp(min=torch.finfo(maps.dtype).tiny)
+    return resize_and_normalise(maps, image_shape)
 
 
 def bounding_boxes(inside: Tensor) -> Tensor:

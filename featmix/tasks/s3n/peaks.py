@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from featmix.backbones.feature_maps import resize_and_normalise
+
 CELLS = 31
 TOP_CLASSES = 5
 SURE_ENTROPY = 0.2
@@ -12,18 +14,12 @@ SURE_ENTROPY = 0.2
 def response_map(class_maps: Tensor) -> Tensor:
     """(B, C, h, w) to s (B, 31, 31), from 0 to 1: the top class's map if the top five's entropy
     is low, and else their mean. A flat map gives 0."""
-
-    def resized(maps: Tensor) -> Tensor:
-        return F.interpolate(maps, (CELLS, CELLS), mode="bilinear", align_corners=True)
-
-    p, top = resized(class_maps).mean((2, 3)).softmax(1).topk(min(TOP_CLASSES, class_maps.shape[1]))
+    resized = F.interpolate(class_maps, (CELLS, CELLS), mode="bilinear", align_corners=True)
+    p, top = resized.mean((2, 3)).softmax(1).topk(min(TOP_CLASSES, class_maps.shape[1]))
     maps = class_maps.take_along_dim(top[:, :, None, None], 1)
     is_sure = torch.special.entr(p).sum(1) < SURE_ENTROPY
     chosen = maps[:, :1].where(is_sure[:, None, None, None], maps.mean(1, keepdim=True))
-    # Lowered first too: interpolation would turn a constant into rounding noise.
-    s = resized(chosen - chosen.amin((2, 3), keepdim=True))[:, 0]
-    s = s - s.amin((1, 2), keepdim=True)
-    return s / s.amax((1, 2), keepdim=True).clamp(min=torch.finfo(s.dtype).tiny)
+    return resize_and_normalise(chosen, (CELLS, CELLS))
 
 
 def find_peaks(s: Tensor) -> Tensor:

@@ -130,8 +130,7 @@ def _read_archive(folder: Path, archive: Archive, official: list[str]) -> _Copy:
     if (folder / archive.names).is_file():
         classes = cifar_archives.read_class_names(archive, folder / archive.names)
     batches, errors = [], []
-    absent_files = [file for file in archive.train if not (folder / file).exists()]
-    train_files = () if len(absent_files) == len(archive.train) else archive.train
+    train_files = archive.train if any((folder / file).exists() for file in archive.train) else ()
     for file in (*train_files, archive.test):
         try:
             batches.append(cifar_archives.read_batch(archive, folder / file, len(classes)))

@@ -86,7 +86,7 @@ def labels_of(
         return None
     elif found := _named(table, others, LABEL_HEADERS):
         # A class's number and its name are one choice.
-        if not all(_decides(table, a, b) for a in found for b in found):
+        if not all(_decides(table, a, b) for a in found for b in found if a != b):
             raise _ambiguous(table, found, "labels", "label_column")
         found.sort(key=lambda at: plain(table.header[at]))
     elif one_hot := _one_hot(table, others):
