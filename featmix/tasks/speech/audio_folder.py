@@ -9,6 +9,7 @@ from featmix.data import subsets
 from featmix.data.dataset import Dataset
 from featmix.data.locate import absent, root_of
 from featmix.data.samples import Unreadable
+from featmix.data.settings import TEST_FRACTION
 from featmix.errors import FeatmixError
 from featmix.tasks.classification.readers.split_names import split_of
 from featmix.tasks.speech import ClipSettings
@@ -22,7 +23,8 @@ def read(settings: ClipSettings) -> Dataset:
     require_libraries()
     root = root_of(settings)
     found, notes = list_clips(root) if root.exists() else ([], [])
-    if not (names := [name for name in found if not is_noise(name)]):
+    noise = _noise(found)
+    if not (names := [name for name in found if name not in noise]):
         raise absent(settings, "audio files", LAYOUTS)
     folders = _split_folders(root, names)
     class_of = {
@@ -40,14 +42,19 @@ def read(settings: ClipSettings) -> Dataset:
     train, val, test = map(clips, ("train", "val", "test"))
     layout = " and ".join(f"{prefix}CLASS/" for prefix in folders.values())
     is_test_drawn = not len(val) and not len(test)
-    if is_test_drawn:
+    if not is_test_drawn and settings.test_fraction != TEST_FRACTION:
+        notes.append(f"{root} has test clips of its own, so dataset.test_fraction has no effect.")
+    if is_test_drawn and settings.test_fraction == 1:
+        train, test = test, train
+        layout += ", all for testing"
+    elif is_test_drawn:
         train, test = map(train.subset, subsets.stratified(train.labels, settings.test_fraction))
         layout += f", with {100 * settings.test_fraction:g} % of each class drawn for testing"
     elif not len(test):
         val, test = test, val
         layout += f", tested on {folders['val']}"
     faults: list[Unreadable] = []
-    train.noise = read_noise(root, found, faults)
+    train.noise = read_noise(root, [name for name in found if name in noise], faults)
     return Dataset(
         name=settings.name,
         classes=classes,
@@ -62,6 +69,17 @@ def read(settings: ClipSettings) -> Dataset:
         faults=faults,
         per_class_metric=True,
     )
+
+
+def _noise(names: list[str]) -> set[str]:
+    """The background recordings, in the root or in train/. A folder of them that val/ or test/
+    has too is a class."""
+    split_by_name = {
+        name: split_of(name.partition("/")[0]) for name in names if is_noise(name.partition("/")[2])
+    }
+    is_class = {"val", "test"} & set(split_by_name.values())
+    in_train = {name for name, split in split_by_name.items() if split == "train" and not is_class}
+    return in_train | set(filter(is_noise, names))
 
 
 def _split_folders(root: Path, names: list[str]) -> dict[str, str]:

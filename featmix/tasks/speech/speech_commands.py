@@ -11,7 +11,7 @@ from featmix.data.samples import Unreadable
 from featmix.errors import FeatmixError
 from featmix.tasks.speech import ClipSettings
 from featmix.tasks.speech.audio_files import list_clips, require_libraries
-from featmix.tasks.speech.samples import NOISE_FOLDER, SILENCE, ClipSet, read_noise
+from featmix.tasks.speech.samples import NOISE_FOLDER, SILENCE, ClipSet, is_noise, read_noise
 
 KEYWORDS = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go")
 CLASSES = ("unknown", "silence", *KEYWORDS)
@@ -51,21 +51,26 @@ def read(settings: ClipSettings) -> Dataset:
     train, val = (clips(files, _silent(len(files))) for files in (train_names, val_names))
     test = clips(test_names, 0)
     faults: list[Unreadable] = []
-    train.noise = read_noise(folder, names, faults)
+    train.noise = read_noise(folder, list(filter(is_noise, names)), faults)
     official_train, official_val, official_test = OFFICIAL[settings.version]
     shortfalls = []
     if len(val_names) != official_val:
         shortfalls.append(f"{LISTS[0]} has {len(val_names):,} clips, not {official_val:,}.")
     if not len(train.noise):
         shortfalls.append(f"The copy has no recordings in {NOISE_FOLDER}/, so no noise is added.")
+    protocol = f"a class-balanced subset of {LISTS[1]}"
+    if settings.test_size is None:
+        protocol = (
+            f'every clip of {LISTS[1]}, where always answering "unknown" scores '
+            f"{100 * (test.labels == 0).mean():.1f} %"
+        )
     return Dataset(
         name=settings.name,
         classes=list(CLASSES),
         train=train,
         val=val,
         test=test,
-        layout=f"v0.0{settings.version}, tested on every clip of {LISTS[1]}, where always "
-        f'answering "unknown" scores {100 * (test.labels == 0).mean():.1f} %',
+        layout=f"v0.0{settings.version}, tested on {protocol}",
         announces_layout=True,
         folder=folder,
         official=Counts(official_train + _silent(official_train), official_test, len(CLASSES)),

@@ -42,6 +42,7 @@ def test_other_words_are_unknown_and_silence_is_not_tested(copy):
     assert dataset.val.names == ["bed/4.wav", "no/4.wav", "yes/4.wav"]
     assert not dataset.train.load(12).any() and len(dataset.train.noise) == 20000
     assert '"unknown" scores 33.3 %' in dataset.layout
+    assert "33.3" not in opened("speech_commands", copy.parent, "dataset.test_size=3").layout
 
 
 def test_the_official_lists_give_the_official_counts_and_protocol(copy, real_data):
@@ -134,6 +135,30 @@ def test_class_folders_get_a_drawn_test_split(tmp_path):
     assert classes_of(dataset, "test") == dataset.classes == ["dog", "test", "train"]
     assert len({*dataset.train.names, *dataset.test.names}) == 12 and len(dataset.train.noise)
     assert "a.xyz" in dataset.notes[0] and "1 of 12, up to 3.0 s" in dataset.notes[1]
+
+
+def test_noise_in_the_training_folder_is_a_class_only_if_it_is_tested(tmp_path):
+    clips(tmp_path, "train/cat/a.wav train/dog/a.wav train/_background_noise_/a.wav test/dog/a.wav")
+    dataset = opened("audio_folder", tmp_path)
+    assert dataset.classes == ["cat", "dog"] and len(dataset.train.noise) == 800
+    dataset = opened("audio_folder", clips(tmp_path, "test/_background_noise_/a.wav"))
+    assert dataset.classes == ["_background_noise_", "cat", "dog"] and not len(dataset.train.noise)
+
+
+def test_a_test_fraction_of_one_scores_every_clip(tmp_path):
+    clips(tmp_path, "cat/a.wav cat/b.wav dog/a.wav")
+    overrides = ["dataset=audio_folder", f"dataset.root='{tmp_path}'", "dataset.test_fraction=1"]
+    settings = config_from(overrides).dataset
+    assert len(open_dataset(settings, for_scoring=True).test) == 3
+    with pytest.raises(FeatmixError, match="no train clips"):
+        open_dataset(settings)
+
+
+def test_a_test_fraction_beside_test_clips_is_named(tmp_path):
+    clips(tmp_path, "train/cat/a.wav train/dog/a.wav test/dog/a.wav")
+    assert not opened("audio_folder", tmp_path).notes
+    (note,) = opened("audio_folder", tmp_path, "dataset.test_fraction=0.5").notes
+    assert "test_fraction has no effect" in note
 
 
 def test_split_folders_share_one_class_map(tmp_path):
