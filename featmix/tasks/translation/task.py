@@ -1,7 +1,7 @@
 """The loss over target tokens, BLEU, and translations of new files."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from featmix import rng
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
+from featmix.console import warn
 from featmix.errors import FeatmixError
 from featmix.tasks.translation import (
     TextSettings,
@@ -30,10 +31,12 @@ from featmix.tasks.translation.batches import (
 from featmix.tasks.translation.beam_search import beam_search
 from featmix.tasks.translation.dynamic_conv import DynamicConv
 from featmix.tasks.translation.model import Translator
-from featmix.tasks.translation.subwords import END, PADDING, vocabularies
+from featmix.tasks.translation.subwords import END, PADDING, UNKNOWN, vocabularies
 from featmix.tasks.translation.text import Pairs, fault_of, read_lines
 from featmix.training.context import RunContext
 from featmix.training.task import Metric, StepOutput, Task
+
+MOST_UNKNOWN = 0.02  # of a new file's subwords, without a warning
 
 
 def bleu(translations: list[str], references: list[str]) -> float:
@@ -137,6 +140,7 @@ class Translation(TranslationSettings, Task):
                 if fault := fault_of(lines[number], path, number):
                     del lines[number]
                     yield fault
+            self._warn_of_unknown_subwords(path, lines.values())
             translations = self.translate(net, list(lines.values()))
             for (number, line), text in zip(lines.items(), translations, strict=True):
                 if text is None:
@@ -145,6 +149,15 @@ class Translation(TranslationSettings, Task):
                     )
                 else:
                     yield {"path": path, "line": number, "source": line, "translation": text}
+
+    def _warn_of_unknown_subwords(self, path: Path, lines: Iterable[str]) -> None:
+        """Text that was prepared in another way gets poor translations, and no error."""
+        tokens = [token for line in lines for token in self.source.encode(line)[:-1]]
+        if (unknown := tokens.count(UNKNOWN)) > MOST_UNKNOWN * len(tokens):
+            warn(
+                f"{path}: {unknown:,} of its {len(tokens):,} subwords are not in the training "
+                "text. Check its language, and tokenise and lower-case it as that text was."
+            )
 
     def _tokens(self, pairs: Pairs) -> Tokens:
         if pairs not in self._encoded:

@@ -173,6 +173,11 @@ def test_a_run_learns_and_translates_from_its_folder_alone(tmp_path, capsys):
     assert bleu([row["translation"] for row in found[:7]], references) == score
     assert not found[7]["translation"] and found[8]["translation"]
 
+    for text, is_unlike in (("\n".join(sources), False), ("\n".join(sources).upper(), True)):
+        new.write_text(text, encoding="utf-8")
+        assert main(["predict", str(run), str(new), "--out", str(out)]) == 0
+        assert ("are not in the training text" in capsys.readouterr().err) == is_unlike
+
 
 def test_weights_that_are_not_finite_get_no_score(run_with):
     trainer = run_with().trainer()
