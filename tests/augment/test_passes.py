@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from featmix import Augmented, DropBlock, FeatmixError, ManifoldMixup, Mixup, MoEx
+from featmix import Augmented, DropBlock, FeatmixError, LabelSmoothing, ManifoldMixup, Mixup, MoEx
 from tests.augment.nets import CLASSES, batch, residual_net
 
 PERM = torch.arange(6).roll(1)
@@ -47,6 +47,12 @@ def test_without_labels_the_targets_weigh_the_samples():
     with net.augment(images, None, forced(net, images)) as mixed:
         torch.testing.assert_close(mixed.images.flatten(1), mixed.targets @ images.flatten(1))
     assert (mixed.targets.diagonal() < 1).all()
+
+
+def test_without_labels_there_are_no_classes_to_smooth_over():
+    net, (images, _) = Augmented(residual_net(), [LabelSmoothing()], num_classes=CLASSES), batch()
+    with pytest.raises(FeatmixError, match="LabelSmoothing acts on classes"):
+        net.augment(images, None, forced(net, images)).__enter__()
 
 
 class Twins(nn.Module):
