@@ -1,7 +1,8 @@
 """The config of each cell of a table. Hydra must be `composing`."""
 
+import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 
 from featmix.config.compose import checking, compose_job, stored_config
@@ -87,12 +88,15 @@ def compose_cells(spec: Spec, typed: Sequence[str] = ()) -> list[CellConfig]:
 
 
 def stored_recipe(folder: RunFolder) -> tuple[Flat, int] | None:
-    """The settings and seed of a run that has no result, if its config.yaml tells them."""
-    try:
+    """The settings and seed of a run that has no result, if its folder tells them."""
+    with suppress(FeatmixError, OSError, AssertionError, ValueError):
         config = stored_config(folder.config)
-    except (FeatmixError, OSError, AssertionError, ValueError):
-        return None
-    return settings_of(config.recipe()), config.seed
+        return settings_of(config.recipe()), config.seed
+    # A plugin's config cannot be read without the plugin.
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
+        recipe = json.loads(folder.provenance.read_bytes())["identity"]["recipe"]
+        return settings_of(recipe), recipe["seed"]
+    return None
 
 
 def _merged(layers: Sequence[Sequence[str]]) -> list[str]:

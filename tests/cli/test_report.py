@@ -137,6 +137,15 @@ def test_a_failed_seed_is_marked_in_its_own_row_and_table(tmp_path):
     assert "left out: failed" in cifar and "left out" not in digits
 
 
+def test_a_failed_seed_is_marked_without_its_plugin(tmp_path):
+    finished, failed = make_runs(tmp_path, "aug=moex", [9, 90])
+    for path in (finished.result, failed.result, failed.config):
+        path.write_text(path.read_text().replace("moex", "absent"))
+    failed.provenance.write_text(json.dumps(failed.read_provenance()))
+    failed.result.rename(failed.error)
+    assert [line["notes"] for line in report(tmp_path)] == ["Failed: Seed 1."]
+
+
 def test_many_folders_are_read_as_a_few_are(tmp_path):
     folders = make_runs(tmp_path, "aug=none", [10, 20, 30, 90])
     folders[3].result.write_text("{")
