@@ -11,7 +11,7 @@ from pathlib import Path
 
 from featmix.cli.arguments import parse_with_overrides
 from featmix.cli.table_options import add_table_options, typed_view
-from featmix.config.compose import composing
+from featmix.config.compose import compose_job, composing
 from featmix.config.locations import CONF_DIR, RESULTS_DIR
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
@@ -21,6 +21,8 @@ from featmix.reproduce.catalog import find_spec, table_files
 from featmix.reproduce.cells import CellConfig, compose_cells, split_seeds, stored_recipe
 from featmix.reproduce.fill import fill_from_stored, fill_table
 from featmix.reproduce.spec import Spec, read_spec
+from featmix.runs.folder import RunFolder
+from featmix.runs.labels import relabel
 from featmix.runs.provenance import other_code
 from featmix.runs.sweep import SUCCESSES
 from featmix.tables.layout import Block, Grid
@@ -121,6 +123,8 @@ def _train(sweep: Sweep, cells: Sequence[CellConfig], seeds: Sequence[int]) -> b
     left = [(c, seed) for seed in seeds for c in distinct.values() if seed not in finished[c.key]]
     total = len(distinct) * len(seeds)
     say(f"{total - len(left)} of {total} runs are finished; {len(left)} left to train.")
+    for key, cell in distinct.items():
+        _relabel_finished(cell, finished[key])
     try:
         if left:
             sweep.launch([[*cell.overrides, f"seed={seed}"] for cell, seed in left])
@@ -133,6 +137,17 @@ def _train(sweep: Sweep, cells: Sequence[CellConfig], seeds: Sequence[int]) -> b
         for cell in cells:
             cell.hashes, cell.states = set(finished[cell.key].values()), distinct[cell.key].states
     return sum(map(len, finished.values())) == total
+
+
+def _relabel_finished(cell: CellConfig, hashes: dict[int, str]) -> None:
+    """No job is launched for these runs, so none would give them the command's name and tags."""
+    if cell.config.run.name is None and cell.config.run.tags is None:
+        return
+    for seed, hash in hashes.items():
+        run = compose_job([*cell.overrides, f"seed={seed}"]).run  # a name may hold ${seed}
+        for path in Path(run.root).glob(f"*-{hash}"):
+            say(f"Already finished: {path}")
+            relabel(RunFolder(path), run.name, run.tags)
 
 
 def _match_own_files(cells: Sequence[CellConfig], seeds: Sequence[int]) -> None:

@@ -16,6 +16,8 @@ from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
 from featmix.pipeline.prepare import prepare_run
 from featmix.reproduce.timing import Cost, measure
+from featmix.runs.folder import RunFolder
+from featmix.runs.labels import read_labels
 from tests.data.copies import cifar
 from tests.running import TINY, at_call, folders, result
 from tests.tables.made_up import make_runs, read_csv, reproduce
@@ -60,6 +62,13 @@ def test_only_what_is_missing_is_trained(tmp_path, capsys):
     assert reproduce(tmp_path, ONE_ROW + "  Mixup: aug=mixup") == 0
     assert "1 jobs: 1 trained." in words(capsys)
     assert counts(tmp_path) == [1, 1] and len(folders(tmp_path / "runs", "none")) == 2
+
+
+def test_reused_runs_take_the_commands_name_and_tags(tmp_path):
+    assert reproduce(tmp_path, ONE_ROW, "seed=1", "run.tags=[first]") == 0
+    assert reproduce(tmp_path, ONE_ROW, "seed=0,1", "run.tags=[paper]", "run.name=s${seed}") == 0
+    labels = [read_labels(RunFolder(path)) for path in sorted(folders(tmp_path / "runs"))]
+    assert labels == [("s0", ("paper",)), ("s1", ("first", "paper"))]
 
 
 def test_libraries_stay_quiet_after_the_jobs(tmp_path, caplog):
