@@ -1,7 +1,7 @@
 """Conditions such as `aug=none,moex`, which choose a table's runs and its baselines."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import fields
 from functools import cache
@@ -48,8 +48,7 @@ class Subject(NamedTuple):
             return [self.settings[key], *path_endings(self.settings[ROOT])]
         if key in self.settings:
             return [self.settings[key]]
-        section, _, name = key.partition(".")
-        if section == "aug" and name.partition(".")[0] not in methods_in(self.settings["aug"]):
+        if (owners := _owners(key)) and not owners & set(methods_in(self.settings["aug"])):
             return [None]
         rule = _rules().get(key)
         if key.startswith(PLUMBING) or (rule and not rule.in_recipe):
@@ -112,8 +111,7 @@ def unset_values(settings: Flat, keys: Sequence[str], has_start: bool) -> Flat:
     `has_start` tells whether the run began with trained weights.
     """
     methods, unset = methods_in(settings["aug"]), {}
-    sections = [*SECTIONS, *(METHODS[name].target for name in methods if name in METHODS)]
-    for section in sections:
+    for section in _sections(methods):
         names = {f"{section.key}.{each.name}": each.name for each in fields(section)}
         for key in filter(names.__contains__, keys):
             own = section(
@@ -134,8 +132,20 @@ def rank(value: Any) -> tuple[int, float, str]:
 
 
 def is_method_setting(key: str) -> bool:
-    sections = {"aug", *(name for entry in METHODS.values() for name in entry.target.sections)}
-    return key.partition(".")[0] in sections or key.startswith("pretraining.aug.")
+    return key == "aug" or bool(_owners(key)) or key.startswith("pretraining.aug.")
+
+
+def _owners(key: str) -> set[str]:
+    """The methods whose setting `key` is, under `aug` or in a section of theirs."""
+    section, _, name = key.partition(".")
+    if section == "aug" and name:
+        return {name.partition(".")[0]}
+    return {method for method, entry in METHODS.items() if section in entry.target.sections}
+
+
+def _sections(methods: Iterable[str]) -> tuple[Any, ...]:
+    targets = [METHODS[name].target for name in methods if name in METHODS]
+    return *SECTIONS, *targets, *(each for target in targets for each in target.sections.values())
 
 
 def _is(key: str, value: Any, typed: str) -> bool:
@@ -167,7 +177,7 @@ def _known_keys(key: str, subjects: Sequence[Subject]) -> str:
 
 
 def _rules() -> dict[str, Rule]:
-    return _rules_of((*SECTIONS, *(entry.target for entry in METHODS.values())))
+    return _rules_of(_sections(METHODS))
 
 
 @cache

@@ -82,6 +82,8 @@ def test_a_table_file_shows_its_best_rows_own_overrides(tmp_path, capsys):
         ),
         ("backbone=resnet18 backbone.pretrained=true optim=sgd_finetune", "optim.new_lr=null", ""),
         ("", "backbone=resnet20", "backbone=pyramidnet110"),
+        ("aug=attribute_mix mining.method=cluster", "mining.method=erase", ""),
+        ("aug=attribute_mix mining.accumulation=2", "mining.accumulation=1", ""),
         ("", "pretraining.dataset=cifar10 pretraining.aug=[cutmix,moex]", "optim.lr=1"),
     ],
 )

@@ -135,6 +135,21 @@ def test_a_run_with_two_results_shows_the_first_and_says_so(tmp_path, capsys):
     assert f"differs from that in {tmp_path / 'b'}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("where", "means"),
+    [
+        ("mining.method=erase", [11]),
+        ("mining.method=cluster,null", [10, 12]),
+        ("mining.masks=/parts", [13]),
+    ],
+)
+def test_where_reads_a_methods_own_section(tmp_path, where, means):
+    make_runs(tmp_path, "aug=none", [10])
+    for error, mining in enumerate(("erase", "cluster", "own mining.masks=/parts"), 11):
+        make_runs(tmp_path, f"aug=attribute_mix mining.method={mining}", [error])
+    assert column(report(tmp_path, "--where", where, out=tmp_path / ".out"), "last_mean") == means
+
+
 def test_a_failed_seed_that_is_not_chosen_is_not_marked(tmp_path):
     _, failed = make_runs(tmp_path, "aug=none", [9, 90])
     failed.result.rename(failed.error)
