@@ -169,7 +169,7 @@ def test_a_torchvision_dataset(tmp_path):
     labels = torch.arange(40, dtype=torch.uint8) % 2
     for split in ("train", "t10k"):
         for kind, values in (
-            ("images-idx3", 255 * labels.repeat(28, 28, 1).T),
+            ("images-idx3", 255 * labels.repeat(28, 28, 1).permute(2, 1, 0)),
             ("labels-idx1", labels),
         ):
             header = b"".join(n.to_bytes(4) for n in (0x800 + values.ndim, *values.shape))

@@ -36,6 +36,12 @@ def plain_config_errors() -> Iterator[None]:
         raise FeatmixError(
             "A group takes an option's name, not null or a number. The baseline is aug=none."
         ) from error
+    except AttributeError as error:  # OmegaConf cannot merge a dict into None
+        if "full_key: hydra.sweeper.params" not in str(error):
+            raise
+        raise FeatmixError(
+            "Set hydra.sweeper.params in a config file. Here, sweep a key as -m KEY=A,B."
+        ) from error
 
 
 def _explain(error: BaseException) -> str:

@@ -131,8 +131,9 @@ def _check_search(config: DictConfig) -> None:
         say("The search minimises the last epoch's error on the val split.")
     else:
         warn(
-            "This search tunes on the test set, so its best test figure will be too good. Hold out "
-            "a validation split: dataset.val_fraction=0.1."
+            "Unless the dataset has a validation split of its own, this search tunes on the test "
+            "set, and its best test figure will be too good. To hold one out, set "
+            "dataset.val_fraction=0.1."
         )
 
 

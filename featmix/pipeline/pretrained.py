@@ -1,5 +1,6 @@
 """A run that starts from the backbone of a classification run, which is its stage."""
 
+import shlex
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -48,7 +49,9 @@ class PretrainedRun(Run):
     def stages(self) -> dict[str, Job]:
         job = self.pretraining.job()
         # It takes days and other tables show it, so only its own command trains it afresh.
-        return {STAGE: replace(job, is_stage=True, run=replace(job.run, fresh=False))}
+        own = f"featmix train --config-path {shlex.quote(str(job.folder.path))} run.fresh=true"
+        job = replace(job, is_stage=True, how_to_repeat=f"To train it afresh: {own}")
+        return {STAGE: replace(job, run=replace(job.run, fresh=False))}
 
     def with_seed(self, seed: int) -> Run:
         return replace(super().with_seed(seed), pretraining=self.pretraining.with_seed(seed))  # type: ignore[call-arg]

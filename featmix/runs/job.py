@@ -51,6 +51,7 @@ class Job:
     modules: dict[str, str] = field(default_factory=dict)  # digests of the code that it runs
     contents: Callable[[], dict[str, str]] = dict  # digests of the files that it reads, by split
     can_resume: Callable[[RunFolder], bool] = lambda folder: True
+    how_to_repeat: str = "run.fresh=true trains it afresh."
 
     @property
     def hash(self) -> str:
@@ -109,7 +110,7 @@ class Job:
         if not self.is_stage:
             relabel(folder, self.run.name, self.run.tags)
         if changes := self._other_code():
-            warn(f"Other code made that run ({changes}). run.fresh=true trains it afresh.")
+            warn(f"Other code made that run ({changes}). {self.how_to_repeat}")
         log_reused(self._wandb_run(command))
         return False
 
@@ -172,7 +173,7 @@ class Job:
         if earlier and (changes := "; ".join(changes_between([*earlier, own]))):
             warn(
                 f"Other code or another device began this run: {changes}. It goes on, and tables "
-                "will say so. run.fresh=true trains it afresh."
+                f"will say so. {self.how_to_repeat}"
             )
             own["earlier"] = earlier
         own |= {"identity": self.identity, "contents": self.contents()}

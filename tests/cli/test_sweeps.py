@@ -48,6 +48,7 @@ def error_line(capsys):
         ("train -m seed=range(3,0)", "no values"),
         ("train -m optim.lr=interval(0,1)", "needs a search"),
         ("train seed=range(0,1e9)", "Add -m"),
+        ("train -m +hydra.sweeper.params={seed:'0,1'}", "sweep a key as -m KEY=A,B"),
         ("reproduce demo/digits seed=shuffle(range(1000000000))", "1,000"),
         ("train +train.swa=1 --cfg job", "train.swa is not a setting. `featmix"),
         ("train aug=moex aug.moex.p=2 --cfg all --resolve", "not allowed"),

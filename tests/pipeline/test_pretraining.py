@@ -1,4 +1,5 @@
 import json
+import shlex
 import shutil
 import signal
 from unittest.mock import patch
@@ -86,11 +87,15 @@ def test_a_table_compares_pretrainings_and_trains_each_once(detection, tmp_path,
     assert tasks == ["digits"] * 2 + ["voc"] * 4
 
 
-def test_a_fresh_run_keeps_a_pretraining_that_other_code_made(unbroken, chain, tmp_path):
+def test_a_fresh_run_keeps_a_pretraining_that_other_code_made(unbroken, chain, tmp_path, capsys):
     shutil.copytree(unbroken.parent, root := tmp_path / "runs")
     with patch("featmix.runs.job.other_code", return_value="source"):
         running.train(root, "run.fresh=true", base=chain)
     assert [path.name.partition("-")[0] for path in (root / ".replaced").iterdir()] == ["voc"]
+
+    advice = capsys.readouterr().err.partition("To train it afresh: featmix ")[2].splitlines()[0]
+    assert main([*shlex.split(advice), f"run.root='{root}'"]) == 0
+    assert len(list((root / ".replaced").glob("digits-*"))) == 1
 
 
 def test_a_finished_pretraining_under_other_conditions_is_named(unbroken, chain, capsys):
