@@ -10,14 +10,20 @@ PAGE = Path(__file__).parents[1] / "docs" / "config.md"
 MARK = "<!-- scripts/write_config_reference.py writes all that follows. -->\n"
 
 
-def table(section: Settings) -> str:
-    lines = ["| Key | Default | Allowed | Meaning |", "|---|---|---|---|"]
+def rows(section: Settings) -> list[str]:
+    lines = []
     for name, value, rule in section.entries():
         if rule is not None:
             default = value if value and isinstance(value, str) else json.dumps(value)
             allowed = rule.allowed().removeprefix("one of ")
             lines.append(f"| `{section.path(name)}` | `{default}` | {allowed} | {rule.meaning} |")
-    return "\n".join(lines)
+        elif section.key == "task":
+            lines += rows(value)
+    return lines
+
+
+def table(section: Settings) -> str:
+    return "\n".join(["| Key | Default | Allowed | Meaning |", "|---|---|---|---|", *rows(section)])
 
 
 def page() -> str:

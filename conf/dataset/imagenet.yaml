@@ -1,5 +1,5 @@
 # @package _global_
-# The recipe of MoEx. On a small card, train.accumulation splits the batch.
+# The recipe of MoEx. On a small GPU, train.accumulation splits the batch.
 defaults:
   - override /backbone: resnet50
   - override /optim: sgd_cosine

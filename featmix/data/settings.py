@@ -45,7 +45,7 @@ class DatasetSettings(Settings):
     val_fraction: float = setting(
         0.0,
         "Hold out this fraction of the training images. The best epoch and a sweeper's objective "
-        "then come from them.",
+        "then come from them. Refused if the dataset has a validation split of its own.",
         minimum=0,
         below=1,
     )

@@ -16,7 +16,7 @@ class TrainSettings(Settings):
     batch_size: int = setting(64, "Images to an optimiser step.", minimum=1)
     accumulation: int = setting(
         1,
-        "Split each batch into this many micro-batches, to fit a small card. BatchNorm and mixing "
+        "Split each batch into this many micro-batches, to fit a small GPU. BatchNorm and mixing "
         "see one at a time, so this changes the run's hash.",
         minimum=1,
         in_recipe=False,

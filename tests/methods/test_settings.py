@@ -18,6 +18,7 @@ def test_a_method_has_a_schema_an_option_and_a_card(name):
     ((chosen, settings),) = config_from([f"aug={name}"]).aug.chosen.items()
     assert chosen == name and registry.METHODS[name].create(settings) == METHODS[name]()
     card = (ROOT / f"docs/methods/{name}.md").read_text(encoding="utf-8")
+    assert f"[`{name}`]({name}.md)" in (ROOT / "docs/methods/README.md").read_text(encoding="utf-8")
     headings = [line[3:] for line in card.splitlines() if line.startswith("## ")]
     assert headings == ["Formula", "Settings", "Our choices", "When it hurts"]
     for field, default, _ in settings.entries():
