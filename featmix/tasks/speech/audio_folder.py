@@ -14,7 +14,7 @@ from featmix.errors import FeatmixError
 from featmix.tasks.classification.readers.split_names import split_of
 from featmix.tasks.speech import ClipSettings
 from featmix.tasks.speech.audio_files import cut_notes, list_clips, require_libraries
-from featmix.tasks.speech.samples import ClipSet, is_noise, read_noise
+from featmix.tasks.speech.samples import NOISE_FOLDER, ClipSet, is_noise, read_noise
 
 LAYOUTS = "Lay the clips out as CLASS/clip.wav, or as train/CLASS/clip.wav and test/CLASS/clip.wav."
 
@@ -23,8 +23,7 @@ def read(settings: ClipSettings) -> Dataset:
     require_libraries()
     root = root_of(settings)
     found, notes = list_clips(root) if root.exists() else ([], [])
-    noise = _noise(found)
-    if not (names := [name for name in found if name not in noise]):
+    if not (names := [name for name in found if not is_noise(name)]):
         raise absent(settings, "audio files", LAYOUTS)
     folders = _split_folders(root, names)
     class_of = {
@@ -32,6 +31,12 @@ def read(settings: ClipSettings) -> Dataset:
         for split, prefix in folders.items()
     }
     classes = _classes(root, class_of)
+    tested = {each for split in class_of.keys() - {"train"} for each in class_of[split].values()}
+    if NOISE_FOLDER in set(classes) - tested:
+        notes.append(
+            f"{root / folders['train'] / NOISE_FOLDER} is read as a class. If it holds the noise "
+            f"to add in training, move it to {root}."
+        )
     label_of = {name: label for label, name in enumerate(classes)}
 
     def clips(split: str) -> ClipSet:
@@ -54,7 +59,7 @@ def read(settings: ClipSettings) -> Dataset:
         val, test = test, val
         layout += f", tested on {folders['val']}"
     faults: list[Unreadable] = []
-    train.noise = read_noise(root, [name for name in found if name in noise], faults)
+    train.noise = read_noise(root, found, faults)
     return Dataset(
         name=settings.name,
         classes=classes,
@@ -69,17 +74,6 @@ def read(settings: ClipSettings) -> Dataset:
         faults=faults,
         per_class_metric=True,
     )
-
-
-def _noise(names: list[str]) -> set[str]:
-    """The background recordings, in the root or in train/. A folder of them that val/ or test/
-    has too is a class."""
-    split_by_name = {
-        name: split_of(name.partition("/")[0]) for name in names if is_noise(name.partition("/")[2])
-    }
-    is_class = {"val", "test"} & set(split_by_name.values())
-    in_train = {name for name, split in split_by_name.items() if split == "train" and not is_class}
-    return in_train | set(filter(is_noise, names))
 
 
 def _split_folders(root: Path, names: list[str]) -> dict[str, str]:

@@ -67,9 +67,9 @@ def is_noise(name: str) -> bool:
     return name.startswith(f"{NOISE_FOLDER}/")
 
 
-def read_noise(root: Path, recordings: Sequence[str], faults: list[Unreadable]) -> np.ndarray:
-    """The background recordings, joined. The unreadable ones go to `faults`."""
-    waves = [np.empty(0, np.float32)]
+def read_noise(root: Path, names: Sequence[str], faults: list[Unreadable]) -> np.ndarray:
+    """The background recordings among `names`, joined. The unreadable ones go to `faults`."""
+    recordings, waves = list(filter(is_noise, names)), [np.empty(0, np.float32)]
     for name in recordings:
         try:
             waves.append(read_clip(root / name, NOISE_SECONDS / len(recordings)))

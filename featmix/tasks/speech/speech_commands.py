@@ -11,7 +11,7 @@ from featmix.data.samples import Unreadable
 from featmix.errors import FeatmixError
 from featmix.tasks.speech import ClipSettings
 from featmix.tasks.speech.audio_files import list_clips, require_libraries
-from featmix.tasks.speech.samples import NOISE_FOLDER, SILENCE, ClipSet, is_noise, read_noise
+from featmix.tasks.speech.samples import NOISE_FOLDER, SILENCE, ClipSet, read_noise
 
 KEYWORDS = ("yes", "no", "up", "down", "left", "right", "on", "off", "stop", "go")
 CLASSES = ("unknown", "silence", *KEYWORDS)
@@ -51,7 +51,7 @@ def read(settings: ClipSettings) -> Dataset:
     train, val = (clips(files, _silent(len(files))) for files in (train_names, val_names))
     test = clips(test_names, 0)
     faults: list[Unreadable] = []
-    train.noise = read_noise(folder, list(filter(is_noise, names)), faults)
+    train.noise = read_noise(folder, names, faults)
     official_train, official_val, official_test = OFFICIAL[settings.version]
     shortfalls = []
     if len(val_names) != official_val:

@@ -137,12 +137,11 @@ def test_class_folders_get_a_drawn_test_split(tmp_path):
     assert "a.xyz" in dataset.notes[0] and "1 of 12, up to 3.0 s" in dataset.notes[1]
 
 
-def test_noise_in_the_training_folder_is_a_class_only_if_it_is_tested(tmp_path):
-    clips(tmp_path, "train/cat/a.wav train/dog/a.wav train/_background_noise_/a.wav test/dog/a.wav")
-    dataset = opened("audio_folder", tmp_path)
-    assert dataset.classes == ["cat", "dog"] and len(dataset.train.noise) == 800
-    dataset = opened("audio_folder", clips(tmp_path, "test/_background_noise_/a.wav"))
-    assert dataset.classes == ["_background_noise_", "cat", "dog"] and not len(dataset.train.noise)
+def test_noise_in_the_training_folder_is_named_unless_it_is_a_tested_class(tmp_path):
+    clips(tmp_path, "train/cat/a.wav train/_background_noise_/a.wav test/cat/a.wav")
+    (note,) = opened("audio_folder", tmp_path).notes
+    assert "train/_background_noise_ is read as a class" in note
+    assert not opened("audio_folder", clips(tmp_path, "test/_background_noise_/a.wav")).notes
 
 
 def test_a_test_fraction_of_one_scores_every_clip(tmp_path):
