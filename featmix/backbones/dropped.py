@@ -13,11 +13,15 @@ def refuse_if_dropped(path: Path) -> None:
     """Raise if the weights file `path` is missing because it was dropped."""
     if path.suffix == ".pt" and not path.exists() and (path.parent / NOTE).exists():
         folder = path.parent.absolute()
-        # Its config.yaml names the root that it was trained in. The inner quotes are Hydra's.
-        root = str(folder.parent).replace("'", r"\'")
-        root = root if re.fullmatch(r"[\w/.-]+", root, re.ASCII) else f"'{root}'"
-        again = ["--config-path", str(folder), f"run.root={root}", "run.fresh=true"]
         raise FeatmixError(
             f"The weights of {folder} are needed, but `featmix runs --drop weights` has dropped "
-            f"them. Restore {path.name}, or train that run again: featmix train {shlex.join(again)}"
+            f"them. Restore {path.name}, or train that run again: {command_to_repeat(folder)}"
         )
+
+
+def command_to_repeat(run_folder: Path) -> str:
+    # Its config.yaml names the root that it was trained in. The inner quotes are Hydra's.
+    root = str(run_folder.parent).replace("'", r"\'")
+    root = root if re.fullmatch(r"[\w/.-]+", root, re.ASCII) else f"'{root}'"
+    again = ["--config-path", str(run_folder), f"run.root={root}", "run.fresh=true"]
+    return f"featmix train {shlex.join(again)}"

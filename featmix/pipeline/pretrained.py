@@ -1,11 +1,11 @@
 """A run that starts from the backbone of a classification run, which is its stage."""
 
-import shlex
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from featmix.backbones.dropped import command_to_repeat
 from featmix.backbones.patch_grid import patch_grid, refuse_other_grid
 from featmix.backbones.weights import load_backbone
 from featmix.console import warn
@@ -49,7 +49,7 @@ class PretrainedRun(Run):
     def stages(self) -> dict[str, Job]:
         job = self.pretraining.job()
         # It takes days and other tables show it, so only its own command trains it afresh.
-        own = f"featmix train --config-path {shlex.quote(str(job.folder.path))} run.fresh=true"
+        own = command_to_repeat(job.folder.path.absolute())
         job = replace(job, is_stage=True, how_to_repeat=f"To train it afresh: {own}")
         return {STAGE: replace(job, run=replace(job.run, fresh=False))}
 

@@ -94,7 +94,7 @@ def test_a_fresh_run_keeps_a_pretraining_that_other_code_made(unbroken, chain, t
     assert [path.name.partition("-")[0] for path in (root / ".replaced").iterdir()] == ["voc"]
 
     advice = capsys.readouterr().err.partition("To train it afresh: featmix ")[2].splitlines()[0]
-    assert main([*shlex.split(advice), f"run.root='{root}'"]) == 0
+    assert main(shlex.split(advice)) == 0
     assert len(list((root / ".replaced").glob("digits-*"))) == 1
 
 
