@@ -44,6 +44,8 @@ class Augmentation(MethodSettings):
     needs_partner: ClassVar[bool] = True
     # Whether a sample's target weights still sum to 1.
     keeps_target_sums: ClassVar[bool] = True
+    # Such a method is refused where the targets' columns are the batch's samples.
+    needs_classes: ClassVar[bool] = False
     # For `featmix preview`: a sentence for the title; whether `at_layer` keeps the features' scale.
     plot_note: ClassVar[str] = ""
     keeps_feature_scale: ClassVar[bool] = True

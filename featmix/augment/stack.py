@@ -16,7 +16,7 @@ from featmix.augment.layers import Layer
 from featmix.augment.method import Augmentation, Context
 from featmix.augment.outputs import main_logits
 from featmix.augment.plan import Draw, Plan
-from featmix.augment.settings import Phase, alternatives, in_order
+from featmix.augment.settings import alternatives, in_order
 from featmix.errors import FeatmixError
 from featmix.upload import send
 
@@ -167,7 +167,7 @@ class Augmented(nn.Module):
         """
         if labels is None:
             for method in self.methods.values():
-                if method.phase is Phase.LABEL and "labels" in method.needs:
+                if method.needs_classes:
                     raise FeatmixError(
                         f"{type(method).__name__} acts on classes, and without labels the targets "
                         "have none. Pass the labels, or leave it out of the stack."

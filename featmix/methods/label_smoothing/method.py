@@ -16,7 +16,7 @@ class LabelSmoothing(LabelSmoothingSettings, Augmentation):
     A single column is a binary task's probability, and moves towards 1/2.
     """
 
-    needs_partner = False
+    needs_partner, needs_classes = False, True
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.epsilon > 0)}
