@@ -48,7 +48,7 @@ class Subject(NamedTuple):
             return [self.settings[key], *path_endings(self.settings[ROOT])]
         if key in self.settings:
             return [self.settings[key]]
-        if (owners := _owners(key)) and not owners & set(methods_in(self.settings["aug"])):
+        if is_method_setting(key) and not _is_active(key, self.settings):
             return [None]
         rule = _rules().get(key)
         if key.startswith(PLUMBING) or (rule and not rule.in_recipe):
@@ -110,18 +110,24 @@ def unset_values(settings: Flat, keys: Sequence[str], has_start: bool) -> Flat:
 
     `has_start` tells whether the run began with trained weights.
     """
-    methods, unset = methods_in(settings["aug"]), {}
-    for section in _sections(methods):
+    unset = {}
+    for key in keys:
+        is_idle = not has_start and _rules().get(key, Rule(meaning="")).needs_weights
+        # Only a pre-training takes backbone.pretrained out of a recipe.
+        if _is_active(key, settings) and not is_idle and key != "backbone.pretrained":
+            unset[key] = Subject(settings, dict).values(key)[0]
+    is_stack = len(methods_in(settings["aug"])) > 1
+    return unset | ({"aug.one_of": ()} if "aug.one_of" in keys and is_stack else {})
+
+
+def _is_active(key: str, settings: Flat) -> bool:
+    """Whether the key is in a section that this recipe uses, and has an effect there."""
+    for section in _sections(methods_in(settings["aug"])):
         names = {f"{section.key}.{each.name}": each.name for each in fields(section)}
-        for key in filter(names.__contains__, keys):
-            own = section(
-                **{name: settings[each] for each, name in names.items() if each in settings}
-            )
-            is_idle = not has_start and _rules().get(key, Rule(meaning="")).needs_weights
-            # Only a pre-training takes backbone.pretrained out of a recipe.
-            if names[key] not in own.inactive() and not is_idle and key != "backbone.pretrained":
-                unset[key] = Subject(settings, dict).values(key)[0]
-    return unset | ({"aug.one_of": ()} if "aug.one_of" in keys and len(methods) > 1 else {})
+        if key in names:
+            own = {name: settings[each] for each, name in names.items() if each in settings}
+            return names[key] not in section(**own).inactive()
+    return False
 
 
 def rank(value: Any) -> tuple[int, float, str]:
@@ -132,15 +138,8 @@ def rank(value: Any) -> tuple[int, float, str]:
 
 
 def is_method_setting(key: str) -> bool:
-    return key == "aug" or bool(_owners(key)) or key.startswith("pretraining.aug.")
-
-
-def _owners(key: str) -> set[str]:
-    """The methods whose setting `key` is, under `aug` or in a section of theirs."""
-    section, _, name = key.partition(".")
-    if section == "aug" and name:
-        return {name.partition(".")[0]}
-    return {method for method, entry in METHODS.items() if section in entry.target.sections}
+    sections = {"aug", *(name for entry in METHODS.values() for name in entry.target.sections)}
+    return key.partition(".")[0] in sections or key.startswith("pretraining.aug.")
 
 
 def _sections(methods: Iterable[str]) -> tuple[Any, ...]:

@@ -141,12 +141,15 @@ def test_a_run_with_two_results_shows_the_first_and_says_so(tmp_path, capsys):
         ("mining.method=erase", [11]),
         ("mining.method=cluster,null", [10, 12]),
         ("mining.masks=/parts", [13]),
+        ("mining.accumulation=1", [11]),
     ],
 )
 def test_where_reads_a_methods_own_section(tmp_path, where, means):
     make_runs(tmp_path, "aug=none", [10])
     for error, mining in enumerate(("erase", "cluster", "own mining.masks=/parts"), 11):
-        make_runs(tmp_path, f"aug=attribute_mix mining.method={mining}", [error])
+        (folder,) = make_runs(tmp_path, f"aug=attribute_mix mining.method={mining}", [error])
+        # As after a sweep over the methods, which gives the masks to every job.
+        folder.config.write_text(folder.config.read_text().replace("masks: null", "masks: /parts"))
     assert column(report(tmp_path, "--where", where, out=tmp_path / ".out"), "last_mean") == means
 
 
