@@ -16,7 +16,7 @@ from featmix.data.dataset import Dataset
 from featmix.data.file_cache import UNKNOWN, file_digest
 from featmix.data.file_images import FileImages, list_images
 from featmix.data.image_set import ImageSet
-from featmix.data.leaks import find_leaks
+from featmix.data.leaks import find_leaks, leak_warnings
 from featmix.data.reading import read_dataset
 from featmix.data.samples import SampleSet, Unreadable
 from featmix.data.settings import DatasetSettings
@@ -29,7 +29,7 @@ class CheckReport:
     dataset: Dataset | None  # None when not even its layout could be read
     problems: list[str] = field(default_factory=list)
     further_images: dict[str, int] = field(default_factory=dict)  # by their folder's title
-    warnings: list[str] = field(default_factory=list)  # on blank images, and shared ones
+    warnings: list[str] = field(default_factory=list)  # on blank images, and shared samples
 
     @property
     def ok(self) -> bool:
@@ -89,6 +89,8 @@ def check_dataset(settings: DatasetSettings, folders: dict[str, str] | None = No
         for remark, indices in files.remarked().items():
             report.warnings += [f"{files.path(at)} is {remark}." for at in indices]
     report.warnings += [leak.message for leak in find_leaks(dataset, pixels)]
+    if report.ok and not isinstance(dataset.train, ImageSet):  # a digest needs a readable file
+        report.warnings += leak_warnings(dataset)
     return report
 
 

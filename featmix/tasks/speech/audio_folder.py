@@ -49,11 +49,9 @@ def read(settings: ClipSettings) -> Dataset:
     is_test_drawn = not len(val) and not len(test)
     if not is_test_drawn and settings.test_fraction != TEST_FRACTION:
         notes.append(f"{root} has test clips of its own, so dataset.test_fraction has no effect.")
-    if is_test_drawn and settings.test_fraction == 1:
-        train, test = test, train
-        layout += ", all for testing"
-    elif is_test_drawn:
-        train, test = map(train.subset, subsets.stratified(train.labels, settings.test_fraction))
+    if is_test_drawn:
+        drawn = subsets.train_and_test(train.labels, settings.test_fraction, root, "clip")
+        train, test = map(train.subset, drawn)
         layout += f", with {100 * settings.test_fraction:g} % of each class drawn for testing"
     elif not len(test):
         val, test = test, val

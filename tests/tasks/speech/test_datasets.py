@@ -64,11 +64,13 @@ def test_the_fingerprint_follows_clips_and_noise_but_not_how_a_list_is_saved(cop
     assert [split for split in before if before[split] != after[split]] == ["train", "test"]
 
 
-def test_a_copy_of_a_training_clip_in_the_test_split_gets_a_warning(copy):
+def test_a_copy_of_a_training_clip_in_the_test_split_gets_a_warning(copy, capsys):
     assert not leak_warnings(opened("speech_commands", copy))
     shutil.copy(copy / "yes/0.wav", copy / "yes/5.wav")
     (warning,) = leak_warnings(opened("speech_commands", copy))
     assert "1 of the 6 test clips are training clips too, such as yes/5.wav" in warning
+    assert main(["data", "check", "dataset=speech_commands", f"dataset.root='{copy}'"]) == 0
+    assert warning in capsys.readouterr().out
 
 
 def test_a_clip_in_both_lists_is_refused(copy):
@@ -151,6 +153,12 @@ def test_a_test_fraction_of_one_scores_every_clip(tmp_path):
     assert len(open_dataset(settings, for_scoring=True).test) == 3
     with pytest.raises(FeatmixError, match="no train clips"):
         open_dataset(settings)
+
+
+def test_a_test_fraction_that_draws_no_clip_is_named(tmp_path):
+    clips(tmp_path, "cat/a.wav dog/a.wav")
+    with pytest.raises(FeatmixError, match=r"test_fraction=0\.2 holds out none of its 2 clips"):
+        opened("audio_folder", tmp_path)
 
 
 def test_a_test_fraction_beside_test_clips_is_named(tmp_path):

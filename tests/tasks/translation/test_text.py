@@ -74,12 +74,14 @@ def test_an_empty_line_keeps_its_place_and_is_named(folder):
     assert len(dataset.test) == 7 and "test.de, line 2 is empty" in dataset.notes[0]
 
 
-def test_a_pair_in_two_splits_gets_a_warning(tmp_path):
+def test_a_pair_in_two_splits_gets_a_warning(tmp_path, capsys):
     files = {"train.de": "a\nb\nc", "train.en": "x\ny\nz", "test.de": "a\nb", "test.en": "w\ny"}
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     (warning,) = leak_warnings(opened(tmp_path))
     assert warning.startswith("1 of the 2 test sentences are training sentences too, such as b ")
+    assert main(["data", "check", "dataset=text_folder", f"dataset.root='{tmp_path}'"]) == 0
+    assert warning in capsys.readouterr().out
 
 
 def test_the_validation_files_are_optional_and_whole(folder):

@@ -15,7 +15,7 @@ from featmix.data.listing import pack
 from featmix.data.locate import MAX_DEPTH, DatasetAbsent, root_of, subfolders
 from featmix.data.packed import packed_hint
 from featmix.data.settings import TEST_FRACTION, DatasetSettings
-from featmix.data.subsets import stratified
+from featmix.data.subsets import train_and_test
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.tasks.classification.readers.class_folders import (
     TRAIN,
@@ -24,7 +24,7 @@ from featmix.tasks.classification.readers.class_folders import (
     spelling,
 )
 from featmix.tasks.classification.readers.listed.files import find_lists
-from featmix.tasks.classification.readers.listed.paths import suffix_of
+from featmix.tasks.classification.readers.listed.paths import image_suffix
 from featmix.tasks.classification.readers.listed.splits import Listed, ListReader
 from featmix.tasks.classification.readers.split_names import (
     NAMES,
@@ -94,7 +94,8 @@ def read(settings: DatasetSettings) -> Dataset:
     if train and "test" not in splits:
         _refuse_other_test_folders(folder, train)
         listed.notes += [n for n in _unread_lists(folder, SAVE_AS_CSV) if n not in listed.notes]
-        images["train"], images["test"] = _hold_out(images["train"], settings.test_fraction, folder)
+        drawn = train_and_test(images["train"].labels, settings.test_fraction, folder, "image")
+        images["train"], images["test"] = map(images["train"].subset, drawn)
         layout = (
             f"{_source(train, folder)}, split into {len(images['train']):,} training and "
             f"{len(images['test']):,} test images (dataset.test_fraction="
@@ -233,7 +234,7 @@ def _unread_lists(folder: Path, suffixes: tuple[str, ...] = ("",)) -> list[str]:
         f"{path} seems to give a split, but is not read. Export it as a list of file names."
         for place in (folder, *subfolders(folder, ("lists", "meta", "labels", "splits")))
         for path in sorted(place.iterdir())
-        if path.name.lower().endswith(suffixes) and not suffix_of(path.name)
+        if path.name.lower().endswith(suffixes) and not image_suffix(path.name)
         if {"train", "test", "split", "splits"} & set(words_of(path.stem)) and path.is_file()
     ][:1]
 
@@ -265,19 +266,6 @@ def _refuse_other_test_folders(folder: Path, train: Split) -> None:
                 f"{folder} has no test/ or val/, but it has {others}. Rename the one to test on "
                 "to test, or move it away to test on a part of the training images."
             )
-
-
-def _hold_out(images: FileImages, fraction: float, folder: Path) -> tuple[FileImages, FileImages]:
-    if fraction == 1:
-        return images.subset(np.arange(0)), images
-    kept, held = stratified(images.labels, fraction)
-    if not len(held):
-        raise FeatmixError(
-            f"{folder} has no test/ or val/ with labels (images outside any class folder have "
-            f"none), and dataset.test_fraction={fraction:g} holds out none of its {len(images):,} "
-            "images. Raise it, or add images."
-        )
-    return images.subset(kept), images.subset(held)
 
 
 def _source(split: Split, folder: Path) -> str:

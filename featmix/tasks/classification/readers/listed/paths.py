@@ -13,7 +13,7 @@ from featmix.errors import FeatmixError
 from featmix.tasks.classification.readers.split_names import IMAGE_FOLDERS, NAMES, split_of
 
 
-def suffix_of(name: str) -> str:
+def image_suffix(name: str) -> str:
     """An image's suffix with its dot, in lower case; else nothing."""
     _, dot, suffix = name.lower().rpartition(".")
     return dot + suffix if dot and suffix in IMAGE_SUFFIXES else ""
@@ -25,7 +25,7 @@ def split_of_path(path: str) -> str | None:
 
 def _parts(name: str) -> list[str]:
     """Without the suffix, and without what Windows, macOS and spreadsheets change in a name."""
-    name = name[: len(name) - len(suffix_of(name))]
+    name = name[: len(name) - len(image_suffix(name))]
     name = unicodedata.normalize("NFC", name).casefold().replace("\\", "/")
     parts = [part for part in name.split("/") if part not in ("", ".", "..")] or [""]
     if number := re.fullmatch(r"0*(\d+)(\.0)?", parts[-1]):
@@ -59,7 +59,7 @@ class ImagePaths:
 
     def matches(self, name: str) -> list[str]:
         """The paths that end in `name`; else that in which it ends, as from another machine."""
-        parts, suffix = _parts(name), suffix_of(name)
+        parts, suffix = _parts(name), image_suffix(name)
         for start in range(len(parts)):
             found = self._by_ending.get("/".join(parts[start:]), [])
             if start:

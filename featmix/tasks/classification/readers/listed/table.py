@@ -14,7 +14,7 @@ from featmix.data.listing import IMAGE_SUFFIXES
 from featmix.data.lists import read_lines
 from featmix.data.locate import plain
 from featmix.errors import FeatmixError
-from featmix.tasks.classification.readers.listed.paths import ImagePaths, suffix_of
+from featmix.tasks.classification.readers.listed.paths import ImagePaths, image_suffix
 
 # Headers, without case and punctuation. An earlier pattern beats a later one.
 FILE_HEADERS = (
@@ -121,7 +121,7 @@ def _without_top(rows: list[Row], names_at: int, images: ImagePaths) -> tuple[li
         return cells[names_at] if names_at < len(cells) else ""
 
     def is_data(cells: list[str]) -> bool:
-        return bool(suffix_of(name(cells)) or images.matches(name(cells)))
+        return bool(image_suffix(name(cells)) or images.matches(name(cells)))
 
     first = next((at for at, (_, cells) in enumerate(rows) if is_data(cells)), 0)
     width = sum(map(bool, rows[first][1]))
