@@ -16,7 +16,7 @@ from featmix.runs import dropping
 from featmix.runs.dropping import Drop
 from featmix.runs.folder import RunFolder
 from featmix.runs.status import STATES, RunStatus, read_statuses
-from featmix.tables.run_list import Entry, aligned, entries_of, lines_of, printable
+from featmix.tables.run_list import Entry, aligned, entries_of, escaped, lines_of
 from featmix.tables.selection import check_conditions, matches, parse_condition
 
 DROPPED = {"optimizer": "the optimiser state", "weights": "the weights"}
@@ -45,7 +45,7 @@ def _carry_out(options: argparse.Namespace) -> int:
     ]
     chosen = _filtered(candidates, options)
     if not chosen:
-        say(f"No folder in {printable(str(root))} matches, of {len(candidates):,}.")
+        say(f"No folder in {escaped(str(root))} matches, of {len(candidates):,}.")
     elif options.drop:
         return _drop([each.status for each in chosen], statuses, options.drop, options.yes)
     else:
@@ -190,7 +190,7 @@ def _show_drops(
             if found := sizes(folder):
                 drops.append(Drop(folder, found))
         except (FeatmixError, OSError) as error:
-            say(printable(f"Keeping {folder.path.name}: {error}"))
+            say(escaped(f"Keeping {folder.path.name}: {error}"))
     files = {path: size for drop in drops for path, size in drop.sizes.items()}
     if files:
         columns = [["from", *map(str, files)], ["bytes", *(f"{n:,}" for n in files.values())]]

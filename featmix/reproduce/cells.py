@@ -1,6 +1,5 @@
 """The config of each cell of a table. Hydra must be `composing`."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -22,6 +21,7 @@ from featmix.reproduce.fill import (
 )
 from featmix.reproduce.spec import MOST_SEEDS, Spec
 from featmix.runs.folder import RunFolder
+from featmix.runs.status import MISSHAPEN, read_status
 from featmix.tables.results import Flat, as_typed, differing, settings_of
 
 # To type one of these does not make a table's runs reduced.
@@ -93,9 +93,10 @@ def stored_recipe(folder: RunFolder) -> tuple[Flat, int] | None:
         config = stored_config(folder.config)
         return settings_of(config.recipe()), config.seed
     # A plugin's config cannot be read without the plugin.
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-        recipe = json.loads(folder.provenance.read_bytes())["identity"]["recipe"]
-        return settings_of(recipe), recipe["seed"]
+    if status := read_status(folder):
+        with suppress(*MISSHAPEN):
+            recipe = status.identity["recipe"]
+            return settings_of(recipe), recipe["seed"]
     return None
 
 

@@ -131,7 +131,7 @@ def _block(noun: str, entries: list[Entry]) -> list[str]:
     header, *rows = aligned([[name, *cells] for name, cells in columns.items() if any(cells)])
     lines = [header]
     for row, status in zip(rows, statuses, strict=True):
-        lines += [row, *(f"    {printable(note)}" for note in status.notes)]
+        lines += [row, *(f"    {escaped(note)}" for note in status.notes)]
     return lines
 
 
@@ -191,13 +191,13 @@ def aligned(columns: Sequence[Sequence[str]]) -> list[str]:
     """Whole lines, for `grep` and `less -S`. rich takes seconds for thousands of rows."""
     padded = []
     for column in columns:
-        cells = list(map(printable, column))
+        cells = list(map(escaped, column))
         width = max(map(len, cells))
         padded.append([cell.ljust(width) for cell in cells])
     return ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
 
 
-def printable(text: str) -> str:
+def escaped(text: str) -> str:
     """With escapes for line breaks, terminal codes and a file name's undecodable bytes."""
     if text.isprintable():
         return text
