@@ -33,7 +33,7 @@ def shown(tmp_path, capsys):
     """Runs `reproduce --no-train` beside a made-up results/; gives its table and its text."""
     (folder,) = make_runs(tmp_path / "results", RECIPE, [9.5])
     result = folder.read_result()
-    result["provenance"]["device"] = "an abacus"
+    result["provenance"] |= {"device": "an abacus", "earlier": [{"device": "a slate"}]}
     folder.write_result(result)
     folder.config.unlink()
 
@@ -53,6 +53,7 @@ def test_without_runs_of_the_users_ours_stand_beside_the_published_result(shown)
     lines, text = shown()
     assert float(lines[0]["best_mean"]) == 8.5 and "8.27 replication" in text
     assert "comes with featmix, and was trained on an abacus" in text
+    assert "The parts of its resumed run were not all made alike" in text and "seed 0," in text
     assert "Stored result" in " ".join(lines[0].values())
 
 

@@ -192,12 +192,12 @@ def _sentence(remark: Remark) -> str:
 def method_notes(table: Table) -> list[str]:
     if not (runs := table.runs):
         return []
-    seeds = ", ".join(map(str, sorted({run.seed for run in runs})))
+    seeds = sorted({run.seed for run in runs})
     precisions = " or ".join(sorted({str(run.conditions.get("precision")) for run in runs}))
     splits = dict.fromkeys(EPOCH_SPLITS.get(each.split, each.split) for each in table.measures)
     method = (
         f"Mean ± standard deviation on the {' and '.join(splits)} split{'s' * (len(splits) > 1)}, "
-        f"over seeds {seeds}, trained in {precisions}. "
+        f"over seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}, trained in {precisions}. "
     )
     if any(measure.statistic == MEDIAN for measure in table.measures):
         method += "A run's value is the median of its last 10 epochs. "

@@ -105,7 +105,8 @@ class Cell:
         for stage, changes in stages:
             remarks.append(Remark(MIXED_CODE, f"Other code made its {stage} stage ({changes})."))
         if own := _made_differently(self.runs):
-            remarks.append(Remark(MIXED_CODE, f"Its runs were not all made alike: {own}."))
+            parts = "Its runs" if len(self.runs) > 1 else "The parts of its resumed run"
+            remarks.append(Remark(MIXED_CODE, f"{parts} were not all made alike: {own}."))
         if self.baseline is not None and self.baseline.runs:
             # A baseline that is mixed in itself has a remark of its own, and so has this cell.
             together = _made_differently([*self.runs, *self.baseline.runs])
