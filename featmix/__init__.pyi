@@ -5,6 +5,7 @@ from .augment.moments import exchange_moments as exchange_moments
 from .augment.settings import Phase as Phase
 from .augment.settings import register_method as register_method
 from .augment.stack import Augmented as Augmented
+from .augment.tiles import Tile as Tile
 from .backbones.create import create_backbone as create_backbone
 from .backbones.settings import register_backbone as register_backbone
 from .data.dataset import Dataset as Dataset
@@ -12,6 +13,7 @@ from .data.file_images import FileImages as FileImages
 from .data.samples import SampleSet as SampleSet
 from .data.settings import register_dataset as register_dataset
 from .errors import FeatmixError as FeatmixError
+from .inference.trained import load_run as load_run
 from .methods.attribute_mix.method import AttributeMix as AttributeMix
 from .methods.crossnorm.method import CrossNorm as CrossNorm
 from .methods.cutmix.method import CutMix as CutMix
@@ -31,8 +33,6 @@ from .methods.selfnorm.method import SelfNorm as SelfNorm
 from .methods.shakedrop.method import ShakeDrop as ShakeDrop
 from .methods.snapmix.method import SnapMix as SnapMix
 from .methods.stochastic_depth.method import StochasticDepth as StochasticDepth
-from .pipeline.trained import load_run as load_run
-from .plotting.tiles import Tile as Tile
 from .settings import setting as setting
 from .tasks.classification.task import Classification as Classification
 from .training.task import Metric as Metric

@@ -14,7 +14,7 @@ from made_up_data import CLASSES, write_imagenet
 
 from featmix.config.compose import config_from
 from featmix.data.batch import Batch
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 from featmix.training.trainer import Trainer
 
 PAIRS = {

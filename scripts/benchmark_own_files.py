@@ -51,7 +51,7 @@ def seconds_from_disk(paths: list[Path], work: Callable[[], object]) -> float:
 
 def start(root: str) -> None:
     from featmix.config.compose import config_from
-    from featmix.pipeline.prepare import prepare_run
+    from featmix.training.prepare import prepare_run
 
     prepare_run(config_from([*OVERRIDES, f"dataset.root='{root}'"])).job().contents()
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000)

@@ -55,7 +55,7 @@ def write_shared(folder: Path) -> list[dict[str, float]]:
 def make_runs(root: Path, shared: Path, history: list[dict[str, float]], is_old: bool) -> None:
     config = config_from(["dataset=cifar100", "aug=moex", "dataset.val_fraction=0.1"])
     recipe, stored = config.recipe(), config.stored()
-    code = code_provenance(module_digests(["featmix.pipeline.prepare"]))
+    code = code_provenance(module_digests(["featmix.training.prepare"]))
     last: dict[str, Any] = {name: history[-1][f"test/{name}"] for name in METRICS}
     last |= {"epoch": EPOCHS, "val": dict(last)}
     # Encoding it for each folder would take most of this script's time.

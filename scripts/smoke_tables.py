@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from featmix.cli.main import main as featmix
 from featmix.config.locations import CONF_DIR
-from featmix.reproduce.catalog import table_files
+from featmix.report.catalog import table_files
 
 TINY = ("dataset.test_size=2", "train.epochs=1", "seed=0", "wandb.mode=disabled")
 POOL_IMAGES = 4

@@ -10,7 +10,7 @@ import numpy as np
 
 from featmix.config.compose import config_from
 from featmix.methods.attribute_mix.masks import MASKS_FILE, read_arrays, write_arrays
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 
 
 def mined(overrides: list[str], method: str) -> Path:

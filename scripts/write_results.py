@@ -5,12 +5,12 @@ from pathlib import Path
 
 from featmix.config.compose import composing
 from featmix.config.locations import CONF_DIR, RESULTS_DIR
-from featmix.reproduce.catalog import find_spec
-from featmix.reproduce.cells import compose_cells
-from featmix.reproduce.fill import fill_from_stored
-from featmix.tables.layout import lay_out
-from featmix.tables.markdown import markdown
-from featmix.tables.table import Table
+from featmix.report.catalog import find_spec
+from featmix.report.cells import compose_cells
+from featmix.report.fill import fill_from_stored
+from featmix.report.layout import lay_out
+from featmix.report.markdown import markdown
+from featmix.report.table import Table
 
 PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("results.md", "reproduction.md")]
 BLOCK = re.compile(

@@ -26,7 +26,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_real_downloads(monkeypatch):
     """Every source points at a loopback port that is ours and accepts nothing."""
-    from featmix.tasks.classification.readers.sources import SOURCES
+    from featmix.datasets.sources import SOURCES
     from featmix.tasks.speech import speech_commands
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")

@@ -17,12 +17,12 @@ import torch
 from featmix import load_run, plugins
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
 from featmix.runs.identity import digest
+from featmix.training.prepare import prepare_run
 from tests import running
 from tests.data.copies import write_image
+from tests.report.made_up import read_csv
 from tests.running import TINY, command, folders, result, rows, same_weights, train, weights
-from tests.tables.made_up import read_csv
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 STEP = "featmix.training.trainer.Trainer.step"

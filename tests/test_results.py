@@ -8,13 +8,13 @@ import pytest
 from featmix.cli.main import main
 from featmix.config.compose import composing
 from featmix.config.locations import CONF_DIR, RESULTS_DIR
-from featmix.reproduce.catalog import find_spec
-from featmix.reproduce.cells import compose_cells
+from featmix.report.catalog import find_spec
+from featmix.report.cells import compose_cells
+from featmix.report.results import read_runs
+from featmix.report.table import REDUCED
 from featmix.runs.identity import digest
-from featmix.tables.results import read_runs
-from featmix.tables.table import REDUCED
 from scripts import write_results
-from tests.tables.made_up import make_runs, read_csv
+from tests.report.made_up import make_runs, read_csv
 
 RECIPE = "experiment=resnet/cifar10"
 
@@ -66,7 +66,7 @@ def shown(tmp_path, capsys):
         places = [f"run.root={tmp_path / 'runs'}", "--out", str(tmp_path / "out")]
         with (
             patch("featmix.cli.reproduce.RESULTS_DIR", tmp_path / "results"),
-            patch("featmix.tables.page.plots", return_value=[]),
+            patch("featmix.report.page.plots", return_value=[]),
         ):
             assert main(["reproduce", "resnet/cifar10", "--no-train", *places, *overrides]) == 0
         return read_csv(tmp_path / "out"), " ".join(capsys.readouterr().out.split())

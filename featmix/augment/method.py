@@ -16,8 +16,8 @@ from featmix.settings import check_type
 
 if TYPE_CHECKING:
     from featmix.augment.stack import Augmented
+    from featmix.augment.tiles import Tile
     from featmix.config.schema import Config
-    from featmix.plotting.tiles import Tile
 
 
 @dataclasses.dataclass(frozen=True)

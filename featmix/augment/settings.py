@@ -9,7 +9,7 @@ from featmix.registry import METHODS, Component
 from featmix.settings import setting
 
 if TYPE_CHECKING:
-    from featmix.pipeline.run import Run
+    from featmix.training.run import Run
 
 NORMS = ("pono", "instance", "layer", "group")
 MIXING_PROBABILITY = "probability that a batch is mixed"

@@ -22,10 +22,10 @@ from featmix.launch.ranks import on_ranks
 from featmix.launch.work import Notes
 from featmix.ranks import Ranks
 from featmix.registry import TASKS
+from featmix.report.results import flatten
 from featmix.runs.folder import RunFolder, is_run
 from featmix.runs.scores import warn_of_unlike_neighbours
 from featmix.runs.stored import StoredRun
-from featmix.tables.results import flatten
 
 # These choose among a dataset's own files.
 OWN_SPLIT_KEYS = (
@@ -205,7 +205,7 @@ def _run_config(folder: RunFolder, overrides: list[str]) -> Config:
 
 def _weights_config(path: Path, options: argparse.Namespace) -> Config:
     from featmix.backbones.weights import pyramidnet_shape, weights_from
-    from featmix.pipeline.score_weights import with_stated_view
+    from featmix.inference.score_weights import with_stated_view
 
     weights, overrides = weights_from(path, ema=not options.no_ema), options.overrides
     if weights.part_of_network:
@@ -238,9 +238,9 @@ def _weights_config(path: Path, options: argparse.Namespace) -> Config:
 
 def score(config: Config, ranks: Ranks, notes: Notes) -> None:
     """Notes each test set's scores as they come, so that a later failure does not lose them."""
-    from featmix.pipeline.score_sets import Request  # imports torch
-    from featmix.pipeline.score_weights import score_weights
-    from featmix.pipeline.scoring import score_run
+    from featmix.inference.score_sets import Request  # imports torch
+    from featmix.inference.score_weights import score_weights
+    from featmix.inference.scoring import score_run
 
     asked, settings = notes["request"], flatten(asdict(config))
     # As resolved, so that ${oc.env:SIZE} cannot give two sizes one name.

@@ -24,8 +24,8 @@ def main(arguments: list[str]) -> int:
     out: Path = options.out.expanduser()
     _clear_unfinished_export(out)
 
-    from featmix.pipeline.export import export  # imports torch
-    from featmix.pipeline.trained import load_trained
+    from featmix.inference.export import export  # imports torch
+    from featmix.inference.trained import load_trained
 
     trained = load_trained(options.run.expanduser(), options.weights, ["runtime.device=cpu"])
     not_in_timm, difference, card = export(trained, out)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from featmix.console import progress, say
 from featmix.launch.ranks import share_compiled_code
-from featmix.reproduce.cells import CellConfig
-from featmix.reproduce.plan import plan_cells
-from featmix.reproduce.spec import Spec
-from featmix.tables.layout import Block, Grid, Sheet
-from featmix.tables.terminal import print_sheet
+from featmix.report.cells import CellConfig
+from featmix.report.layout import Block, Grid, Sheet
+from featmix.report.plan import plan_cells
+from featmix.report.spec import Spec
+from featmix.report.terminal import print_sheet
 
 
 def show_plan(spec: Spec, cells: Sequence[CellConfig], seeds: Sequence[int]) -> bool:

@@ -41,8 +41,8 @@ def main(arguments: list[str]) -> int:
     _check_overrides(overrides)
     check_replaceable(out.resolve())
 
-    from featmix.pipeline.predictions import write_predictions  # imports torch
-    from featmix.pipeline.trained import load_trained
+    from featmix.inference.predictions import write_predictions  # imports torch
+    from featmix.inference.trained import load_trained
 
     trained = load_trained(options.run.expanduser(), options.weights, overrides)
     say(f"Taking {trained.description}, on {trained.task.context.runtime}.")

@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
     check_replaceable(out)
     config = config_from(options.overrides, options.config_dir)
 
-    from featmix.pipeline.prepare import prepare_run  # imports torch
+    from featmix.training.prepare import prepare_run  # imports torch
 
     run = prepare_run(config)
     run.prepare_plots(uuid.uuid4().hex)

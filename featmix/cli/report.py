@@ -8,14 +8,12 @@ from pathlib import Path
 from featmix.cli.table_options import add_table_options, typed_view
 from featmix.console import warn
 from featmix.errors import FeatmixError
-from featmix.runs.folder import RunFolder
-from featmix.runs.settings import WandbSettings
-from featmix.tables.arrange import arrange, set_baselines
-from featmix.tables.discover import discover_tables
-from featmix.tables.publish import publish
-from featmix.tables.results import Flat, LeftOut, RunResult, flatten, read_runs
-from featmix.tables.search import best_rows, differing_overrides
-from featmix.tables.selection import (
+from featmix.report.arrange import arrange, set_baselines
+from featmix.report.discover import discover_tables
+from featmix.report.publish import publish
+from featmix.report.results import Flat, LeftOut, RunResult, flatten, read_runs
+from featmix.report.search import best_rows, differing_overrides
+from featmix.report.selection import (
     Condition,
     Subject,
     check_conditions,
@@ -23,8 +21,10 @@ from featmix.tables.selection import (
     stored_recipe,
     subject_of,
 )
-from featmix.tables.table import Remark, Table, slug, unique
-from featmix.tables.view import View
+from featmix.report.table import Remark, Table, slug, unique
+from featmix.report.view import View
+from featmix.runs.folder import RunFolder
+from featmix.runs.settings import WandbSettings
 
 MOST_NAMED_IN_NOTES = 10
 

@@ -18,21 +18,21 @@ from featmix.errors import FeatmixError
 from featmix.launch.launched import under_torchrun
 from featmix.launch.sweep import Sweep
 from featmix.plugins import config_dirs
-from featmix.reproduce.catalog import find_spec, table_files
-from featmix.reproduce.cells import CellConfig, compose_cells, split_seeds
-from featmix.reproduce.fill import fill_from_stored, fill_table
-from featmix.reproduce.spec import Spec, read_spec
+from featmix.report.catalog import find_spec, table_files
+from featmix.report.cells import CellConfig, compose_cells, split_seeds
+from featmix.report.fill import fill_from_stored, fill_table
+from featmix.report.layout import Block, Grid
+from featmix.report.publish import publish
+from featmix.report.results import Flat, LeftOut, flatten, read_runs
+from featmix.report.search import best_rows
+from featmix.report.selection import Subject, check_conditions, matches, stored_recipe
+from featmix.report.spec import Spec, read_spec
+from featmix.report.table import Cell, Table
+from featmix.report.terminal import print_grid
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import refuse_other_code
 from featmix.runs.labels import relabel
 from featmix.runs.sweep import SUCCESSES
-from featmix.tables.layout import Block, Grid
-from featmix.tables.publish import publish
-from featmix.tables.results import Flat, LeftOut, flatten, read_runs
-from featmix.tables.search import best_rows
-from featmix.tables.selection import Subject, check_conditions, matches, stored_recipe
-from featmix.tables.table import Cell, Table
-from featmix.tables.terminal import print_grid
 
 # By a cell's key and the seed, the folder of each run that is finished.
 Finished = dict[object, dict[int, RunFolder]]
@@ -185,7 +185,7 @@ def _finished(cells: Sequence[CellConfig], seeds: Sequence[int], here: bool) -> 
     with _each_warning_once():
         for cell in {cell.key: cell for cell in cells}.values():
             if alike := [r for r in runs if r.settings == cell.settings and r.seed in seeds]:
-                from featmix.reproduce.survey import finished_folders  # imports torch
+                from featmix.report.survey import finished_folders  # imports torch
 
                 # Its jobs will meet the same error and record it, or find the data on their node.
                 with suppress(FeatmixError):

@@ -13,12 +13,12 @@ from rich.filesize import decimal
 
 from featmix.console import say, warn
 from featmix.errors import FeatmixError, did_you_mean
+from featmix.report.run_list import Entry, aligned, entries_of, escaped, lines_of
+from featmix.report.selection import check_conditions, matches, parse_condition
 from featmix.runs import dropping
 from featmix.runs.dropping import Drop
 from featmix.runs.folder import RunFolder, is_run
 from featmix.runs.stored import STATES, StoredRun, inner_roots
-from featmix.tables.run_list import Entry, aligned, entries_of, escaped, lines_of
-from featmix.tables.selection import check_conditions, matches, parse_condition
 
 DROPPED = {"optimizer": "the optimiser state", "weights": "the weights"}
 

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import replace
 
 from featmix.errors import FeatmixError
-from featmix.tables.view import PARSERS, View
+from featmix.report.view import PARSERS, View
 
 HELP = {
     "metric": ("A,B", "any recorded metrics; SPLIT/METRIC gives one its own split"),

@@ -33,10 +33,10 @@ from featmix.config.overrides import keeping_text, parse, refuse_added_option, r
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
 from featmix.config.sources import PRIMARY, UserFolder, load_file, plain, upgrade
+from featmix.config.training import refuse_overlong
 from featmix.console import progress, say
 from featmix.errors import FeatmixError
 from featmix.registry import BACKBONES, DATASETS
-from featmix.training.settings import refuse_overlong
 
 MANY_JOBS = 100
 

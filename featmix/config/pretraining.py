@@ -6,8 +6,8 @@ from typing import Any
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from featmix.errors import FeatmixError
+from featmix.report.results import as_typed
 from featmix.settings import Rule, Settings, setting
-from featmix.tables.results import as_typed
 from featmix.yaml_files import leaves
 
 GROUPS = ("experiment", "dataset", "aug")

@@ -9,17 +9,17 @@ from featmix.backbones.settings import BackboneSettings
 from featmix.config.choices import AugChoice, TaskChoice
 from featmix.config.fit import check_fit
 from featmix.config.pretraining import OWN_BACKBONE_KEYS, PretrainingSettings
-from featmix.data.settings import DatasetSettings
-from featmix.errors import FeatmixError
-from featmix.registry import BACKBONES, DATASETS, METHODS, TASKS, Component
-from featmix.runs.settings import RunSettings, WandbSettings
-from featmix.settings import Rule, Settings, setting
-from featmix.training.settings import (
+from featmix.config.training import (
     TRAINING_REVISION,
     OptimSettings,
     RuntimeSettings,
     TrainSettings,
 )
+from featmix.data.settings import DatasetSettings
+from featmix.errors import FeatmixError
+from featmix.registry import BACKBONES, DATASETS, METHODS, TASKS, Component
+from featmix.runs.settings import RunSettings, WandbSettings
+from featmix.settings import Rule, Settings, setting
 from featmix.training.task_settings import TaskSettings
 
 Section = TypeVar("Section", bound=Settings)

@@ -22,9 +22,9 @@ from featmix.launch.ranks import on_ranks
 from featmix.launch.work import Notes
 from featmix.plugins import load_plugins
 from featmix.ranks import Ranks
+from featmix.report.measures import MEAN_CLASS_ACCURACY
 from featmix.runs.sweep import Outcome, objective
 from featmix.runs.wandb_run import leave_trial, trial_id
-from featmix.tables.measures import MEAN_CLASS_ACCURACY
 
 TRIAL_VAL_FRACTION = 0.1
 
@@ -105,7 +105,7 @@ def _ensure_validation(config: Config) -> None:
 
 
 def train(config: Config, ranks: Ranks, notes: Notes) -> None:
-    from featmix.pipeline.prepare import prepare_run  # imports torch
+    from featmix.training.prepare import prepare_run  # imports torch
 
     if config.run.trial:
         _ensure_validation(config)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from featmix.config.training import OptimSettings
 from featmix.errors import FeatmixError
 from featmix.training.context import RunContext, backbones_in
-from featmix.training.settings import OptimSettings
 
 Options = dict[nn.Parameter, dict[str, float]]
 

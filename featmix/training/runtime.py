@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import torch
 
 from featmix import rng
+from featmix.config.training import RuntimeSettings
 from featmix.errors import FeatmixError
 from featmix.ranks import ALONE, Ranks
 from featmix.training.devices import choose_device
 from featmix.training.pool_gradients import correct_pool_gradients
-from featmix.training.settings import RuntimeSettings
 
 MOST_AUTOMATIC_WORKERS = 16
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from featmix import rng
+from featmix.config.training import OptimSettings, TrainSettings
 from featmix.errors import FeatmixError
 from featmix.ranks import ALONE, Ranks
-from featmix.training.settings import OptimSettings, TrainSettings
 
 
 def shuffled_batches(samples: int, batch_size: int, seed: int, epoch: int) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ from featmix.registry import TASKS, Component
 
 if TYPE_CHECKING:
     from featmix.config.schema import Config
-    from featmix.pipeline.run import Run
+    from featmix.training.run import Run
 
 
 class TaskSettings(Component):

@@ -3,8 +3,8 @@ import torch
 
 from featmix import Augmented, CutMix, FeatmixError, Mixup, MoEx, ShakeDrop
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
-from featmix.tables.results import settings_of
+from featmix.report.results import settings_of
+from featmix.training.prepare import prepare_run
 from tests.augment.nets import CLASSES, residual_net
 
 SHAPE = (4, 3, 8, 8)

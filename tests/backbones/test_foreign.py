@@ -9,7 +9,7 @@ from torch.optim.swa_utils import AveragedModel
 from featmix import FeatmixError, create_backbone
 from featmix.backbones.weights import find_network, load_backbone, weights_from
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 
 HALF, IMAGENET_STD = [0.5] * 3, [0.229, 0.224, 0.225]
 

@@ -12,7 +12,7 @@ from PIL import Image
 from featmix import FeatmixError, create_backbone
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 
 CLASSES, ORDER = ["ant", "bee", "cat"], ["cat", "ant", "bee"]
 NETWORK = ["backbone=resnet20", "backbone.depth=8"]

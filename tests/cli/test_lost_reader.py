@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from featmix import console
+from tests.report.made_up import make_runs, read_csv
 from tests.running import command, folders
-from tests.tables.made_up import make_runs, read_csv
 
 
 def exit_code(channel, *arguments):

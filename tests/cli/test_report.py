@@ -9,14 +9,14 @@ from unittest.mock import patch
 import pytest
 
 from featmix.cli.main import main
+from featmix.report.discover import discover_tables
+from featmix.report.results import read_runs
 from featmix.runs.folder import RunFolder
-from featmix.tables.discover import discover_tables
-from featmix.tables.results import read_runs
-from tests.tables.made_up import keep_scores, make_runs, read_csv, record
+from tests.report.made_up import keep_scores, make_runs, read_csv, record
 
 
 def report(root, *options):
-    with patch("featmix.tables.page.plots", return_value=[]):
+    with patch("featmix.report.page.plots", return_value=[]):
         assert main(["report", str(root), *options]) == 0
     return read_csv(root / "report")
 

@@ -14,13 +14,13 @@ from featmix import create_backbone
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
-from featmix.pipeline.prepare import prepare_run
-from featmix.reproduce.timing import Cost, measure
+from featmix.report.timing import Cost, measure
 from featmix.runs.folder import RunFolder
 from featmix.runs.labels import read_labels
+from featmix.training.prepare import prepare_run
 from tests.data.copies import cifar
+from tests.report.made_up import make_runs, read_csv, reproduce
 from tests.running import TINY, at_call, folders, result
-from tests.tables.made_up import make_runs, read_csv, reproduce
 
 STEP = "featmix.training.trainer.Trainer.step"
 # Two steps a run.
@@ -33,7 +33,7 @@ TABLE = ONE_ROW + "  MoEx: aug=moex\n"
 
 @pytest.fixture(autouse=True)
 def _no_plots():
-    with patch("featmix.tables.page.plots", return_value=[]):
+    with patch("featmix.report.page.plots", return_value=[]):
         yield
 
 
@@ -128,7 +128,7 @@ def test_a_table_is_stopped_shown_and_repeated(tmp_path, capsys):
     assert "2 jobs: 1 trained, 1 stopped." in words(capsys)
     assert read_csv(tmp_path / "out")[1]["notes"] == "Unfinished: Seed 0."
     # With a second an image: 10 of its 20 images are left, so half of a run with 10 tests.
-    with patch("featmix.reproduce.plan.measure", return_value=Cost(1, 1, 2**20, 2**30)):
+    with patch("featmix.report.plan.measure", return_value=Cost(1, 1, 2**20, 2**30)):
         assert reproduce(tmp_path, TABLE, "--plan") == 0
     assert "Baseline 1 0 MoEx 0 1 15 s 1 MiB" in words(capsys)
     assert reproduce(tmp_path, TABLE) == 0
@@ -155,7 +155,7 @@ def test_a_plan_checks_each_cell_times_each_workload_once_and_writes_nothing(tmp
         "  Weights: backbone.weights=nowhere.pt\n"
         f"  Data: dataset=cub backbone=resnet20 backbone.pretrained=false dataset.root={tmp_path}\n"
     )
-    with patch("featmix.reproduce.plan.measure", wraps=measure) as timed:
+    with patch("featmix.report.plan.measure", wraps=measure) as timed:
         assert reproduce(tmp_path, table, "--plan", "seed=0,1") == 1
     printed = words(capsys)
     assert timed.call_count == 2 and not (tmp_path / "runs").exists()
@@ -167,7 +167,7 @@ def test_a_plan_checks_each_cell_times_each_workload_once_and_writes_nothing(tmp
 def test_a_plan_counts_each_stage_once(tmp_path, capsys):
     rows = "  A: aug=attribute_mix\n  B: aug=attribute_mix aug.attribute_mix.alpha=2"
     table = ONE_ROW.replace("  Baseline: aug=none\n", rows)
-    with patch("featmix.reproduce.plan.measure", return_value=Cost(1, 0, 2**20, 2**30)):
+    with patch("featmix.report.plan.measure", return_value=Cost(1, 0, 2**20, 2**30)):
         assert reproduce(tmp_path, table, "--plan", "mining.epochs=1") == 0
     assert "A 0 1 80 s 1 MiB B 0 1 20 s" in words(capsys)
 
@@ -181,20 +181,20 @@ def test_a_plan_counts_each_stage_once(tmp_path, capsys):
     ],
 )
 def test_a_plan_counts_a_dropped_batch_and_an_ema(tmp_path, capsys, settings, status, expected):
-    with patch("featmix.reproduce.plan.measure", return_value=Cost(1, 1, 2**20, 2**30)):
+    with patch("featmix.report.plan.measure", return_value=Cost(1, 1, 2**20, 2**30)):
         assert reproduce(tmp_path, ONE_ROW, "--plan", *settings.split()) == status
     assert expected in words(capsys)
 
 
 def test_a_plan_says_how_to_split_a_batch_that_does_not_fit(tmp_path, capsys):
-    with patch("featmix.reproduce.plan.measure", return_value=Cost(1, 1, 3 * 2**30, 2**30)):
+    with patch("featmix.report.plan.measure", return_value=Cost(1, 1, 3 * 2**30, 2**30)):
         assert reproduce(tmp_path, ONE_ROW, "--plan") == 1
     assert "train.accumulation=4" in words(capsys)
 
 
 def test_memory_is_counted_for_the_whole_batch_without_taking_it():
     def memory(batch):
-        with patch("featmix.reproduce.timing.CPU_TRIAL_BYTES", 0):
+        with patch("featmix.report.timing.CPU_TRIAL_BYTES", 0):
             return measure(prepare_run(config_from([TINY[0], f"train.batch_size={batch}"]))).memory
 
     # ResNet-8 keeps at least its three 16 × 8 × 8 maps before and after BatchNorm, in float32.

@@ -17,8 +17,8 @@ from featmix.runs.folder import RunFolder
 from featmix.runs.labels import relabel
 from featmix.runs.metrics_file import append_rows
 from tests.data.test_contents import bitmaps
+from tests.report.made_up import make_runs, read_csv
 from tests.running import train
-from tests.tables.made_up import make_runs, read_csv
 
 FORMAT_1 = Path(__file__).parents[1] / "runs" / "format-1.tar.gz"
 

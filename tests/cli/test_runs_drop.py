@@ -15,9 +15,9 @@ from featmix.runs.labels import read_labels
 from featmix.training.checkpoint import read_weights
 from tests import running
 from tests.cli.test_runs import FORMAT_1, snapshot, unfinished
+from tests.report.made_up import make_runs
 from tests.running import command, folders, result, same_weights
 from tests.runs.test_stored import COMMAND
-from tests.tables.made_up import make_runs
 
 SETTINGS = ("dataset.val_fraction=0.2", "train.epochs=1", "train.ema_decay=0.5")
 

@@ -7,10 +7,11 @@ from hydra import compose, initialize_config_dir
 from featmix import load_run
 from featmix.backbones.settings import FAMILIES
 from featmix.cli.main import main
-from featmix.config.compose import CONF_DIR, compose_job, composing, config_from
+from featmix.config.compose import compose_job, composing, config_from
+from featmix.config.locations import CONF_DIR
 from featmix.registry import REGISTRIES
+from featmix.report.results import frozen, settings_of
 from featmix.runs.identity import digest
-from featmix.tables.results import frozen, settings_of
 from tests.running import train
 
 PYRAMIDNET = "experiment=moex/cifar100_pyramidnet200"

@@ -8,7 +8,7 @@ from PIL import Image
 from featmix import plugins
 from featmix.cli.main import main
 from featmix.config.compose import config_from, stored_config
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 from tests import running
 from tests.tasks import corpora
 from tests.tasks.tiny_tasks import TRANSLATION

@@ -6,9 +6,10 @@ import pytest
 import yaml
 
 from featmix.cli.main import main
-from featmix.config.compose import CONF_DIR, config_from, stored_config
+from featmix.config.compose import config_from, stored_config
+from featmix.config.locations import CONF_DIR
 from featmix.errors import FeatmixError
-from featmix.reproduce.spec import read_spec
+from featmix.report.spec import read_spec
 
 HEADER = b"# @package _global_\n"
 

@@ -7,9 +7,9 @@ import pytest
 from featmix.data.check import check_dataset
 from featmix.data.dataset import Counts, annotations
 from featmix.data.settings import DatasetSettings
+from featmix.datasets import aircraft
 from featmix.errors import FeatmixError
 from featmix.registry import DATASETS
-from featmix.tasks.classification.readers import aircraft
 from tests.data import copies
 from tests.data.copies import names, opened
 

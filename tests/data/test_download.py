@@ -11,8 +11,8 @@ import pytest
 
 from featmix.data import download
 from featmix.data.settings import DatasetSettings
+from featmix.datasets.sources import SOURCES
 from featmix.errors import FeatmixError
-from featmix.tasks.classification.readers.sources import SOURCES
 from tests.data import copies
 from tests.data.copies import opened
 

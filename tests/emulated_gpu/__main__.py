@@ -3,7 +3,7 @@
 import sys
 
 from featmix.cli.main import main
-from tests.emulated_gpu import emulating, why_unavailable
+from tests.emulated_gpu.device import emulating, why_unavailable
 
 if reason := why_unavailable():
     sys.exit(reason)

@@ -12,7 +12,7 @@ from featmix import AttributeMix, Augmented, CrossNorm, FeatmixError, MoEx, Self
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.methods.moments.method import KeptMoments
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 from tests.augment.nets import CLASSES, batch, residual_net
 from tests.augment.test_layers import network
 from tests.running import TINY, result, train

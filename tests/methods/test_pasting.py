@@ -11,7 +11,7 @@ from torch import nn
 from featmix import Augmented, CutMix, FeatmixError, FMix, Mixup, ResizeMix, SnapMix
 from featmix.augment.plan import Plan
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 from tests.augment.nets import CLASSES, residual_net
 
 # Two 4 × 4 images: 0 to 15, and 100 to 115.

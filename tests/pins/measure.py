@@ -12,8 +12,8 @@ from PIL import Image
 from featmix.config.compose import compose_job, composing
 from featmix.config.locations import CONF_DIR
 from featmix.registry import DATASETS, METHODS
-from featmix.reproduce.catalog import find_spec, table_files
-from featmix.reproduce.cells import compose_cells
+from featmix.report.catalog import find_spec, table_files
+from featmix.report.cells import compose_cells
 from featmix.runs.identity import digest
 from tests.running import TINY, rows, train
 

@@ -8,10 +8,10 @@ import pytest
 
 from featmix.config.compose import config_from
 from featmix.config.schema import rules_of
-from featmix.pipeline.prepare import prepare_run
+from featmix.config.training import TrainSettings
 from featmix.runs.identity import digest
 from featmix.settings import setting
-from featmix.training.settings import TrainSettings
+from featmix.training.prepare import prepare_run
 from tests.data.copies import write_image
 from tests.running import TINY, train
 

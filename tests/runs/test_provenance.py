@@ -12,13 +12,13 @@ import pytest
 from featmix import load_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
 from featmix.runs import source
 from featmix.runs.provenance import _versions, code_provenance, other_code
+from featmix.training.prepare import prepare_run
 from tests.data.copies import write_image
 from tests.data.test_contents import bitmaps, swap
+from tests.report.made_up import read_csv
 from tests.running import TINY, at_call, command, folders, result, same_weights, train
-from tests.tables.made_up import read_csv
 
 STEP = "featmix.training.trainer.Trainer.step"
 

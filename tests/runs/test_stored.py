@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from featmix.cli.main import main
-from featmix.tables.results import read_runs
+from featmix.report.results import read_runs
 from tests.running import folders, result, rows
 
 COMMAND = (

@@ -14,12 +14,12 @@ from PIL import Image
 
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 from tests.data import copies
 from tests.methods.attribute_mix import drawn
+from tests.report.made_up import make_runs
 from tests.running import TINY, at_call, command, folders, result, rows, same_weights, train
 from tests.runs.test_wandb_run import offline
-from tests.tables.made_up import make_runs
 from tests.tiles import without_sheets
 
 STEP = "featmix.training.trainer.Trainer.step"

@@ -13,10 +13,10 @@ import featmix
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 from tests import running
+from tests.report.made_up import read_csv
 from tests.running import command, folders, result, rows, same_weights, untimed, weights
-from tests.tables.made_up import read_csv
 from tests.tasks.tiny_tasks import DETECTION, MGE_CNN, S3N, SHAPES, SPEECH, TRANSLATION
 from tests.tiles import drawn_tiles, is_blank
 from tests.training.trainers import replayed_step

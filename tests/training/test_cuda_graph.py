@@ -9,9 +9,9 @@ import torch
 
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
 from featmix.tasks.classification.task import Classification
 from featmix.training import cuda_graph
+from featmix.training.prepare import prepare_run
 from featmix.upload import send
 from tests.running import TINY, at_call, command, result, rows, same_weights, train
 from tests.tasks.tiny_tasks import SHAPES

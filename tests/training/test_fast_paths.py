@@ -11,10 +11,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import featmix
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
 from featmix.training.blocks import block_forwards, free_blocks, replacing_forwards
 from featmix.training.buffers import sparing_buffers
 from featmix.training.cuda_graph import Inputs, _tensors
+from featmix.training.prepare import prepare_run
 from featmix.training.trainer import Trainer
 from tests.augment.nets import METHODS
 from tests.running import at_call, command, folders, needs_compiler, result, same_weights, train

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 from tests.data.copies import cifar
 from tests.emulated_gpu.rules import launches_a_kernel
 from tests.tasks.tiny_tasks import DETECTION, SHAPES

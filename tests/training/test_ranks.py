@@ -10,7 +10,7 @@ import torch
 
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 from tests.methods.attribute_mix import drawn
 from tests.running import (
     command,

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
-from featmix.pipeline.prepare import prepare_run
 from featmix.runs.folder import RunFolder
 from featmix.training.checkpoint import read_weights, restore_net
 from featmix.training.evaluation import evaluate
+from featmix.training.prepare import prepare_run
 from tests.methods.attribute_mix import drawn
 from tests.running import (
     TINY,

@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from featmix.config.training import OptimSettings, TrainSettings
 from featmix.training.schedule import Schedule, shuffled_batches
-from featmix.training.settings import OptimSettings, TrainSettings
 
 
 def schedule(epochs, examples=100, batch=10, accumulation=1, seed=0, cycles=1, **optim):

@@ -12,7 +12,7 @@ from featmix.tasks.classification import ClassificationSettings
 
 if TYPE_CHECKING:
     from featmix.config.schema import Config
-    from featmix.pipeline.run import Run
+    from featmix.training.run import Run
 
 
 def has_attribute_head(config: "Config") -> bool:

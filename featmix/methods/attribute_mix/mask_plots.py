@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from featmix.augment.sheet import in_rows, save_sheet
+from featmix.augment.tiles import MASK_COLOURS, Tile, evenly_spread, with_masks
 from featmix.data.image_set import ImageSet
 from featmix.files import replacing
-from featmix.plotting.sheet import in_rows, save_sheet
-from featmix.plotting.tiles import MASK_COLOURS, Tile, evenly_spread, with_masks
 
 SIDE, COLUMNS, SAMPLES = 224, 6, 24
 PART_SIDE, PART_COLUMNS, PART_SAMPLES, MOST_PARTS = 112, 12, 36, 16

@@ -9,12 +9,12 @@ from featmix.augment.stack import Augmented
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.masks import empty_masks
 from featmix.methods.attribute_mix.runs import AttributeRun
-from featmix.pipeline.assemble import augmentations, make_trainer
-from featmix.pipeline.run import Run
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
 from featmix.tasks.classification.task import Classification
+from featmix.training.assemble import augmentations, make_trainer
+from featmix.training.run import Run
 from featmix.training.task import StepOutput
 from featmix.training.trainer import Trainer
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
+from featmix.augment.sheet import in_rows, save_figure, save_sheet
+from featmix.augment.tiles import Tile
 from featmix.data.image_set import ImageSet
 from featmix.methods.attribute_mix.mask_plots import COLUMNS, thumbnail
-from featmix.plotting.sheet import in_rows, save_figure, save_sheet
-from featmix.plotting.tiles import Tile
 
 EXTREMES = 2 * COLUMNS
 

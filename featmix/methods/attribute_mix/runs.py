@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from featmix.config.training import TrainSettings
 from featmix.console import say
 from featmix.data.file_images import FileImages, list_images
 from featmix.data.image_set import JoinedImages
@@ -21,13 +22,12 @@ from featmix.methods.attribute_mix.pool_plots import draw_entropy, draw_extremes
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.methods.attribute_mix.stages import mining_job, pool_contents, pool_job
 from featmix.methods.attribute_mix.task import Attributes
-from featmix.pipeline.assemble import augmentations, make_trainer
-from featmix.pipeline.run import Run, Workload
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
+from featmix.training.assemble import augmentations, make_trainer
 from featmix.training.checkpoint import read_checkpoint
-from featmix.training.settings import TrainSettings
+from featmix.training.run import Run, Workload
 from featmix.training.trainer import Trainer
 
 

@@ -1,8 +1,8 @@
 """The `mining` section of the config. Imports no torch."""
 
+from featmix.config.training import OptimSettings, TrainSettings, check_accumulation
 from featmix.errors import FeatmixError
 from featmix.settings import Settings, setting
-from featmix.training.settings import OptimSettings, TrainSettings, check_accumulation
 
 # The settings that each `method` reads.
 READS = {

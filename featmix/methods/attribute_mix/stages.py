@@ -35,17 +35,17 @@ from featmix.methods.attribute_mix.patch_tokens import PatchTokens, load_vit
 from featmix.methods.attribute_mix.pool_labelling import PoolLabelling
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.methods.attribute_mix.task import Attributes
-from featmix.pipeline.assemble import augmentations, make_net, make_trainer, make_training
-from featmix.pipeline.jobs import batch_split, identity_of, make_job
 from featmix.registry import DATASETS
 from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
+from featmix.training.assemble import augmentations, make_net, make_trainer, make_training
 from featmix.training.checkpoint import read_checkpoint, restore_net
 from featmix.training.context import RunContext
 from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import eval_split
+from featmix.training.jobs import batch_split, identity_of, make_job
 from featmix.training.loop import train
 
 

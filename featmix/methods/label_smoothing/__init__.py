@@ -6,7 +6,7 @@ from featmix.augment.settings import MethodSettings, Phase, register_method
 from featmix.settings import setting
 
 if TYPE_CHECKING:
-    from featmix.pipeline.run import Run
+    from featmix.training.run import Run
 
 
 @register_method("label_smoothing")

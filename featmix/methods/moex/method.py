@@ -14,8 +14,8 @@ from featmix.augment.moments import Moments
 from featmix.augment.plan import Draw, bernoulli
 from featmix.augment.probe import NO_EFFECT, WEAK_EFFECT, exchange_effect
 from featmix.augment.stack import Augmented
+from featmix.augment.tiles import Tile, as_grid, with_range
 from featmix.methods.moex import USUAL_NORM, MoExSettings
-from featmix.plotting.tiles import Tile, as_grid, with_range
 
 
 class MoEx(MoExSettings, Augmentation):

@@ -12,4 +12,4 @@ class ClassificationSettings(TaskSettings):
 
 
 for _name in ("digits", "cifar10", "cifar100", "imagenet", "cub", "aircraft", "cars", "folder"):
-    register_dataset(_name)(f"{__name__}.readers.{_name.rstrip('01')}:read")
+    register_dataset(_name)(f"featmix.datasets.{_name.rstrip('01')}:read")

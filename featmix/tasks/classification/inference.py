@@ -17,8 +17,8 @@ from featmix.data.listing import scan
 from featmix.data.preprocess import Decoding, Preprocess
 from featmix.data.settings import DatasetSettings
 from featmix.data.threads import batches, in_threads
+from featmix.datasets.aircraft import BANNER_ROWS
 from featmix.errors import FeatmixError
-from featmix.tasks.classification.readers.aircraft import BANNER_ROWS
 
 
 class Classifier(nn.Module):

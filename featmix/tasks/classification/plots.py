@@ -16,10 +16,9 @@ from featmix.augment.hooks import dry_run
 from featmix.augment.layers import Layer
 from featmix.augment.method import Context
 from featmix.augment.plan import Plan
+from featmix.augment.sheet import in_rows, save_sheet
 from featmix.augment.stack import Augmented
-from featmix.data.batch import Batch
-from featmix.plotting.sheet import in_rows, save_sheet
-from featmix.plotting.tiles import (
+from featmix.augment.tiles import (
     Tile,
     as_grid,
     label_lines,
@@ -28,6 +27,7 @@ from featmix.plotting.tiles import (
     with_range,
     wrapped,
 )
+from featmix.data.batch import Batch
 
 STEPS_SEARCHED = 20
 

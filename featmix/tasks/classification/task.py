@@ -22,7 +22,7 @@ from featmix.data.loaders import make_loader
 from featmix.data.preprocess import Preprocess
 from featmix.data.transforms import View
 from featmix.errors import FeatmixError
-from featmix.pipeline.eval_sets import EvalSet
+from featmix.inference.eval_sets import EvalSet
 from featmix.registry import BACKBONES
 from featmix.settings import is_builtin
 from featmix.tasks.classification import ClassificationSettings, inference

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from featmix.augment.stack import Augmented
+from featmix.augment.tiles import Tile, evenly_spread, wrapped
 from featmix.backbones.feature_maps import final_channels, refuse_head_options
 from featmix.data.batch import Batch
-from featmix.plotting.tiles import Tile, evenly_spread, wrapped
 from featmix.tasks.classification.task import Classification
 
 PLOTTED_IMAGES = 8
@@ -48,7 +48,7 @@ class WithViews(Classification):
 
     @torch.no_grad()
     def plot_results(self, folder: Path, net: Augmented) -> None:
-        from featmix.plotting.sheet import save_sheet
+        from featmix.augment.sheet import save_sheet
 
         test, classes = self.context.dataset.test, self.context.dataset.classes
         chosen = evenly_spread(len(test), PLOTTED_IMAGES)

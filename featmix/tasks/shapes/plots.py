@@ -8,10 +8,10 @@ import torch
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
+from featmix.augment.sheet import in_rows, save_sheet
 from featmix.augment.stack import Augmented
+from featmix.augment.tiles import Tile, label_lines
 from featmix.data.batch import Batch
-from featmix.plotting.sheet import in_rows, save_sheet
-from featmix.plotting.tiles import Tile, label_lines
 
 SIDE, DOT = 380, 3.5
 TURN, TILT = np.radians(35), np.radians(20)

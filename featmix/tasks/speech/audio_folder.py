@@ -12,8 +12,8 @@ from featmix.data.listing import is_junk, suffix_of
 from featmix.data.locate import absent, root_of
 from featmix.data.samples import Unreadable
 from featmix.data.settings import TEST_FRACTION
+from featmix.datasets.split_names import split_of
 from featmix.errors import FeatmixError
-from featmix.tasks.classification.readers.split_names import split_of
 from featmix.tasks.speech import MAX_SECONDS, ClipSettings
 from featmix.tasks.speech.audio_files import (
     MARGIN_SECONDS,

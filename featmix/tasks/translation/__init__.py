@@ -13,7 +13,7 @@ from featmix.training.task_settings import TaskSettings, register_task
 
 if TYPE_CHECKING:
     from featmix.config.schema import Config
-    from featmix.pipeline.run import Run
+    from featmix.training.run import Run
 
 
 class TextSettings(DatasetSettings):

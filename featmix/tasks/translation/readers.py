@@ -5,8 +5,8 @@ from pathlib import Path
 
 from featmix.data.dataset import Counts, Dataset
 from featmix.data.locate import find_folder
+from featmix.datasets.split_names import split_of, words_of
 from featmix.errors import FeatmixError
-from featmix.tasks.classification.readers.split_names import split_of, words_of
 from featmix.tasks.translation import TextSettings, require_extra
 from featmix.tasks.translation.text import Pairs, read_lines, read_pairs
 

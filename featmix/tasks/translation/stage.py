@@ -8,15 +8,15 @@ from typing import Any
 
 from featmix.errors import FeatmixError
 from featmix.files import write_text
-from featmix.pipeline.assemble import augmentations, make_trainer
-from featmix.pipeline.jobs import make_job
-from featmix.pipeline.run import Run, Workload
 from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
 from featmix.tasks.translation import TextSettings
 from featmix.tasks.translation.subwords import learn_subwords
+from featmix.training.assemble import augmentations, make_trainer
+from featmix.training.jobs import make_job
+from featmix.training.run import Run, Workload
 from featmix.training.trainer import Trainer
 
 STAGE, FILE = "subwords", "subwords.json"

@@ -19,9 +19,9 @@ from featmix.methods.attribute_mix.clustering import Clusters
 from featmix.methods.attribute_mix.masks import file_names
 from featmix.methods.attribute_mix.patch_tokens import PatchTokens
 from featmix.methods.attribute_mix.settings import MiningSettings
-from featmix.pipeline.prepare import prepare_run
-from featmix.tables.discover import discover_tables
-from featmix.tables.results import read_runs
+from featmix.report.discover import discover_tables
+from featmix.report.results import read_runs
+from featmix.training.prepare import prepare_run
 from featmix.training.runtime import Runtime
 from tests.data import copies
 from tests.methods.attribute_mix import drawn

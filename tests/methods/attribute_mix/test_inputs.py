@@ -4,7 +4,7 @@ import pytest
 from featmix import FeatmixError
 from featmix.config.compose import config_from
 from featmix.methods.attribute_mix.masks import read_arrays, write_arrays
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 
 
 def test_a_flipped_bit_in_the_masks_is_damage(tmp_path):

@@ -12,7 +12,7 @@ import featmix
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.methods.attribute_mix.method import AveragedAttributeMix
-from featmix.pipeline.prepare import prepare_run
+from featmix.training.prepare import prepare_run
 from tests.running import command, folders, result, rows
 from tests.tasks.tiny_tasks import DIGITS
 from tests.training.trainers import replayed_step

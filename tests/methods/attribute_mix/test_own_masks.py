@@ -13,9 +13,9 @@ from featmix.data.file_images import FileImages
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.masks import file_names
 from featmix.methods.attribute_mix.own_masks import open_masks
-from featmix.pipeline.prepare import prepare_run
-from featmix.tables.discover import discover_tables
-from featmix.tables.results import read_runs
+from featmix.report.discover import discover_tables
+from featmix.report.results import read_runs
+from featmix.training.prepare import prepare_run
 from tests.methods.attribute_mix import drawn
 from tests.running import command, folders, result, train
 from tests.tiles import without_sheets

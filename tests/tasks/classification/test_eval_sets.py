@@ -16,10 +16,10 @@ from PIL import Image
 
 import featmix
 from featmix.cli.main import main
+from featmix.datasets.cifar_archives import CLASSES
 from featmix.tasks.classification.eval_sets import corruptions, folders, plots
 from featmix.tasks.classification.eval_sets.corruptions import EXTRA, SEVERITIES, STANDARD
 from featmix.tasks.classification.eval_sets.outputs import Predictions, write_outputs
-from featmix.tasks.classification.readers.cifar_archives import CLASSES
 from tests.data import copies
 from tests.running import result, train
 from tests.scoring import evaluate, kept, kept_names, refusal, skip_plots, table

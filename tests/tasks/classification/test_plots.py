@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from featmix import Augmented
-from featmix.plotting.tiles import CAPTION_WIDTH, as_grid
+from featmix.augment.tiles import CAPTION_WIDTH, as_grid
 from featmix.tasks.classification import plots as mixing
 from tests.augment.nets import CLASSES, METHODS, batch, masks_for, residual_net
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
 from featmix.tasks.detection.task import detect
+from featmix.training.prepare import prepare_run
 from tests.tasks.tiny_tasks import DETECTION
 
 

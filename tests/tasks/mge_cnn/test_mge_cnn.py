@@ -7,10 +7,10 @@ import torch
 from torch.testing import assert_close
 
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
 from featmix.tasks.mge_cnn.crop import activation_map, bounding_boxes, resized_crops
 from featmix.tasks.mge_cnn.model import ExpertLogits, Output
 from featmix.tasks.mge_cnn.task import diversity, mge_losses
+from featmix.training.prepare import prepare_run
 from tests.tasks.tiny_tasks import MGE_CNN
 
 P, Q = torch.tensor([[0.5, 0.25, 0.25]]), torch.tensor([[0.25, 0.5, 0.25]])

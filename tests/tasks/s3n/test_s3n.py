@@ -10,11 +10,11 @@ from torch.testing import assert_close
 
 from featmix import FeatmixError
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
 from featmix.tasks.s3n.model import Output
 from featmix.tasks.s3n.peaks import find_peaks, response_map, split_at_random, split_extremes
 from featmix.tasks.s3n.task import s3n_losses, smoothed
 from featmix.tasks.s3n.warp import Warps, density, gaussian_kernel, sample, source_grid
+from featmix.training.prepare import prepare_run
 from tests.tasks.tiny_tasks import S3N
 
 

@@ -8,8 +8,8 @@ import torch
 from featmix.backbones.create import create_backbone
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.pipeline.prepare import prepare_run
 from featmix.registry import METHODS
+from featmix.training.prepare import prepare_run
 from tests import running
 from tests.tasks.sounds import WORDS, tone, write
 from tests.tasks.tiny_tasks import SPEECH

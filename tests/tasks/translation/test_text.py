@@ -10,10 +10,10 @@ from featmix.config.compose import config_from
 from featmix.data.catalog import open_dataset
 from featmix.data.splits import without_seen
 from featmix.errors import FeatmixError
-from featmix.pipeline.prepare import prepare_run
 from featmix.tasks.translation.subwords import UNKNOWN, Vocabulary, learn_subwords, vocabularies
 from featmix.tasks.translation.task import bleu
 from featmix.tasks.translation.text import Pairs, piece_joiner, read_lines
+from featmix.training.prepare import prepare_run
 from tests.tasks import corpora
 from tests.tasks.tiny_tasks import TRANSLATION
 

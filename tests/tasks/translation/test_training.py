@@ -13,11 +13,11 @@ from featmix.augment.moments import Moments
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
-from featmix.pipeline.prepare import prepare_run
-from featmix.reproduce.timing import measure
+from featmix.report.timing import measure
 from featmix.tasks.translation.subwords import PADDING
 from featmix.tasks.translation.task import bleu
 from featmix.tasks.translation.text import read_lines
+from featmix.training.prepare import prepare_run
 from tests import running
 from tests.running import command, folders, result, rows, weights
 from tests.tasks import corpora

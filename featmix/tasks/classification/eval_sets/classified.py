@@ -10,7 +10,7 @@ from torch import Tensor
 
 from featmix.data.samples import SampleSet
 from featmix.errors import FeatmixError
-from featmix.pipeline.eval_sets import EvalSet, OutputsOf, Scored
+from featmix.inference.eval_sets import EvalSet, OutputsOf, Scored
 from featmix.tasks.classification.eval_sets.outputs import Predictions, write_outputs
 
 

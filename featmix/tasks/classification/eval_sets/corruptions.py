@@ -13,14 +13,14 @@ from featmix.data.array_images import ArrayImages
 from featmix.data.image_set import ImageSet
 from featmix.data.locate import ONE_COPY, choose, subfolders
 from featmix.data.packed import packed_hint
+from featmix.datasets.cifar_archives import CLASSES, SIDE
+from featmix.datasets.class_folders import ClassFolders
 from featmix.errors import FeatmixError
-from featmix.pipeline.eval_sets import OutputsOf, Scored
+from featmix.inference.eval_sets import OutputsOf, Scored
 from featmix.runs.identity import digest
 from featmix.tasks.classification.eval_sets import folders
 from featmix.tasks.classification.eval_sets.classified import ClassifiedSet, predictions_in
 from featmix.tasks.classification.eval_sets.outputs import write_csv, write_outputs
-from featmix.tasks.classification.readers.cifar_archives import CLASSES, SIDE
-from featmix.tasks.classification.readers.class_folders import ClassFolders
 from featmix.tasks.classification.task import Classification
 
 # The 15 standard corruptions, with AlexNet's top-1 error on ImageNet-C over the five severities.

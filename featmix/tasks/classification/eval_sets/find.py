@@ -8,7 +8,7 @@ from typing import Any
 
 from featmix.data.locate import plain, subfolder
 from featmix.errors import FeatmixError, did_you_mean
-from featmix.pipeline.eval_sets import OWN, EvalSet, no_other_sets, own_split
+from featmix.inference.eval_sets import OWN, EvalSet, no_other_sets, own_split
 from featmix.runs.scores import PLAIN
 from featmix.tasks.classification.eval_sets import corruptions, folders
 from featmix.tasks.classification.eval_sets.classified import ClassifiedSet

@@ -16,12 +16,12 @@ from featmix.data import subsets
 from featmix.data.file_images import FileImages
 from featmix.data.image_set import ImageSet
 from featmix.data.settings import DatasetSettings
+from featmix.datasets.class_folders import ClassFolders
+from featmix.datasets.leftovers import require_explained
+from featmix.datasets.listed.splits import ListReader
+from featmix.datasets.own_reading import Reading, Split
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.tasks.classification.eval_sets.classified import ClassifiedSet
-from featmix.tasks.classification.readers.class_folders import ClassFolders
-from featmix.tasks.classification.readers.leftovers import require_explained
-from featmix.tasks.classification.readers.listed.splits import ListReader
-from featmix.tasks.classification.readers.own_reading import Reading, Split
 from featmix.tasks.classification.task import Classification
 
 OFFICIAL_IMAGES = {"imagenet_a": 7_500, "imagenet_r": 30_000}

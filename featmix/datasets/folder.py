@@ -1,0 +1,233 @@
+"""A user's own images: in class folders or in lists, with or without a split."""
+
+import re
+from collections import Counter
+from decimal import Decimal
+from pathlib import Path
+
+from featmix.data.dataset import Dataset
+from featmix.data.file_images import FileImages
+from featmix.data.index import listing_of
+from featmix.data.locate import MAX_DEPTH, DatasetAbsent, root_of, subfolders
+from featmix.data.packed import packed_hint
+from featmix.data.settings import TEST_FRACTION, DatasetSettings
+from featmix.data.splits import group_ids
+from featmix.datasets.class_folders import (
+    TRAIN,
+    ClassFolders,
+    numbered,
+    spelling,
+)
+from featmix.datasets.groups import read_groups
+from featmix.datasets.leftovers import LIST_FORMATS, require_explained
+from featmix.datasets.listed.columns import decides
+from featmix.datasets.listed.files import find_lists
+from featmix.datasets.listed.splits import ListReader
+from featmix.datasets.own_reading import Reading, Split
+from featmix.datasets.split_names import (
+    NAMES,
+    folders_in,
+    split_folders,
+    split_of,
+)
+from featmix.errors import FeatmixError, did_you_mean
+
+ROLES = {"train": "training", "val": "validation", "test": "testing"}
+
+
+def read(settings: DatasetSettings) -> Dataset:
+    folder = root_of(settings)
+    if not folder.is_dir():
+        raise DatasetAbsent(f"{folder} does not exist. Set dataset.root to your images' folder.")
+    if not any((folder / Path(name).expanduser()).exists() for name in settings.lists or []):
+        folder = _unwrapped(folder)
+    splits, listed = _find_splits(folder, settings)
+    if not listed.labels and (settings.file_column or settings.label_column):
+        raise FeatmixError(f"A column is set, but {folder} has no list. Set dataset.lists.")
+    reading = Reading(splits, listed)
+    splits = {name: split for name, split in splits.items() if split.labels or name == "train"}
+    train = splits.get("train")
+    if train and len(train.classes) < 2:
+        keep = " Or set dataset.ignore=[] to leave out no image." if reading.left_out else ""
+        raise FeatmixError(
+            f"{folder}/{train.source} has only one class, {min(train.classes, default='if any')}, "
+            f"and there must be two or more. Class folders must lie directly in it.{keep}"
+        )
+    require_explained(reading)
+    for split in splits.values():
+        if train and split is not train:
+            _require_same_names(train, split)
+    if "test" not in splits and "val" in splits:
+        splits["test"] = splits.pop("val")
+    if train and "test" in splits and settings.test_fraction != TEST_FRACTION:
+        raise FeatmixError(f"{folder} has test images of its own. Remove dataset.test_fraction.")
+
+    classes = sorted(set(reading.labels.values()))
+    first = train or splits.get("test")
+    if (
+        first
+        and first.prefix is None
+        and all(re.fullmatch(r"-?\d{1,18}(\.\d+)?", c) for c in classes)
+    ):
+        classes.sort(key=Decimal)
+    images = {name: split.images(folder, numbered(classes)) for name, split in splits.items()}
+    if groups := read_groups(reading):
+        for name, split in splits.items():
+            images[name].groups = group_ids([groups.get(path, "") for path in split.labels])
+    is_test_drawn = bool(train) and "test" not in splits
+    layout = [
+        splits[name].source + ("" if is_test_drawn else f" for {ROLES[name]}")
+        for name in ROLES
+        if name in splits
+    ]
+    layout += [f"without {n:,} {what}" for what, n in Counter(reading.left_out.values()).items()]
+    nothing = FileImages.from_names(folder, [], [])
+    return Dataset(
+        name=settings.name,
+        classes=classes,
+        train=images.get("train", nothing),
+        test=images.get("test", nothing),
+        val=images.get("val"),
+        layout=", ".join(layout),
+        announces_layout=bool(listed.labels or reading.left_out)
+        or "test" not in splits
+        or folder != root_of(settings),
+        is_test_drawn=is_test_drawn,
+        folder=folder,
+        notes=listed.notes + [note for split in splits.values() for note in split.notes],
+        faults=listed.faults,
+    )
+
+
+def _unwrapped(folder: Path) -> Path:
+    """The only folder in it, if that has the splits or the lists, as where an archive unpacked."""
+    inner = folder
+    for _ in range(MAX_DEPTH):
+        below = folders_in(inner)
+        if len(below) != 1 or split_of(below[0].name) or find_lists(inner):
+            break
+        inner = below[0]
+        if find_lists(inner) or any(folders_in(each) for each in subfolders(inner, TRAIN)):
+            return inner
+    return folder
+
+
+def _find_splits(folder: Path, settings: DatasetSettings) -> tuple[dict[str, Split], ListReader]:
+    trees = {name: ClassFolders(root) for name, root in split_folders(folder).items()}
+    known = trees["train"].classes if "train" in trees else set()
+    labelled = {
+        name
+        for name, tree in trees.items()
+        if len(tree.classes) > 1 or (len(known) > 1 and tree.classes & known)
+    }
+    is_whole = any(trees[name].classes & known for name in labelled - {"train"})
+    listed = ListReader(folder, settings, labelled)
+    if (
+        settings.lists
+        or settings.file_column
+        or settings.label_column
+        or not is_whole
+        or "train" not in labelled
+    ):
+        listed.read()
+    # The images are sorted, so that the order of the rows changes nothing.
+    splits = {
+        name: Split(listed.sources[name], dict(sorted(labels.items())), listed.images.sizes)
+        for name, labels in listed.labels.items()
+        if labels
+    }
+    if not listed.labels and (not trees or _has_a_class_named_train(folder, trees)):
+        is_held_out = folder.name.lower() in (*NAMES["val"], *NAMES["test"])
+        return {
+            "test" if is_held_out else "train": Split.of_folders(_unsplit(folder), folder)
+        }, listed
+
+    used = {path for labels in listed.labels.values() for path in labels}
+    has_shards = "train" in labelled and _are_shards(trees["train"], folder, listed)
+    for name in (name for name in NAMES if name in trees and name not in listed.labels):
+        tree, prefix = trees[name], trees[name].root.relative_to(folder).as_posix()
+        if any(path.startswith(f"{prefix}/") for path in used):
+            if name == "train" and name in labelled:  # a list takes its test images out of it
+                whole = Split.of_folders(tree, folder)
+                if rest := {p: label for p, label in sorted(whole.labels.items()) if p not in used}:
+                    splits[name] = Split(f"the rest of {prefix}/", rest, whole.sizes)
+            continue
+        is_named = any(tree.classes & split.classes for split in splits.values())
+        if has_shards or (name == "test" and splits and name not in labelled and not is_named):
+            # Competitions come with an unlabelled test/.
+            if not len(tree.listing.names) and packed_hint(tree.root):
+                tree.require_classes()
+            val = trees["val"].root if "val" in trees else listed.sources.get("val")
+            instead = f"; {val} is the test set" if val and "test" not in listed.labels else ""
+            listed.notes.append(f"{tree.root} has no class folders, and is not scored{instead}.")
+        elif name == "train" and not len(tree.listing.names) and len(trees) > 1:
+            listed.notes.append(f"{tree.root} has no images.{packed_hint(tree.root)}")
+        else:
+            if tree.listing.counts[0] and not tree.classes:
+                raise _no_labels(tree.root, folder)
+            splits[name] = Split.of_folders(tree, folder)
+    return splits, listed
+
+
+def _are_shards(train: ClassFolders, folder: Path, listed: ListReader) -> bool:
+    """Whether a list shows that the folders in train/ are no classes, and so nor are test/'s."""
+    prefix = f"{train.root.relative_to(folder).as_posix()}/"
+    labels = {
+        p: label for p, label in listed.labels.get("train", {}).items() if p.startswith(prefix)
+    }
+    folders = [path.removeprefix(prefix).partition("/")[0] for path in labels]
+    alike = sum(map(str.__eq__, folders, labels.values()))
+    return alike < 0.75 * len(labels) and not decides(folders, list(labels.values()))
+
+
+def _has_a_class_named_train(folder: Path, trees: dict[str, ClassFolders]) -> bool:
+    """As beside bus/ and car/."""
+    if list(trees) != ["train"] or trees["train"].classes:
+        return False
+    return len(trees["train"].listing.names) > 0 and len(folders_in(folder)) > 2
+
+
+def _unsplit(folder: Path) -> ClassFolders:
+    """The class folders, which may lie in one wrapping folder such as images/."""
+    for below in folders_in(folder):
+        if subfolders(below, TRAIN) and len(split_folders(below)) + 1 >= len(folders_in(below)):
+            raise DatasetAbsent(
+                f"There is no train/ in {folder}. Set dataset.root to the folder with "
+                f"train/CLASS/ and test/CLASS/, such as {below}."
+            )
+    tree = ClassFolders(folder)
+    if not len(tree.listing.names):
+        raise DatasetAbsent(f"There are no images in dataset.root={folder}.{packed_hint(folder)}")
+    while len(tree.classes) == 1:
+        (inner,) = [path for path in folders_in(tree.root) if len(listing_of(path).names)]
+        tree = ClassFolders(inner)
+    if not tree.classes:
+        raise _no_labels(tree.root, folder)
+    return tree
+
+
+def _no_labels(images: Path, folder: Path) -> FeatmixError:
+    unread = sorted(path.name for path in folder.iterdir() if path.suffix.lower() in LIST_FORMATS)
+    hint = f" None of {', '.join(unread[:5])} is a CSV or text file with their names and labels."
+    return FeatmixError(
+        f"{images} has images outside any class folder, and no list in {folder} labels them. "
+        "Move each into its CLASS/ folder, or name a list of labels in dataset.lists."
+        f"{hint if unread else packed_hint(folder)}"
+    )
+
+
+def _require_same_names(train: Split, other: Split) -> None:
+    """One class under two spellings would be scored as two."""
+    unmatched = {spelling(name): name for name in train.classes - other.classes}
+    for name in sorted(other.classes - train.classes):
+        if twin := unmatched.get(spelling(name)):
+            raise FeatmixError(
+                f"{name!r} in {other.source} and {twin!r} in {train.source} seem to be one class. "
+                "Give both the same name."
+            )
+    if not other.classes & train.classes:
+        name = min(other.classes)
+        raise FeatmixError(
+            f"{other.source} shares no class with {train.source}: it has {name}, for example. "
+            f"Name the classes alike.{did_you_mean(name, train.classes)}"
+        )

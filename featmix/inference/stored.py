@@ -1,0 +1,112 @@
+"""Rebuilds a run from what is stored of it, for scoring, predicting and exporting."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from featmix import plugins
+from featmix.augment.stack import Augmented
+from featmix.backbones.patch_grid import refuse_other_grid
+from featmix.backbones.settings import BackboneSettings
+from featmix.config.pretraining import PretrainingSettings
+from featmix.config.schema import Config
+from featmix.data.array_images import ArrayImages
+from featmix.data.catalog import open_dataset
+from featmix.data.dataset import Dataset
+from featmix.errors import FeatmixError
+from featmix.ranks import ALONE, Ranks
+from featmix.registry import BACKBONES, METHODS, TASKS
+from featmix.training.checkpoint import restore_net
+from featmix.training.prepare import open_context, wrapped_by_methods
+from featmix.training.run import Run
+from featmix.training.task import Task
+
+
+def rebuild_run(
+    config: Config, card: dict[str, Any], ranks: Ranks = ALONE, *, with_data: bool
+) -> Run:
+    """Without its stages and starting weights, which would be overwritten and may be long gone.
+
+    `card` is what `Task.model_card` gave. Without data, the dataset has only its classes.
+    """
+    mean, std = config.dataset.mean or card.get("mean"), config.dataset.std or card.get("std")
+    config = replace(
+        config,
+        backbone=_without_start(config.backbone, card.get("architecture")),
+        dataset=replace(config.dataset, mean=mean, std=std),
+        pretraining=PretrainingSettings(),
+    )
+    classes = card.get("classes")
+    if with_data:
+        dataset = open_dataset(config.dataset, for_scoring=True, classes=classes)
+    else:
+        none = ArrayImages(np.empty((0, 1, 1, 3), np.uint8), np.empty(0))
+        dataset = Dataset(name=config.dataset.name, classes=classes or [], train=none, test=none)
+    context = open_context(config, ranks, dataset)
+    refuse_other_grid(context.start.model, card.get("patch_grid"), "this run")
+    return wrapped_by_methods(Run(context))
+
+
+def restore(net: Augmented, task: Task, checkpoint: dict[str, Any], source: Path) -> None:
+    try:
+        restore_net(net, checkpoint)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split()[5:])[:200]
+        raise FeatmixError(
+            f"The weights in {source} do not fit the network of its config: {reason}"
+        ) from error
+    if "task" in checkpoint:  # an export has none
+        task.load_state_dict(checkpoint["task"])
+
+
+def doubts_about(
+    config: Config, checkpoint: dict[str, Any], provenance: dict[str, Any] | None, finished: bool
+) -> list[str]:
+    """Why the outputs of these weights are not the finished run's."""
+    refuse_edited_network(config, (provenance or {}).get("identity", {}).get("revisions", {}))
+    if finished:
+        return []
+    time = saved_after(checkpoint, finished)
+    return [f"This run has not finished: these are its weights after {time}."]
+
+
+def refuse_edited_network(config: Config, trained_with: dict[str, Any]) -> None:
+    """Refuse outside code that computes the outputs, if it is not what trained the weights."""
+    methods = [METHODS[name] for name, method in config.aug.chosen.items() if method.acts_in_eval]
+    parts = [BACKBONES.get(config.backbone.name), TASKS[str(config.task.name)], *methods]
+    for key, now in (item for part in parts if part for item in part.revisions().items()):
+        # What follows a plus sign are the revisions of featmix's own base classes.
+        was = str(trained_with.get(key, now)).partition("+")[0]
+        if was != str(now).partition("+")[0]:
+            raise FeatmixError(
+                f"The code of {key} has changed since this run. Load the plugin as it was. Or, if "
+                f'the edit changes no output, give its class or function revision = "{was}".'
+            )
+    needed = set(trained_with.get("plugins", "").split("+")) - {""}
+    if missing := needed - set(plugins.plugin_revisions().values()):
+        raise FeatmixError(
+            "This run was trained with a plugin that is now missing or edited. Load it as it was, "
+            "with --plugin or $FEATMIX_PLUGINS. Or, if the edit changes no output, set "
+            f'__revision__ = "{min(missing)}" at its top.'
+        )
+
+
+def saved_after(checkpoint: dict[str, Any], finished: bool) -> str:
+    if (record := checkpoint.get("record")) is None:  # best.pt
+        return f"epoch {checkpoint['epoch']}"
+    return f"epoch {len(record['history'])}" if finished else f"step {record['step']}"
+
+
+def _without_start(
+    backbone: BackboneSettings, architecture: dict[str, Any] | None
+) -> BackboneSettings:
+    """`architecture` is what a name such as hf-hub:OWNER/MODEL stood for in training."""
+    backbone = replace(backbone, pretrained=False, weights=None, freeze=None)
+    if architecture:
+        backbone.name = architecture["name"]
+        backbone.options = architecture["options"] | backbone.options
+    if backbone.name not in BACKBONES:  # a stored config may hold nulls, which timm ignored
+        backbone.options = {k: v for k, v in backbone.options.items() if v is not None}
+    return backbone

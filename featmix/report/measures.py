@@ -1,0 +1,191 @@
+"""What a column shows: one metric on one split, read from a run's epochs or its kept scores."""
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from featmix.errors import FeatmixError, did_you_mean
+from featmix.registry import TASKS
+from featmix.report.results import RunResult, listing
+
+LAST, BEST, MEDIAN = "last", "best", "median_of_last_10"
+MEDIAN_EPOCHS = 10
+MEAN_CLASS_ACCURACY = "mean_class_accuracy"
+UNEVEN_RATIO = 1.25  # of the largest class to the smallest
+STATISTICS = {LAST: "Last epoch", MEDIAN: "Median of last 10"}
+# The splits that training records. Any other is a test set of `featmix eval`.
+EPOCH_SPLITS = {"test": "test", "val": "validation", "train": "training"}
+# For metrics whose direction no file states. The first match counts.
+DIRECTIONS = {
+    r"^map_correlation$": "min",  # of feature maps, and no mean average precision
+    r"^m?ap\d*(_|$)": "max",
+    r"(^|_)(error|loss|nll|ece|mce|perplexity)(_|$)": "min",
+    r"(^|_)(accuracy|acc|precision|recall|f1|auc|m?iou|per_second)(_|$)": "max",
+}
+
+
+@dataclass(frozen=True)
+class Measure:
+    split: str
+    name: str
+    direction: str  # "min", "max", or "" where it is not known
+    statistic: str = LAST
+    decimals: int = 2
+
+    @property
+    def title(self) -> str:
+        return f"{EPOCH_SPLITS.get(self.split, self.split)} {metric_in_words(self.name)}"
+
+    @property
+    def has_epochs(self) -> bool:
+        return self.split in EPOCH_SPLITS
+
+    def value(self, run: RunResult, statistic: str = "") -> float | None:
+        """The run's value by `statistic`, or else by this measure's. None if it has none."""
+        statistic = statistic or self.statistic
+        if statistic == MEDIAN:
+            late = self.late_values(run)
+            return float(np.median(late)) if len(late) else None
+        recorded = _recorded(run, self.split, statistic)
+        source = _source(self.name, recorded, run)
+        if source is None or not math.isfinite(value := recorded[source]):
+            return None
+        return value if source == self.name else 100 - value
+
+    def curve(self, run: RunResult) -> tuple[np.ndarray, np.ndarray]:
+        """The epochs in which it was recorded, and its values in them."""
+        recorded = run.history.get(self.split, {})
+        if (source := _source(self.name, recorded, run)) is None:
+            return np.empty(0), np.empty(0)
+        values = recorded[source] if source == self.name else 100 - recorded[source]
+        return run.history_epochs[np.isfinite(values)], values[np.isfinite(values)]
+
+    def late_values(self, run: RunResult) -> np.ndarray:
+        """Those of the last ten epochs; fewer if the run is shorter or skipped evaluations."""
+        epochs, values = self.curve(run)
+        return values[epochs > run.epochs - MEDIAN_EPOCHS]
+
+    def is_uneven(self, run: RunResult) -> bool:
+        """Return True if the classes that were scored differ much in size."""
+        if self.has_epochs:
+            return self.split in run.uneven_splits
+        return run.scores(self.split).has_uneven_classes
+
+    def left_out(self, run: RunResult) -> int:
+        """The number of samples that were not scored, because the weights had seen them."""
+        if self.has_epochs:
+            return run.left_out.get(self.split, 0)
+        return run.scores(self.split).left_out
+
+    def rank(self, value: float | None) -> float:
+        """A sort key that puts the best value first, and a missing one last."""
+        return math.inf if value is None else -value if self.direction == "max" else value
+
+
+def has_uneven_classes(labels: np.ndarray) -> bool:
+    """Return True if the error over all samples could hide what happens to the small classes."""
+    sizes = np.unique(labels, return_counts=True)[1]
+    # A balanced draw can leave classes one sample apart.
+    return len(sizes) > 1 and bool(sizes.max() > max(UNEVEN_RATIO * sizes.min(), sizes.min() + 1))
+
+
+def find_measure(
+    asked: str, runs: Sequence[RunResult], statistic: str = LAST, decimals: int | None = None
+) -> Measure | None:
+    """For `SPLIT/NAME`, which `:min` or `:max` may follow. No NAME means the runs' own metric.
+
+    Returns None if no run has recorded it.
+    """
+    split, name, direction = parse_measure(asked)
+    for run in runs:
+        own = name or run.metric.name
+        if source := _source(own, _recorded(run, split), run):
+            return Measure(
+                split,
+                own,
+                direction or (_direction(run, split, own) if source == own else "max"),
+                statistic if split in EPOCH_SPLITS else LAST,
+                2 + own.endswith("loss") if decimals is None else decimals,
+            )
+    return None
+
+
+def parse_measure(asked: str) -> tuple[str, str, str]:
+    """Returns the split, the name and the direction; the last two may be empty."""
+    split, _, name = asked.partition("/")
+    plain, _, direction = name.rpartition(":")
+    return (split, plain, direction) if direction in ("min", "max") and plain else (split, name, "")
+
+
+def not_recorded(asked: str, runs: Sequence[RunResult]) -> FeatmixError:
+    """The error for a measure that no run has, which lists what they do have."""
+    split, name, _ = parse_measure(asked)
+    splits = sorted({each for run in runs for each in (*run.values[LAST], *run.scored_names)})
+    if split not in splits:
+        advice = {"val": "Train with dataset.val_fraction=0.1 for it."}.get(
+            split, "`featmix eval` adds other test sets."
+        )
+        return FeatmixError(
+            f"No run has the split {split}.{did_you_mean(split, splits)} "
+            f"The splits are: {listing(splits)}. {advice}"
+        )
+    names = sorted({each for run in runs for each in _recorded(run, split)})
+    own = runs[0].metric.name
+    name = name or own
+    elsewhere = [f"{each}/{name}" for each in splits if find_measure(f"{each}/{name}", runs)]
+    hint = f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(name, names)
+    return FeatmixError(
+        f"No run has the metric {name} on the split {split}.{hint} The runs are scored by {own}, "
+        f"and that split has: {listing(names)}."
+    )
+
+
+def check_metric(asked: str, own: str, others: Collection[str], subject: str) -> None:
+    """Before training: refuses a test or validation metric that the task does not compute."""
+    split, name, _ = parse_measure(asked)
+    name, known = name.removeprefix("ema_"), sorted({own, *others})
+    if split in ("test", "val") and name and not {name, _error_of(name, own)} & set(known):
+        raise FeatmixError(
+            f"The table's metric is {name}, but {subject} is scored by {own}."
+            f"{did_you_mean(name, known)} Its metrics are: {listing(known)}."
+        )
+
+
+def metric_in_words(name: str) -> str:
+    if name.startswith("ema_"):
+        return f"EMA {metric_in_words(name.removeprefix('ema_'))}"
+    for task in TASKS.values():
+        if name in task.target.metric_titles:
+            return task.target.metric_titles[name]
+    words = name.replace("top1_", "top-1 ").replace("top5_", "top-5 ").replace("_", " ")
+    return f"{words} (%)" if name.endswith(("_error", "_accuracy")) else words
+
+
+def _recorded(run: RunResult, split: str, epoch: str = LAST) -> dict[str, float]:
+    if split in EPOCH_SPLITS:
+        return run.values[epoch].get(split, {})
+    kept = run.scores(split).metrics if epoch == LAST else {}
+    return {name: value for name, value in kept.items() if value is not None}
+
+
+def _source(name: str, recorded: Collection[str], run: RunResult) -> str | None:
+    """The recorded metric that gives `name`: itself, or the error that an accuracy follows from."""
+    source = name if name in recorded else _error_of(name, run.metric.name)
+    return source if source in recorded else None
+
+
+def _error_of(accuracy: str, own: str) -> str:
+    """Only a share of wrong answers has an accuracy; a calibration error has none."""
+    error = accuracy.replace("_accuracy", "_error")
+    return error if re.fullmatch(rf"(ema_)?(top\d+_error|{re.escape(own)})", error) else accuracy
+
+
+def _direction(run: RunResult, split: str, name: str) -> str:
+    if split not in EPOCH_SPLITS and name in run.scores(split).directions:
+        return run.scores(split).directions[name]
+    if (name := name.removeprefix("ema_")) == run.metric.name:
+        return run.metric.direction
+    return next((way for words, way in DIRECTIONS.items() if re.search(words, name.lower())), "")
