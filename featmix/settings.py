@@ -3,6 +3,7 @@ the config schema, the Python classes, the recipe and the config reference all r
 
 import dataclasses
 import inspect
+import json
 import math
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -78,6 +79,34 @@ def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
     """From a square's side, or from [H, W]."""
     height, width = size if isinstance(size, Sequence) else (size, size)
     return height, width
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return nested settings by dotted keys, with hashable values. None is left out."""
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            flat[prefix + key] = _hashable(value)
+    return flat
+
+
+def _hashable(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple(map(_hashable, value))
+    return json.dumps(value, sort_keys=True) if isinstance(value, dict) else value
+
+
+def as_typed(value: Any, *, rounded: bool = False) -> str:
+    """Return a value as it is typed in an override. `rounded` keeps six digits of a float."""
+    if isinstance(value, list | tuple):
+        return f"[{','.join(as_typed(item, rounded=rounded) for item in value)}]"
+    if isinstance(value, float) and rounded:
+        return f"{value:g}"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def is_builtin(defined: Any) -> bool:

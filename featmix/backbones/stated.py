@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from featmix.errors import FeatmixError
+from featmix.settings import as_typed
 
 # What only training needs. It has no part in a network's predictions.
 TRAINING = re.compile(r"loss|criterion|optim|schedul|metric|history|class_weight|\baux", re.I)
@@ -96,7 +97,7 @@ def _class_names(value: Any, is_certain: bool) -> list[str] | None:
 
 def stated_value(stated: Sequence[Statement], setting: str, source: object) -> Any:
     """None if the file does not state it. Statements that disagree are refused."""
-    found = {as_typed(one.value): one for one in stated if one.setting == setting}
+    found = {as_typed(one.value, rounded=True): one for one in stated if one.setting == setting}
     if len(found) > 1:
         both = " and ".join(f"{one.place}={typed:.60}" for typed, one in found.items())
         raise FeatmixError(
@@ -104,9 +105,3 @@ def stated_value(stated: Sequence[Statement], setting: str, source: object) -> A
             "backbone.ignore=[NAME]."
         )
     return next((one.value for one in found.values()), None)
-
-
-def as_typed(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(as_typed, value))}]"
-    return f"{value:g}" if isinstance(value, float) else str(value)

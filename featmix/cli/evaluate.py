@@ -22,10 +22,10 @@ from featmix.launch.ranks import on_ranks
 from featmix.launch.work import Notes
 from featmix.ranks import Ranks
 from featmix.registry import TASKS
-from featmix.report.results import flatten
 from featmix.runs.folder import RunFolder, is_run
 from featmix.runs.scores import warn_of_unlike_neighbours
 from featmix.runs.stored import StoredRun
+from featmix.settings import flatten
 
 # These choose among a dataset's own files.
 OWN_SPLIT_KEYS = (

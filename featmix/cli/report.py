@@ -11,7 +11,7 @@ from featmix.errors import FeatmixError
 from featmix.report.arrange import arrange, set_baselines
 from featmix.report.discover import discover_tables
 from featmix.report.publish import publish
-from featmix.report.results import Flat, LeftOut, RunResult, flatten, read_runs
+from featmix.report.results import Flat, LeftOut, RunResult, read_runs
 from featmix.report.search import best_rows, differing_overrides
 from featmix.report.selection import (
     Condition,
@@ -25,6 +25,7 @@ from featmix.report.table import Remark, Table, slug, unique
 from featmix.report.view import View
 from featmix.runs.folder import RunFolder
 from featmix.runs.settings import WandbSettings
+from featmix.settings import flatten
 
 MOST_NAMED_IN_NOTES = 10
 

@@ -23,7 +23,7 @@ from featmix.report.cells import CellConfig, compose_cells, split_seeds
 from featmix.report.fill import fill_from_stored, fill_table
 from featmix.report.layout import Block, Grid
 from featmix.report.publish import publish
-from featmix.report.results import Flat, LeftOut, flatten, read_runs
+from featmix.report.results import Flat, LeftOut, read_runs
 from featmix.report.search import best_rows
 from featmix.report.selection import Subject, check_conditions, matches, stored_recipe
 from featmix.report.spec import Spec, read_spec
@@ -33,6 +33,7 @@ from featmix.runs.folder import RunFolder
 from featmix.runs.job import refuse_other_code
 from featmix.runs.labels import relabel
 from featmix.runs.sweep import SUCCESSES
+from featmix.settings import flatten
 
 # By a cell's key and the seed, the folder of each run that is finished.
 Finished = dict[object, dict[int, RunFolder]]

@@ -6,8 +6,7 @@ from typing import Any
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from featmix.errors import FeatmixError
-from featmix.report.results import as_typed
-from featmix.settings import Rule, Settings, setting
+from featmix.settings import Rule, Settings, as_typed, setting
 from featmix.yaml_files import leaves
 
 GROUPS = ("experiment", "dataset", "aug")
@@ -39,10 +38,7 @@ class PretrainingSettings(Settings):
             return []
         if "experiment" not in groups:
             groups = {"dataset": "imagenet", **groups}
-        lines = [
-            f"{name}={as_typed(tuple(option) if isinstance(option, list) else option)}"
-            for name, option in groups.items()
-        ]
+        lines = [f"{name}={as_typed(option)}" for name, option in groups.items()]
         for key, value in leaves(self.overrides):
             section, _, name = key.partition(".")
             if section in INHERITED and not (section == "backbone" and name in OWN_BACKBONE_KEYS):
@@ -57,4 +53,4 @@ class PretrainingSettings(Settings):
 def _as_value(value: Any) -> str:
     if isinstance(value, str):
         return QuotedString(value, Quote.single).with_quotes()
-    return as_typed(tuple(value) if isinstance(value, list) else value)
+    return as_typed(value)

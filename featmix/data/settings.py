@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from featmix.data.policy_names import check_policy
 from featmix.errors import FeatmixError
 from featmix.registry import DATASETS, TASKS
+from featmix.runs.result import is_folder_dataset
 from featmix.settings import Settings, height_and_width, setting
 
 Reader = TypeVar("Reader")
@@ -201,7 +202,7 @@ class DatasetSettings(Settings):
     @property
     def is_published(self) -> bool:
         """Whether this is one of featmix's public datasets, and not the user's own."""
-        return DATASETS.require(self.name).is_builtin and not self.name.endswith("folder")
+        return DATASETS.require(self.name).is_builtin and not is_folder_dataset(self.name)
 
     @property
     def splits_by_content(self) -> bool:

@@ -18,6 +18,7 @@ from featmix.data.file_cache import UNKNOWN
 from featmix.data.samples import SampleSet
 from featmix.errors import FeatmixError
 
+UNEVEN_RATIO = 1.25  # of the largest class to the smallest
 NOTHING = np.empty(0, np.uint64)
 # Published sets have a few known duplicates, which every published result includes.
 PUBLISHED_OVERLAP = 0.05
@@ -145,3 +146,10 @@ def _digests(samples: SampleSet) -> np.ndarray:
 
 def _groups(samples: SampleSet) -> np.ndarray:
     return np.zeros(len(samples), np.uint64) if samples.groups is None else samples.groups
+
+
+def has_uneven_classes(labels: np.ndarray) -> bool:
+    """Return True if the error over all samples could hide what happens to the small classes."""
+    sizes = np.unique(labels, return_counts=True)[1]
+    # A balanced draw can leave classes one sample apart.
+    return len(sizes) > 1 and bool(sizes.max() > max(UNEVEN_RATIO * sizes.min(), sizes.min() + 1))

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from featmix.console import complain, warn
+from featmix.data.splits import has_uneven_classes
 from featmix.errors import FeatmixError
 from featmix.inference.eval_sets import OWN, EvalSet, Scored
-from featmix.report.measures import has_uneven_classes
 from featmix.runs import scores
 from featmix.runs.folder import RunFolder
 

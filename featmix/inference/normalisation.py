@@ -6,12 +6,13 @@ from torch import nn
 
 from featmix.backbones.foreign import IMAGENET, Normalisation
 from featmix.backbones.settings import own_networks
-from featmix.backbones.stated import Statement, as_typed, stated_value
+from featmix.backbones.stated import Statement, stated_value
 from featmix.backbones.weights import Weights
 from featmix.config.schema import Config
 from featmix.data.dataset import Dataset
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
+from featmix.settings import as_typed
 
 
 def normalisation_for(
@@ -62,4 +63,4 @@ def _published(name: str, model: nn.Module) -> list[Normalisation]:
 
 
 def _as_typed(mean: list[float], std: list[float]) -> str:
-    return f"dataset.mean={as_typed(mean)} dataset.std={as_typed(std)}"
+    return f"dataset.mean={as_typed(mean, rounded=True)} dataset.std={as_typed(std, rounded=True)}"

@@ -11,7 +11,7 @@ from torch import nn
 from featmix.augment.outputs import main_logits
 from featmix.backbones.patch_grid import refuse_other_grid
 from featmix.backbones.settings import own_networks
-from featmix.backbones.stated import as_typed, stated_value
+from featmix.backbones.stated import stated_value
 from featmix.backbones.weights import Weights, find_network, listed, load_backbone, weights_from
 from featmix.config.schema import Config
 from featmix.console import complain
@@ -24,6 +24,7 @@ from featmix.inference.score_sets import Request, Score, score_sets
 from featmix.inference.scoring import refuse_other_classes
 from featmix.inference.stored import rebuild_run
 from featmix.ranks import Ranks
+from featmix.settings import as_typed
 from featmix.training.seen import having_seen
 
 VIEW_KEYS = ("image_size", "crop_fraction", "squash", "interpolation", "mean", "std")
@@ -113,7 +114,9 @@ def with_stated_view(
         view["crop"] = "window"  # `pad` tests on the whole image
     if not view or config.task_settings.samples != "images":
         return config
-    overrides = " ".join(f"dataset.{key}={as_typed(value)}" for key, value in view.items())
+    overrides = " ".join(
+        f"dataset.{key}={as_typed(value, rounded=True)}" for key, value in view.items()
+    )
     complain(f"Taking {overrides} from {source}.")
     dataset = replace(config.dataset, **view)
     dataset.check()

@@ -22,7 +22,7 @@ from featmix.launch.ranks import on_ranks
 from featmix.launch.work import Notes
 from featmix.plugins import load_plugins
 from featmix.ranks import Ranks
-from featmix.report.measures import MEAN_CLASS_ACCURACY
+from featmix.runs.result import MEAN_CLASS_ACCURACY
 from featmix.runs.sweep import Outcome, objective
 from featmix.runs.wandb_run import leave_trial, trial_id
 

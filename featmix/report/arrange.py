@@ -4,18 +4,12 @@ from collections.abc import Collection, Sequence
 from itertools import product
 
 from featmix.errors import FeatmixError
-from featmix.report.measures import (
-    EPOCH_SPLITS,
-    MEAN_CLASS_ACCURACY,
-    MEDIAN,
-    MEDIAN_EPOCHS,
-    find_measure,
-    not_recorded,
-)
+from featmix.report.measures import EPOCH_SPLITS, MEDIAN, MEDIAN_EPOCHS, find_measure, not_recorded
 from featmix.report.results import differing, frozen
 from featmix.report.selection import is_method_setting
 from featmix.report.table import REDUCED, Cell, Remark, Table
 from featmix.report.view import View
+from featmix.runs.result import MEAN_CLASS_ACCURACY
 from featmix.runs.scores import DIGESTS
 
 

@@ -19,8 +19,9 @@ from featmix.report.fill import (
     method_inputs,
     setup_of,
 )
-from featmix.report.results import Flat, as_typed, differing, settings_of
+from featmix.report.results import Flat, differing, settings_of
 from featmix.report.spec import MOST_SEEDS, Spec
+from featmix.settings import as_typed
 
 # To type one of these does not make a table's runs reduced.
 PLUMBING = ("run.", "runtime.", "wandb.", "hydra.", "hydra/", ROOT, ACCUMULATION)

@@ -4,11 +4,6 @@ from collections.abc import Hashable, Iterable
 from pathlib import PurePosixPath
 
 
-def is_own(name: object) -> bool:
-    """Whether this dataset.name, `folder` or KIND_folder, reads whatever dataset.root holds."""
-    return str(name).rpartition("_")[2] == "folder"
-
-
 def path_endings(root: str) -> list[str]:
     """The names that a folder can go by, the shortest first."""
     parts = PurePosixPath(root).parts

@@ -7,9 +7,10 @@ from typing import Any
 from featmix.report.arrange import most_alike
 from featmix.report.dataset_names import folder_names
 from featmix.report.labels import in_words, is_long, rounded, short_labels
-from featmix.report.results import Flat, RunResult, as_typed, differing, frozen, methods_in
+from featmix.report.results import Flat, RunResult, differing, frozen, methods_in
 from featmix.report.selection import is_method_setting, rank
 from featmix.report.table import Ablation, Cell, Remark, Table, method_remarks
+from featmix.settings import as_typed
 
 FEWEST_DRAWS = 4  # fewer long numbers are a grid's, such as 0.30000000000000004
 # Conditions that these settings account for, so that a row's label tells them already.

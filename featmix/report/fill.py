@@ -9,9 +9,8 @@ from typing import Any
 from featmix.errors import FeatmixError
 from featmix.registry import METHODS
 from featmix.report.arrange import arrange, set_baselines
-from featmix.report.dataset_names import is_own
 from featmix.report.measures import find_measure
-from featmix.report.results import Flat, RunResult, as_typed, differing, flatten, frozen, read_runs
+from featmix.report.results import Flat, RunResult, differing, frozen, read_runs
 from featmix.report.spec import Spec
 from featmix.report.table import (
     GUESS,
@@ -24,6 +23,8 @@ from featmix.report.table import (
     method_remarks,
     slug,
 )
+from featmix.runs.result import is_folder_dataset
+from featmix.settings import as_typed, flatten
 
 # These move a result, and yet a recipe lacks them: the hash holds what they lead to.
 ROOT, WEIGHTS = "dataset.root", "backbone.weights"
@@ -59,7 +60,7 @@ class Request:
     def own_files(self) -> list[str]:
         """The user's weights, pools and image folders that it names. Their content may change."""
         keys = [WEIGHTS, EARLIER + WEIGHTS, EARLIER + ROOT, *method_inputs()]
-        keys += [ROOT] * is_own(self.settings["dataset.name"])
+        keys += [ROOT] * is_folder_dataset(self.settings["dataset.name"])
         return [self.setup[key] for key in keys if self.setup.get(key)]
 
     def made_or_found(self, run: RunResult) -> bool:
@@ -83,7 +84,7 @@ def setup_of(config: dict[str, Any]) -> Flat:
     keys = [ROOT] * (flat.get("dataset.name") != "digits") + [WEIGHTS, ACCUMULATION, PRECISION]
     keys += [key for key, method in method_inputs().items() if flat.get(f"aug.active.{method}")]
     keys += [EARLIER + WEIGHTS, EARLIER + ACCUMULATION]
-    keys += [EARLIER + ROOT] * is_own(flat.get(f"{EARLIER}dataset.name"))
+    keys += [EARLIER + ROOT] * is_folder_dataset(flat.get(f"{EARLIER}dataset.name"))
     return {key: flat[key] for key in keys if flat.get(key, "auto") != "auto"}
 
 
@@ -214,7 +215,7 @@ def _cell(
 
 
 def _mismatches(request: Request, run: RunResult) -> list[Remark]:
-    remarks, is_folder = [], is_own(request.settings["dataset.name"])
+    remarks, is_folder = [], is_folder_dataset(request.settings["dataset.name"])
     for key, value in _unlike(request, run).items():
         if key.startswith("revisions."):
             method = key.removeprefix("revisions.")

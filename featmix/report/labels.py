@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from featmix.report.results import Flat, as_typed
+from featmix.report.results import Flat
+from featmix.settings import as_typed
 
 # A number with more significant digits than people type was drawn or computed.
 TYPED_DIGITS, FEWEST_DIGITS, ALL_DIGITS = 6, 3, 17

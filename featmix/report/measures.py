@@ -13,8 +13,6 @@ from featmix.report.results import RunResult, listing
 
 LAST, BEST, MEDIAN = "last", "best", "median_of_last_10"
 MEDIAN_EPOCHS = 10
-MEAN_CLASS_ACCURACY = "mean_class_accuracy"
-UNEVEN_RATIO = 1.25  # of the largest class to the smallest
 STATISTICS = {LAST: "Last epoch", MEDIAN: "Median of last 10"}
 # The splits that training records. Any other is a test set of `featmix eval`.
 EPOCH_SPLITS = {"test": "test", "val": "validation", "train": "training"}
@@ -83,13 +81,6 @@ class Measure:
     def rank(self, value: float | None) -> float:
         """A sort key that puts the best value first, and a missing one last."""
         return math.inf if value is None else -value if self.direction == "max" else value
-
-
-def has_uneven_classes(labels: np.ndarray) -> bool:
-    """Return True if the error over all samples could hide what happens to the small classes."""
-    sizes = np.unique(labels, return_counts=True)[1]
-    # A balanced draw can leave classes one sample apart.
-    return len(sizes) > 1 and bool(sizes.max() > max(UNEVEN_RATIO * sizes.min(), sizes.min() + 1))
 
 
 def find_measure(

@@ -16,9 +16,9 @@ from matplotlib.lines import Line2D
 from featmix.report.entries import DASH, printable
 from featmix.report.labels import rounded
 from featmix.report.measures import STATISTICS, Measure, find_measure
-from featmix.report.results import as_typed
 from featmix.report.selection import rank
 from featmix.report.table import Ablation, Cell, Table, slug, unique
+from featmix.settings import as_typed
 
 # More than these cannot be told apart; the table itself always has every row.
 MOST_CURVES, MOST_DIFFERENCES, MOST_ABLATIONS, MOST_TICKS, MOST_NUMBERS = 14, 30, 6, 20, 150

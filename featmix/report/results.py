@@ -1,20 +1,19 @@
 """The finished runs under some roots, and what tells them apart."""
 
-import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from featmix.augment.settings import stack_label
-from featmix.report.dataset_names import is_own
 from featmix.runs.folder import RunFolder, describe_damage
-from featmix.runs.result import Epoch
+from featmix.runs.result import Epoch, is_folder_dataset
 from featmix.runs.scores import Scores, scored_names
 from featmix.runs.stored import PARSE_ERRORS, StoredRun, inner_roots
+from featmix.settings import flatten
 
 MOST_LISTED = 40
 
@@ -57,7 +56,7 @@ class RunResult:
         self.shortfalls, self.uneven_splits = result.data_shortfalls, result.uneven_splits
         self.left_out, self.other_code = result.left_out, result.other_code
         self.provenance = result.provenance
-        self.dataset_root = stored.dataset_root if is_own(self.dataset) else None
+        self.dataset_root = stored.dataset_root if is_folder_dataset(self.dataset) else None
         self._scores: dict[str, Scores] = {}
 
     @property
@@ -192,23 +191,6 @@ def methods_in(label: str) -> list[str]:
     return label.replace("_or_", "+").split("+")
 
 
-def flatten(tree: dict[str, Any]) -> Flat:
-    def leaves(branch: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for key, value in branch.items():
-            if isinstance(value, dict):
-                yield from leaves(value, f"{prefix}{key}.")
-            elif value is not None:
-                yield prefix + key, _hashable(value)
-
-    return dict(leaves(tree, ""))
-
-
-def _hashable(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(map(_hashable, value))
-    return json.dumps(value, sort_keys=True) if isinstance(value, dict) else value
-
-
 def frozen(flat: Flat) -> frozenset[tuple[str, Any]]:
     return frozenset(flat.items())
 
@@ -218,14 +200,6 @@ def differing(flats: Iterable[Flat]) -> list[str]:
     listed = list(flats)
     keys = dict.fromkeys(key for flat in listed for key in flat)
     return [key for key in keys if len({flat.get(key) for flat in listed}) > 1]
-
-
-def as_typed(value: Any) -> str:
-    if isinstance(value, tuple):
-        return f"[{','.join(map(as_typed, value))}]"
-    if isinstance(value, float) and value.is_integer():
-        return str(int(value))
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def listing(names: Sequence[str]) -> str:

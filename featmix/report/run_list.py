@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from featmix.report.dataset_names import folder_names, is_own
+from featmix.report.dataset_names import folder_names
 from featmix.report.labels import in_words
-from featmix.report.results import Flat, differing, flatten, frozen
+from featmix.report.results import Flat, differing, frozen
 from featmix.report.selection import Subject, rank, stored_recipe
+from featmix.runs.result import is_folder_dataset
 from featmix.runs.stored import PARSE_ERRORS, STATES, StoredRun
+from featmix.settings import flatten
 
 DATASET = "dataset.name"
 SECTION_NAMES = ("task.name", "pretraining.methods")  # these stand for their whole sections
@@ -40,7 +42,11 @@ def entries_of(runs: Sequence[StoredRun]) -> list[Entry]:
     for run in runs:
         settings = _settings(run)
         entries.append(Entry(run, settings, str(settings.get(DATASET, "")), users[run.hash]))
-    own = [(e, str(root)) for e in entries if is_own(e.dataset) and (root := e.run.dataset_root)]
+    own = [
+        (e, str(root))
+        for e in entries
+        if is_folder_dataset(e.dataset) and (root := e.run.dataset_root)
+    ]
     names = folder_names(
         (root, frozen(flatten(entry.run.identity.get("data", {}))) or None) for entry, root in own
     )
@@ -74,7 +80,7 @@ def _block(noun: str, entries: list[Entry]) -> list[str]:
     keys = _telling_keys(entries)
     entries = sorted(entries, key=lambda e: (e.dataset, [rank(e.settings.get(k)) for k in keys]))
     runs, progress = [entry.run for entry in entries], list(map(_progress, entries))
-    has_own = any(is_own(entry.settings.get(DATASET)) for entry in entries)
+    has_own = any(is_folder_dataset(entry.settings.get(DATASET)) for entry in entries)
     # The first two are in the dataset's column, and the last in `aug`.
     shown = [key for key in keys if key not in (DATASET, "dataset.root", "aug.one_of")]
     columns = {

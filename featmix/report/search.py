@@ -8,9 +8,10 @@ from typing import Any
 
 from featmix.registry import METHODS
 from featmix.report.measures import MEDIAN, Measure, find_measure
-from featmix.report.results import as_typed, differing, methods_in
+from featmix.report.results import differing, methods_in
 from featmix.report.selection import unset_values
 from featmix.report.table import BestRow, Cell, Table, conditions_in_words
+from featmix.settings import as_typed
 
 # The conditions that an override sets, with its key.
 SET_BY = {"precision": "runtime.precision", "batch_split.accumulation": "train.accumulation"}

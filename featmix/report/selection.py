@@ -12,18 +12,11 @@ from featmix.config.training import OptimSettings, TrainSettings
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.registry import METHODS
-from featmix.report.dataset_names import is_own, path_endings
-from featmix.report.results import (
-    Flat,
-    RunResult,
-    as_typed,
-    flatten,
-    listing,
-    methods_in,
-    settings_of,
-)
+from featmix.report.dataset_names import path_endings
+from featmix.report.results import Flat, RunResult, listing, methods_in, settings_of
+from featmix.runs.result import is_folder_dataset
 from featmix.runs.stored import PARSE_ERRORS, StoredRun
-from featmix.settings import Rule
+from featmix.settings import Rule, as_typed, flatten
 
 SECTIONS: tuple[Any, ...] = (DatasetSettings, BackboneSettings, TrainSettings, OptimSettings)
 GROUPS = ("dataset", "backbone", "optim", "task")  # `dataset=` stands for `dataset.name=`
@@ -49,7 +42,11 @@ class Subject(NamedTuple):
     def values(self, key: str) -> Sequence[Any]:
         """One value, which is None if the key has no effect here; or all of its tags, or all the
         names of an own dataset."""
-        if key == "dataset.name" and is_own(self.settings.get(key)) and ROOT in self.settings:
+        if (
+            key == "dataset.name"
+            and is_folder_dataset(self.settings.get(key))
+            and ROOT in self.settings
+        ):
             return [self.settings[key], *path_endings(self.settings[ROOT])]
         if key in self.settings:
             return [self.settings[key]]

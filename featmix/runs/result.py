@@ -5,6 +5,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, Field, model_validator
 
 FORMAT = 1
+MEAN_CLASS_ACCURACY = "mean_class_accuracy"  # the metric that is also shown for uneven classes
+
+
+def is_folder_dataset(name: object) -> bool:
+    """Return True for `folder` and KIND_folder, which read the user's own `dataset.root`."""
+    return str(name).rpartition("_")[2] == "folder"
 
 
 def check_provenance(provenance: dict[str, Any]) -> dict[str, Any]:

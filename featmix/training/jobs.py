@@ -16,12 +16,12 @@ from featmix.config.training import TrainSettings, check_devices
 from featmix.data.dataset import Dataset
 from featmix.errors import FeatmixError
 from featmix.registry import BACKBONES, DATASETS, METHODS, TASKS, Entry
-from featmix.report.dataset_names import is_own
-from featmix.report.results import flatten
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
+from featmix.runs.result import is_folder_dataset
 from featmix.runs.source import module_digests
 from featmix.runs.tracker import Tracker
+from featmix.settings import flatten
 from featmix.training.checkpoint import read_checkpoint
 from featmix.training.context import RunContext
 from featmix.training.task import Task
@@ -75,7 +75,7 @@ def make_job(
     """`more_contents` gives digests of the files that it depends on, besides the dataset's."""
     config = context.config
     facts: dict[str, Any] = {"data_shortfalls": context.dataset.shortfalls}
-    if is_own(config.dataset.name):  # results are copied without their config.yaml
+    if is_folder_dataset(config.dataset.name):  # results are copied without their config.yaml
         facts["dataset_root"] = config.dataset.root
     if unnamed := _unnamed_plugins(context, identity):
         identity = identity | {"revisions": identity["revisions"] | {"plugins": unnamed}}

@@ -15,8 +15,8 @@ from featmix.config.schema import Config
 from featmix.config.training import TrainSettings
 from featmix.console import say
 from featmix.data.dataset import Dataset
+from featmix.data.splits import has_uneven_classes
 from featmix.registry import TASKS
-from featmix.report.measures import has_uneven_classes
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.provenance import other_code
