@@ -21,8 +21,7 @@ import numpy as np
 from featmix.config.compose import config_from
 from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
-from featmix.runs.provenance import code_provenance
-from featmix.runs.source import module_digests
+from featmix.runs.provenance import code_provenance, module_digests
 
 EPOCHS, STEPS_AN_EPOCH, LIMIT_SECONDS = 300, 391, 3
 METRICS = ("top1_error", "top5_error", "loss", "calibration_error")

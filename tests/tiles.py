@@ -24,8 +24,8 @@ def drawn_tiles():
 def without_sheets():
     """Laying out a sheet of Attribute Mix takes longer than a tiny run."""
     with (
-        patch("featmix.methods.attribute_mix.mask_plots.save_sheet"),
-        patch("featmix.methods.attribute_mix.pool_plots.save_sheet"),
+        patch("featmix.methods.attribute_mix.plots.save_sheet"),
+        patch("featmix.methods.attribute_mix.plots.save_sheet"),
         patch("featmix.tasks.classification.plots.save_sheet"),
     ):
         yield

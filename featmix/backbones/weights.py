@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from featmix.backbones import foreign
 from featmix.backbones.cifar_resnet import CifarResNet
-from featmix.backbones.dropped import refuse_if_dropped
 from featmix.backbones.exports import ExportFolder
 from featmix.backbones.foreign import StateDict
 from featmix.backbones.pyramidnet import STEM_WIDTH, block_widths
@@ -19,6 +18,7 @@ from featmix.backbones.settings import FAMILIES
 from featmix.backbones.stated import TRAINING, Statement, statements
 from featmix.backbones.torch_files import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
+from featmix.runs.folder import refuse_if_dropped
 
 CHECKPOINT_FORMAT = 1
 # Auxiliary heads, such as Inception's AuxLogits and GoogLeNet's aux1.

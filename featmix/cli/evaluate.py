@@ -10,7 +10,6 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 
-from featmix.backbones.dropped import refuse_if_dropped
 from featmix.cli.arguments import parse_with_overrides
 from featmix.config.compose import config_from, stored_config
 from featmix.config.overrides import parse
@@ -22,7 +21,7 @@ from featmix.launch.ranks import on_ranks
 from featmix.launch.work import Notes
 from featmix.ranks import Ranks
 from featmix.registry import TASKS
-from featmix.runs.folder import RunFolder, is_run
+from featmix.runs.folder import RunFolder, is_run, refuse_if_dropped
 from featmix.runs.scores import warn_of_unlike_neighbours
 from featmix.runs.stored import StoredRun
 from featmix.settings import flatten

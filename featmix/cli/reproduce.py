@@ -15,6 +15,7 @@ from featmix.config.compose import compose_job, composing
 from featmix.config.locations import CONF_DIR, RESULTS_DIR
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
+from featmix.launch.job import SUCCESSES
 from featmix.launch.launched import under_torchrun
 from featmix.launch.sweep import Sweep
 from featmix.plugins import config_dirs
@@ -29,10 +30,8 @@ from featmix.report.selection import Subject, check_conditions, matches, stored_
 from featmix.report.spec import Spec, read_spec
 from featmix.report.table import Cell, Table
 from featmix.report.terminal import print_grid
-from featmix.runs.folder import RunFolder
+from featmix.runs.folder import RunFolder, relabel
 from featmix.runs.job import refuse_other_code
-from featmix.runs.labels import relabel
-from featmix.runs.sweep import SUCCESSES
 from featmix.settings import flatten
 
 # By a cell's key and the seed, the folder of each run that is finished.

@@ -18,9 +18,9 @@ from featmix.inference.eval_sets import OWN, EvalSet, open_eval_set
 from featmix.inference.keeping import Keeper
 from featmix.runs.identity import digest
 from featmix.runs.scores import scores_name
+from featmix.training.context import unseen_part
 from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import eval_split, evaluate
-from featmix.training.seen import unseen_part
 from featmix.training.task import Task
 from featmix.training.trainer import Trainer
 

@@ -25,7 +25,7 @@ from featmix.inference.scoring import refuse_other_classes
 from featmix.inference.stored import rebuild_run
 from featmix.ranks import Ranks
 from featmix.settings import as_typed
-from featmix.training.seen import having_seen
+from featmix.training.context import having_seen
 
 VIEW_KEYS = ("image_size", "crop_fraction", "squash", "interpolation", "mean", "std")
 

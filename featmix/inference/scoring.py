@@ -20,8 +20,8 @@ from featmix.runs.provenance import changed_contents
 from featmix.runs.scores import FOLDER
 from featmix.training.assemble import augmentations, make_trainer
 from featmix.training.checkpoint import read_weights
+from featmix.training.context import having_seen
 from featmix.training.run import Run
-from featmix.training.seen import having_seen
 
 
 def score_run(

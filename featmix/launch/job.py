@@ -1,10 +1,13 @@
 """One job: a run, after the stages that it builds on."""
 
 import gc
+import json
 import math
 import os
 import traceback
 import uuid
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +19,15 @@ from featmix.config.schema import Config
 from featmix.config.sources import plain
 from featmix.console import complain, say
 from featmix.errors import DeviceLost, FeatmixError
+from featmix.files import write_text
 from featmix.launch.launched import is_other_rank, requeue_if_asked, under_torchrun
 from featmix.launch.local_jobs import take_own_gpus
 from featmix.launch.ranks import on_ranks
 from featmix.launch.work import Notes
 from featmix.plugins import load_plugins
 from featmix.ranks import Ranks
-from featmix.runs.result import MEAN_CLASS_ACCURACY
-from featmix.runs.sweep import Outcome, objective
-from featmix.runs.wandb_run import leave_trial, trial_id
+from featmix.runs.result import MEAN_CLASS_ACCURACY, objective
+from featmix.runs.tracker import leave_trial, trial_id
 
 TRIAL_VAL_FRACTION = 0.1
 
@@ -174,3 +177,63 @@ def _record_failure(error: Exception, job_folder: Path, notes: Notes) -> None:
     notes |= {"status": "failed", "detail": message.partition("\n")[0]}
     if not notes["folder"] or not Path(notes["folder"]).exists():
         notes["folder"] = str(job_folder)
+
+
+OUTCOME_FILE = "outcome.json"
+SUCCESSES = ("trained", "reused")
+
+
+@dataclass
+class Outcome:
+    number: int
+    overrides: list[str]
+    # "trained", "reused", "failed", "stopped", "not started"; "unfinished" while it runs.
+    status: str
+    detail: str = ""
+    folder: str = ""
+    objective: float | None = None  # what a search minimises
+    test: str = ""  # a trial's test figures, which are shown only if the search chooses it
+
+    def write(self, job_folder: Path) -> None:
+        write_text(job_folder / OUTCOME_FILE, json.dumps(asdict(self), indent=1) + "\n")
+
+
+def read_outcomes(sweep_folder: Path, planned: Sequence[list[str]]) -> list[Outcome]:
+    outcomes = {n: Outcome(n, overrides, "not started") for n, overrides in enumerate(planned)}
+    for path in sweep_folder.rglob(OUTCOME_FILE):
+        outcome = Outcome(**json.loads(path.read_bytes()))
+        outcomes[outcome.number] = outcome
+    return [outcomes[number] for number in sorted(outcomes)]
+
+
+def summary(outcomes: Sequence[Outcome]) -> str:
+    """A line for each job, named by the overrides that vary; then a count."""
+    names = _names(outcomes)
+    name_width = max(map(len, names))
+    status_width = max(len(outcome.status) for outcome in outcomes)
+    lines = [
+        f"{'#' + str(outcome.number):>4}  {name:{name_width}}  {outcome.status:{status_width}}  "
+        f"{outcome.detail}  {outcome.folder}".rstrip()
+        for outcome, name in zip(outcomes, names, strict=True)
+    ]
+    statuses = [outcome.status for outcome in outcomes]
+    counts = ", ".join(f"{statuses.count(status)} {status}" for status in dict.fromkeys(statuses))
+    return "\n".join([*lines, f"{len(outcomes)} jobs: {counts}."])
+
+
+def best_trial(outcomes: Sequence[Outcome]) -> str:
+    """A line to append to a search's summary, or nothing if no trial has finished."""
+    scored = [(o.objective, index) for index, o in enumerate(outcomes) if o.objective is not None]
+    if not scored:
+        return ""
+    _, index = min(scored)
+    best = outcomes[index]
+    line = f"#{best.number}  {_names(outcomes)[index]}  {best.detail}"
+    if all(outcome.status in (*SUCCESSES, "failed") for outcome in outcomes):
+        return f"\nBest on the val split: {line}, {best.test}"
+    return f"\nBest so far on the val split: {line}"
+
+
+def _names(outcomes: Sequence[Outcome]) -> list[str]:
+    shared = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
+    return [" ".join(o for o in each.overrides if o not in shared) for each in outcomes]

@@ -25,13 +25,12 @@ from featmix.config.schema import Config
 from featmix.config.sources import plain
 from featmix.console import say
 from featmix.errors import FeatmixError
-from featmix.launch.job import run_in_sweep
+from featmix.launch.job import SUCCESSES, Outcome, best_trial, read_outcomes, run_in_sweep, summary
 from featmix.launch.launched import is_other_rank
 from featmix.launch.local_jobs import refuse_inactive_setting
 from featmix.launch.slurm_errors import plain_slurm_errors
 from featmix.runs.folder import RunFolder
 from featmix.runs.settings import RunSettings
-from featmix.runs.sweep import SUCCESSES, Outcome, best_trial, read_outcomes, summary
 
 LOCAL_LAUNCHERS = ("BasicLauncher", "JoblibLauncher")
 

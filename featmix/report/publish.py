@@ -15,8 +15,7 @@ from featmix.report.records import FIELDS, csv_text, records
 from featmix.report.table import Table
 from featmix.report.terminal import print_sheet
 from featmix.runs.settings import WandbSettings
-from featmix.runs.tracker import Tracker
-from featmix.runs.wandb_run import WandbRun
+from featmix.runs.tracker import Tracker, WandbRun
 
 
 def publish(

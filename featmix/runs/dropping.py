@@ -7,10 +7,9 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from featmix.backbones.dropped import NOTE
 from featmix.errors import FeatmixError
 from featmix.files import write_text
-from featmix.runs.folder import RunFolder
+from featmix.runs.folder import NOTE, RunFolder
 from featmix.runs.stored import StoredRun
 
 

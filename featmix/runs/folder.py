@@ -5,20 +5,20 @@ import fcntl
 import json
 import os
 import re
+import shlex
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import BadZipFile, ZipFile
 
 import yaml
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from featmix.backbones.dropped import NOTE
-from featmix.console import say
+from featmix.console import say, warn
 from featmix.errors import FeatmixError
 from featmix.files import write_text
 from featmix.runs.identity import digest
@@ -219,3 +219,101 @@ class RunFolder:
 
     def _signed_by(self, command: str) -> bool:
         return self._last_command.exists() and self._last_command.read_text() == command
+
+
+NOTE = "weights-dropped.txt"
+
+
+def refuse_if_dropped(path: Path) -> None:
+    """Raise if the weights file `path` is missing because it was dropped."""
+    if path.suffix == ".pt" and not path.exists() and (path.parent / NOTE).exists():
+        folder = path.parent.absolute()
+        raise FeatmixError(
+            f"The weights of {folder} are needed, but `featmix runs --drop weights` has dropped "
+            f"them. Restore {path.name}, or train that run again: {command_to_repeat(folder)}"
+        )
+
+
+def command_to_repeat(run_folder: Path) -> str:
+    again = ["--config-path", str(run_folder), "run.fresh=true"]
+    return f"featmix train {shlex.join(again)}"
+
+
+class Labels(NamedTuple):
+    name: str | None = None
+    tags: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, config: dict[str, Any]) -> "Labels":
+        run = config.get("run", {})
+        name, tags = run.get("name"), run.get("tags") or []
+        tags = tags if isinstance(tags, list) else [tags]  # edited by hand
+        return cls(None if name is None else str(name), tuple(map(str, tags)))
+
+    def updated(self, name: str | None, tags: Iterable[str] | None) -> "Labels":
+        """A name replaces the old one. Tags are added, as two sweeps may share a run. An empty
+        name or list clears."""
+        name = self.name if name is None else name or None
+        if tags is None:
+            return Labels(name, self.tags)
+        return Labels(name, tuple(dict.fromkeys([*self.tags, *tags])) if tags else ())
+
+    def put_in(self, config: dict[str, Any]) -> dict[str, Any]:
+        own = {"name": self.name, "tags": list(self.tags) or None}
+        return config | {"run": config.get("run", {}) | own}
+
+
+def read_labels(folder: RunFolder) -> Labels:
+    try:
+        return Labels.of(folder.read_config())
+    except (FeatmixError, OSError):
+        return Labels()
+
+
+def relabel(folder: RunFolder, name: str | None, tags: list[str] | None) -> None:
+    """Update a finished run's labels. A failure is only a warning, since the result stands."""
+    if (stored := read_labels(folder)).updated(name, tags) == stored:
+        return
+    try:
+        with folder.locked():
+            config = folder.read_config()
+            labels = Labels.of(config).updated(name, tags)
+            folder.write_config(labels.put_in(config))
+    except (FeatmixError, OSError) as error:
+        warn(f"The name and tags of {folder.path} are not changed: {error}")
+        return
+    if labels.name != stored.name:
+        was = f" (it was {stored.name})" if stored.name else ""
+        say(f"Its name is now {labels.name or 'cleared'}{was}.")
+    if labels.tags != stored.tags:
+        say(f"Its tags are now {', '.join(labels.tags) or 'cleared'}.")
+
+
+Row = dict[str, float]
+
+
+def append_rows(path: Path, rows: Iterable[Row]) -> None:
+    """The rows are on the disk when this returns, so a checkpoint never runs ahead of them."""
+    with path.open("a") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def rewind(path: Path, last_step: int) -> list[Row]:
+    """Cut off the steps that a resumed run takes again, and return those that stay."""
+    rows = []
+    size = 0
+    with path.open("a+b") as file:
+        file.seek(0)
+        for line in file:
+            try:
+                row = json.loads(line)
+            except ValueError:  # a line that a kill cut short
+                break
+            if row["step"] > last_step:
+                break
+            rows.append(row)
+            size += len(line)
+        file.truncate(size)
+    return rows

@@ -8,14 +8,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from featmix.backbones.dropped import refuse_if_dropped
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
 from featmix.files import naming_full_disk, write_text
 from featmix.ranks import ALONE, Ranks
-from featmix.runs.folder import RunFolder
+from featmix.runs.folder import RunFolder, read_labels, refuse_if_dropped, relabel
 from featmix.runs.identity import digest
-from featmix.runs.labels import read_labels, relabel
 from featmix.runs.provenance import (
     Provenance,
     changed_contents,
@@ -27,8 +25,7 @@ from featmix.runs.provenance import (
 from featmix.runs.scores import set_aside_stale
 from featmix.runs.settings import RunSettings, WandbSettings
 from featmix.runs.stop import stop_on_signals
-from featmix.runs.tracker import Tracker, log_reused
-from featmix.runs.wandb_run import WandbRun
+from featmix.runs.tracker import Tracker, WandbRun, log_reused
 
 Result = dict[str, Any]
 HOW_TO_REPEAT = "To train it again with this code, add run.fresh=true."

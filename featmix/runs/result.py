@@ -74,3 +74,21 @@ class History(BaseModel):
     """Read apart from `Result`, since only tables need it and it is most of the file."""
 
     history: list[dict[str, float]] = []
+
+
+def objective(result: dict[str, Any]) -> float:
+    """The last epoch's validation metric, of the EMA if there is one.
+
+    Sweepers minimise, so a score in per cent counts as what it lacks to 100.
+    """
+    name, scores = result["metric"]["name"], result["last"]["val"]
+    value = scores.get(f"ema_{name}", scores[name])
+    return value if result["metric"]["direction"] == "min" else 100 - value
+
+
+def without_test(figures: dict[str, Any]) -> dict[str, Any]:
+    """Return what a trial may show of a row of metrics.jsonl, or of a result."""
+    shown = {key: value for key, value in figures.items() if not key.startswith("test/")}
+    for epoch in shown.keys() & {"last", "best"}:
+        shown[epoch] = {key: shown[epoch][key] for key in shown[epoch].keys() & {"epoch", "val"}}
+    return shown

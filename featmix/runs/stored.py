@@ -12,8 +12,7 @@ from zipfile import is_zipfile
 from pydantic import BaseModel, ValidationError
 
 from featmix.errors import FeatmixError
-from featmix.runs.folder import FOLDER_NAME, RunFolder, is_run
-from featmix.runs.labels import Labels
+from featmix.runs.folder import FOLDER_NAME, Labels, RunFolder, is_run
 from featmix.runs.result import History, Result, check_provenance
 from featmix.runs.scores import Scores, read_scores, training_stamp
 

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from featmix.augment.stack import Augmented
-from featmix.backbones.dropped import refuse_if_dropped
 from featmix.backbones.torch_files import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
 from featmix.files import replacing
-from featmix.runs.folder import FORMAT, RunFolder, check_format
+from featmix.runs.folder import FORMAT, RunFolder, check_format, refuse_if_dropped
 from featmix.training.trainer import Trainer
 
 MODEL = "model."

@@ -18,8 +18,8 @@ from featmix.errors import FeatmixError
 from featmix.registry import BACKBONES, DATASETS, METHODS, TASKS, Entry
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
+from featmix.runs.provenance import module_digests
 from featmix.runs.result import is_folder_dataset
-from featmix.runs.source import module_digests
 from featmix.runs.tracker import Tracker
 from featmix.settings import flatten
 from featmix.training.checkpoint import read_checkpoint

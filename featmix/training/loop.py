@@ -14,11 +14,10 @@ from featmix.console import Advance, progress, say
 from featmix.data.batch import BatchSource
 from featmix.errors import FeatmixError
 from featmix.rng import seed_for
-from featmix.runs.folder import RunFolder
-from featmix.runs.metrics_file import Row, append_rows, rewind
+from featmix.runs.folder import Row, RunFolder, append_rows, rewind
+from featmix.runs.result import without_test
 from featmix.runs.settings import RunSettings
 from featmix.runs.stop import Stopped, pending_signal, stop_if_requested
-from featmix.runs.sweep import without_test
 from featmix.runs.tracker import Tracker
 from featmix.training import checkpoint
 from featmix.training.averaging import EpochAverage

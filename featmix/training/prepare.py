@@ -8,11 +8,10 @@ from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
 from featmix.inference.normalisation import normalisation_for
 from featmix.ranks import ALONE, Ranks
-from featmix.training.context import RunContext
+from featmix.training.context import RunContext, having_seen, refuse_unrecorded_start
 from featmix.training.pretrained import PretrainedRun
 from featmix.training.run import Run, seeded_start
 from featmix.training.runtime import resolve_runtime
-from featmix.training.seen import having_seen, refuse_unrecorded_start
 
 
 def prepare_run(config: Config, ranks: Ranks = ALONE, dataset: Dataset | None = None) -> Run:

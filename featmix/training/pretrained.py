@@ -5,10 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from featmix.backbones.dropped import command_to_repeat
 from featmix.backbones.patch_grid import patch_grid, refuse_other_grid
 from featmix.backbones.weights import load_backbone
-from featmix.runs.folder import RunFolder
+from featmix.runs.folder import RunFolder, command_to_repeat
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
 from featmix.training.context import RunContext

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from featmix.runs.metrics_file import Row
+from featmix.runs.folder import Row
 from featmix.training.task import Metric
 
 EMA = "ema_"  # before the name of each metric of the averaged weights

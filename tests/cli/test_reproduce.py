@@ -15,8 +15,7 @@ from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
 from featmix.report.timing import Cost, measure
-from featmix.runs.folder import RunFolder
-from featmix.runs.labels import read_labels
+from featmix.runs.folder import RunFolder, read_labels
 from featmix.training.prepare import prepare_run
 from tests.data.copies import cifar
 from tests.report.made_up import make_runs, read_csv, reproduce

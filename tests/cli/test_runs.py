@@ -13,9 +13,7 @@ import pytest
 
 from featmix.cli.main import main
 from featmix.errors import FeatmixError
-from featmix.runs.folder import RunFolder
-from featmix.runs.labels import relabel
-from featmix.runs.metrics_file import append_rows
+from featmix.runs.folder import RunFolder, append_rows, relabel
 from tests.data.test_contents import bitmaps
 from tests.report.made_up import make_runs, read_csv
 from tests.running import train

@@ -10,8 +10,7 @@ from PIL import Image
 
 from featmix.cli.main import main
 from featmix.errors import FeatmixError
-from featmix.runs.folder import RunFolder
-from featmix.runs.labels import read_labels
+from featmix.runs.folder import RunFolder, read_labels
 from featmix.training.checkpoint import read_weights
 from tests import running
 from tests.cli.test_runs import FORMAT_1, snapshot, unfinished

@@ -5,8 +5,7 @@ import yaml
 
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
-from featmix.runs.folder import RunFolder
-from featmix.runs.labels import read_labels, relabel
+from featmix.runs.folder import RunFolder, read_labels, relabel
 from tests import running
 from tests.running import folders
 

@@ -12,7 +12,7 @@ import pytest
 from featmix import load_run
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.runs import source
+from featmix.runs import provenance as source
 from featmix.runs.provenance import _versions, code_provenance, other_code
 from featmix.training.prepare import prepare_run
 from tests.data.copies import write_image

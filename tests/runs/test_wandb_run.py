@@ -11,8 +11,7 @@ import wandb
 from wandb.proto.wandb_internal_pb2 import Record
 
 from featmix.runs.settings import WandbSettings
-from featmix.runs.tracker import Tracker
-from featmix.runs.wandb_run import WandbRun
+from featmix.runs.tracker import Tracker, WandbRun
 
 
 @pytest.fixture(autouse=True)
@@ -53,7 +52,7 @@ def test_out_of_reach_a_run_is_logged_offline_and_later_resumes_online(
 ):
     server.status = 503
     with monkeypatch.context() as patch:
-        patch.setattr("featmix.runs.wandb_run.CONNECT_SECONDS", 1)
+        patch.setattr("featmix.runs.tracker.CONNECT_SECONDS", 1)
         run_id = log(tmp_path)
     run, rows = offline(tmp_path)
     assert (run.run_id, rows) == (run_id, 2)
@@ -67,7 +66,7 @@ def test_out_of_reach_a_run_is_logged_offline_and_later_resumes_online(
 
 @pytest.mark.parametrize("listens", [False, True], ids=["refused", "silent"])
 def test_without_a_network_the_log_is_kept(tmp_path, monkeypatch, capsys, listens):
-    monkeypatch.setattr("featmix.runs.wandb_run.CONNECT_SECONDS", 1)
+    monkeypatch.setattr("featmix.runs.tracker.CONNECT_SECONDS", 1)
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
         if listens:
@@ -79,14 +78,14 @@ def test_without_a_network_the_log_is_kept(tmp_path, monkeypatch, capsys, listen
 
 
 def test_an_upload_that_is_given_up_is_named(server, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("featmix.runs.wandb_run.UPLOAD_SECONDS", 1)
+    monkeypatch.setattr("featmix.runs.tracker.UPLOAD_SECONDS", 1)
     tracker = Tracker()
     tracker.start(WandbRun(WandbSettings(), tmp_path, "train", {}))
     server.status = 503
     tracker.log([{"step": 1, "loss": 1.0}])
     tracker.finish(0)
     (warning,) = capsys.readouterr().err.splitlines()
-    monkeypatch.setattr("featmix.runs.wandb_run.UPLOAD_SECONDS", 120)
+    monkeypatch.setattr("featmix.runs.tracker.UPLOAD_SECONDS", 120)
     server.status = 200
     advice = shlex.split(warning.partition("Upload it with: ")[2])
     subprocess.run([sys.executable, "-m", *advice], check=True, capture_output=True)
@@ -182,7 +181,7 @@ def test_a_deleted_run_gets_a_new_id_and_all_its_rows(server, tmp_path, monkeypa
     assert log(tmp_path, 3) == first and steps(server.runs[first]) == [1, 2, 3]
     server.delete(first)
     server.deleted_status = status
-    monkeypatch.setattr("featmix.runs.wandb_run.CONNECT_SECONDS", 3)
+    monkeypatch.setattr("featmix.runs.tracker.CONNECT_SECONDS", 3)
     second = log(tmp_path, 4)
     assert offline(tmp_path)[1] == 4 and log(tmp_path, 4) == second
     assert list(server.runs) == [second] and steps(server.runs[second]) == [1, 2, 3, 4]

@@ -1,14 +1,29 @@
 """Parts from a ViT's patch tokens by two k-means, without labels (after Amir et al., 2021)."""
 
+import time
 import warnings
-from typing import NamedTuple
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from featmix import rng
+from featmix.console import say
+from featmix.data.batch import Batch
+from featmix.data.image_set import ImageSet
+from featmix.data.loaders import make_loader
+from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
+from featmix.methods.attribute_mix.masks import file_names, read_arrays, write_arrays
+from featmix.methods.attribute_mix.settings import MiningSettings
+from featmix.runs.stop import Stopped
+from featmix.training.evaluation import Split
+from featmix.training.runtime import Runtime
 
 REGIONS = 24
 FITTED_TOKENS = 30_000
@@ -97,3 +112,136 @@ def _k_means(points: Tensor, count: int, restarts: int) -> Tensor:
         warnings.simplefilter("ignore", ConvergenceWarning)
         fitted = KMeans(min(count, len(sample)), n_init=restarts, random_state=0).fit(sample)
     return torch.from_numpy(fitted.cluster_centers_)
+
+
+BATCH_SIZE = 16
+# Fewer patches a side would all lie on the border.
+FEWEST_PATCHES = 3
+
+
+def load_vit(settings: MiningSettings) -> Any:
+    """On the CPU, with its position embedding resampled for `mining.image_size`."""
+    # timm takes seconds to import, and featmix's own networks do without it.
+    import timm
+
+    from featmix.backbones.timm_models import one_line
+
+    name, size = settings.model, settings.image_size
+    try:
+        with torch.random.fork_rng(devices=[]):
+            vit: Any = timm.create_model(name, pretrained=True, img_size=size)
+        patch = max(vit.patch_embed.patch_size)
+    except Exception as error:  # from the name, the network, the cache or the arguments
+        raise FeatmixError(
+            f"mining.model={name} cannot be loaded as a pretrained ViT: {one_line(error)}\n"
+            "Name one of timm's ViTs. Without a network, fill the Hugging Face cache first, or "
+            "give a copy of the model's repository as mining.model=local-dir:FOLDER."
+        ) from error
+    if size % patch or size < FEWEST_PATCHES * patch:
+        raise FeatmixError(
+            f"mining.image_size={size} must be a multiple of {name}'s {patch}-pixel patches, and "
+            f"at least {FEWEST_PATCHES * patch}."
+        )
+    if not hasattr(vit, "forward_intermediates"):
+        raise FeatmixError(f"mining.model={name} does not give its patch tokens. Choose another.")
+    return vit.eval()
+
+
+class PatchTokens:
+    def __init__(self, settings: MiningSettings, runtime: Runtime) -> None:
+        self.vit, self.runtime = load_vit(settings).to(runtime.device), runtime
+        self.size = settings.image_size
+
+    def split(self, images: ImageSet, batch_size: int = BATCH_SIZE) -> Split:
+        """Whole images, squashed and normalised for this ViT whatever `dataset` says."""
+        config, runtime = self.vit.pretrained_cfg, self.runtime
+        loader = make_loader(
+            images,
+            DatasetSettings(image_size=self.size, crop="resized", interpolation="bicubic"),
+            view="whole",
+            mean=config["mean"],
+            std=config["std"],
+            seed=0,
+            device=runtime.device,
+            workers=runtime.workers,
+        )
+        return Split(loader, len(images), batch_size, runtime.ranks)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) to the last layer's patch tokens (B, h, w, D), on the CPU."""
+        with torch.no_grad(), self.runtime.autocast():
+            maps = [
+                self.vit.forward_intermediates(x, indices=1, norm=True, intermediates_only=True)[0]
+                for x in images.split(BATCH_SIZE)
+            ]
+        tokens = torch.cat(maps).movedim(1, -1).float().cpu().contiguous()
+        if not tokens.isfinite().all():
+            raise FeatmixError(
+                "mining.model's tokens are not finite. Set runtime.precision=float32."
+            )
+        return tokens
+
+
+CLUSTERS_FILE = "clusters.npz"
+UNFINISHED_FILE = "masks-unfinished.npz"
+FITTED_IMAGES = 256
+
+
+def read_clusters(folder: Path) -> Clusters:
+    arrays = read_arrays(folder / CLUSTERS_FILE)
+    return Clusters(*(torch.from_numpy(arrays[name]) for name in Clusters._fields))
+
+
+@dataclass(frozen=True)
+class ClusterMining:
+    tokens: PatchTokens
+    images: ImageSet
+    k: int
+    has_background: bool
+    folder: Path
+
+    def run(self, masks: np.ndarray, checkpoint_minutes: float) -> None:
+        """Fills in `masks`, on rank 0. Every rank must call it."""
+        ranks, unfinished = self.tokens.runtime.ranks, self.folder / UNFINISHED_FILE
+        clusters, done = self._clusters(), 0
+        if ranks.is_main and unfinished.exists():
+            saved = read_arrays(unfinished, self.images)
+            masks[:], done = saved["masks"], int(saved["done"])
+        done, saved_at = ranks.broadcast(done), time.monotonic()
+
+        def find(_: slice, batch: Batch) -> Tensor:
+            return clusters.masks(self.tokens(batch.images), masks.shape[1])
+
+        def save() -> None:
+            if ranks.is_main:
+                files = file_names(self.images)
+                write_arrays(unfinished, files=files, masks=masks, done=np.array(done))
+
+        split = self.tokens.split(self.images)
+        try:
+            with closing(split.loader):
+                for rows, found in split.map(find, "finding the parts", done):
+                    masks[rows], done = found.numpy(), rows.stop
+                    if time.monotonic() - saved_at >= 60 * checkpoint_minutes:
+                        save()
+                        saved_at = time.monotonic()
+        except (Stopped, torch.OutOfMemoryError):
+            save()
+            say(f"Saved after {done:,} images. Repeat the command to go on.")
+            raise
+
+    def _clusters(self) -> Clusters:
+        ranks, path = self.tokens.runtime.ranks, self.folder / CLUSTERS_FILE
+        if not ranks.broadcast(path.exists()):
+            fitted = self._fit()  # on every rank, so that all of them raise its errors
+            if ranks.is_main:
+                write_arrays(path, **{name: t.numpy() for name, t in fitted._asdict().items()})
+        return Clusters(*ranks.broadcast(list(read_clusters(self.folder)) if ranks.is_main else []))
+
+    def _fit(self) -> Clusters:
+        order = rng.generator(0, "clustering").permutation(len(self.images))
+        split = self.tokens.split(self.images.subset(np.sort(order[:FITTED_IMAGES])))
+        with closing(split.loader):
+            batches = split.map(lambda _, batch: self.tokens(batch.images), "fitting the clusters")
+            tokens = torch.cat([each for _, each in batches])
+        return Clusters.fit(tokens, self.k, self.has_background)

@@ -14,11 +14,9 @@ from featmix.data.image_set import JoinedImages
 from featmix.data.pixel_range import pixel_range_of, scale
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix import AttributeMixSettings, PoolSettings
-from featmix.methods.attribute_mix.mask_plots import draw_masks
 from featmix.methods.attribute_mix.masks import MASKS_FILE, read_arrays
-from featmix.methods.attribute_mix.pool_filter import PoolChoice
-from featmix.methods.attribute_mix.pool_labelling import LABELS_FILE
-from featmix.methods.attribute_mix.pool_plots import draw_entropy, draw_extremes
+from featmix.methods.attribute_mix.plots import draw_entropy, draw_extremes, draw_masks
+from featmix.methods.attribute_mix.pool import LABELS_FILE, PoolChoice
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.methods.attribute_mix.stages import mining_job, pool_contents, pool_job
 from featmix.methods.attribute_mix.task import Attributes

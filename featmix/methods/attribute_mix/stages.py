@@ -14,13 +14,14 @@ from featmix.data.dataset import Annotation, Dataset, annotations
 from featmix.data.image_set import ImageSet
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix import AttributeMixSettings, PoolSettings
-from featmix.methods.attribute_mix.cluster_mining import (
+from featmix.methods.attribute_mix.clustering import (
     UNFINISHED_FILE,
     ClusterMining,
+    PatchTokens,
+    load_vit,
     read_clusters,
 )
 from featmix.methods.attribute_mix.duplicates import find_duplicates
-from featmix.methods.attribute_mix.mask_plots import draw_masks
 from featmix.methods.attribute_mix.mask_report import describe, mask_report
 from featmix.methods.attribute_mix.masks import (
     MASKS_FILE,
@@ -31,8 +32,8 @@ from featmix.methods.attribute_mix.masks import (
 )
 from featmix.methods.attribute_mix.mining import Mining
 from featmix.methods.attribute_mix.own_masks import open_masks
-from featmix.methods.attribute_mix.patch_tokens import PatchTokens, load_vit
-from featmix.methods.attribute_mix.pool_labelling import PoolLabelling
+from featmix.methods.attribute_mix.plots import draw_masks
+from featmix.methods.attribute_mix.pool import PoolLabelling
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.methods.attribute_mix.task import Attributes
 from featmix.registry import DATASETS

@@ -15,9 +15,8 @@ from PIL import Image
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
-from featmix.methods.attribute_mix.clustering import Clusters
+from featmix.methods.attribute_mix.clustering import Clusters, PatchTokens
 from featmix.methods.attribute_mix.masks import file_names
-from featmix.methods.attribute_mix.patch_tokens import PatchTokens
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.report.discover import discover_tables
 from featmix.report.results import read_runs
@@ -28,7 +27,7 @@ from tests.methods.attribute_mix import drawn
 from tests.running import at_call, command, folders, on_ranks, result, train
 from tests.tiles import without_sheets
 
-TOKENS = "featmix.methods.attribute_mix.patch_tokens.PatchTokens.__call__"
+TOKENS = "featmix.methods.attribute_mix.clustering.PatchTokens.__call__"
 
 
 def write_vit(folder, seed=0):
@@ -168,7 +167,7 @@ def test_a_stopped_stage_goes_on_where_it_was(tmp_path, data, finished):
 
 def test_only_a_sample_is_held_for_fitting(tmp_path, data):
     with (
-        patch("featmix.methods.attribute_mix.cluster_mining.FITTED_IMAGES", 5),
+        patch("featmix.methods.attribute_mix.clustering.FITTED_IMAGES", 5),
         patch.object(Clusters, "fit", wraps=Clusters.fit) as fit,
     ):
         prepared(tmp_path, data).stages["mining"].finish("test")

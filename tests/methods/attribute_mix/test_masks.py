@@ -7,9 +7,9 @@ import pytest
 from featmix.augment.tiles import with_masks
 from featmix.data.array_images import ArrayImages
 from featmix.data.dataset import Annotation
-from featmix.methods.attribute_mix.mask_plots import parts_sheet
 from featmix.methods.attribute_mix.mask_report import mask_report
 from featmix.methods.attribute_mix.masks import cut_mask
+from featmix.methods.attribute_mix.plots import parts_sheet
 from featmix.methods.attribute_mix.settings import MiningSettings
 
 HEAT = np.array([[10.0, 9, 5, 0, 8, 0, 0, 0, 0, 0]]) - 3

@@ -33,7 +33,7 @@ def test_targets_are_the_mean_over_the_attributes(labels, share):
     assert not net.draw((0,), (100, 1, 1, 3), 0.0).draws["attribute_mix"]["depth"].any()
 
 
-@patch("featmix.methods.attribute_mix.mask_plots.save_sheet")
+@patch("featmix.methods.attribute_mix.plots.save_sheet")
 @patch("featmix.tasks.classification.plots.save_sheet")
 @patch("featmix.tasks.classification.views.WithViews.plot_results")
 def test_all_tasks_mix_with_the_masks_of_one_stage(_views, _samples, _masks, tmp_path):

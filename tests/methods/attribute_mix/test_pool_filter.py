@@ -6,7 +6,7 @@ import pytest
 
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix import PoolSettings
-from featmix.methods.attribute_mix.pool_filter import PoolChoice, attribute_probabilities, entropy
+from featmix.methods.attribute_mix.pool import PoolChoice, attribute_probabilities, entropy
 
 LOG = math.log
 # Four classes, k = 2, in the head's order: class 0's two attributes, then class 1's, ...

@@ -15,7 +15,7 @@ from PIL import Image
 
 from featmix.cli.main import main
 from featmix.errors import FeatmixError
-from featmix.methods.attribute_mix.pool_filter import attribute_probabilities
+from featmix.methods.attribute_mix.pool import attribute_probabilities
 from featmix.methods.attribute_mix.task import Attributes
 from tests.methods.attribute_mix import drawn
 from tests.running import at_call, command, folders, result, rows, same_weights, signalled, train
@@ -123,8 +123,8 @@ def test_a_kill_in_every_stage_changes_nothing(tmp_path, base, plus, unbroken):
         (STEP, 2, 0),
         ("featmix.methods.attribute_mix.stages.write_arrays", 1, 0),
         (STEP, 2, 1),
-        ("featmix.methods.attribute_mix.pool_labelling.with_next_mask", 2, 2),
-        ("featmix.methods.attribute_mix.pool_labelling._save", 2, 2),
+        ("featmix.methods.attribute_mix.pool.with_next_mask", 2, 2),
+        ("featmix.methods.attribute_mix.pool._save", 2, 2),
         (STEP, 2, 3),
     ]:
         assert signalled(arguments, target, call, signal.SIGKILL) == -9
@@ -142,7 +142,7 @@ def test_a_kill_in_every_stage_changes_nothing(tmp_path, base, plus, unbroken):
 def test_labelling_goes_on_in_the_middle_of_the_pool(after_stages, base, plus, unbroken, capsys):
     shutil.rmtree(*folders(after_stages, "pool"))
     arguments = command(after_stages, *plus, base=base)
-    target = "featmix.methods.attribute_mix.pool_labelling.with_next_mask"
+    target = "featmix.methods.attribute_mix.pool.with_next_mask"
     with patch("featmix.tasks.classification.task.SMALL_IMAGE_BATCH", 1):
         with (
             at_call(target, 1, lambda: signal.raise_signal(signal.SIGTERM)),
@@ -326,7 +326,7 @@ def test_the_chain_runs_on_a_gpu(tmp_path, base, plus):
 def test_running_out_of_memory_in_pool_labelling_is_explained(after_stages, base, plus, capsys):
     shutil.rmtree(*folders(after_stages, "pool"))
     with patch(
-        "featmix.methods.attribute_mix.pool_labelling.with_next_mask",
+        "featmix.methods.attribute_mix.pool.with_next_mask",
         side_effect=torch.OutOfMemoryError,
     ):
         assert main(command(after_stages, *plus, base=base)) == 1
