@@ -13,7 +13,7 @@ from .data.file_images import FileImages as FileImages
 from .data.samples import SampleSet as SampleSet
 from .data.settings import register_dataset as register_dataset
 from .errors import FeatmixError as FeatmixError
-from .inference.trained import load_run as load_run
+from .inference.load import load_run as load_run
 from .methods.attribute_mix.method import AttributeMix as AttributeMix
 from .methods.crossnorm.method import CrossNorm as CrossNorm
 from .methods.cutmix.method import CutMix as CutMix

@@ -1,22 +1,27 @@
 """Weights from a file, a finished run or an export, and their strict loading into a model."""
 
+import argparse
+import json
+import math
 import re
+import zipfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO, NamedTuple
 
+import numpy as np
 import safetensors.torch
+import torch
 from torch import Tensor, nn
 
 from featmix.backbones import foreign
 from featmix.backbones.cifar_resnet import CifarResNet
-from featmix.backbones.exports import ExportFolder
 from featmix.backbones.foreign import StateDict
 from featmix.backbones.pyramidnet import STEM_WIDTH, block_widths
 from featmix.backbones.settings import FAMILIES
 from featmix.backbones.stated import TRAINING, Statement, statements
-from featmix.backbones.torch_files import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
 from featmix.runs.folder import refuse_if_dropped
 
@@ -315,3 +320,135 @@ def _classifier_prefixes(model: Any) -> tuple[str, ...]:
         if AUXILIARY.search(path) and each.out_features in classes
     )
     return tuple(f"{path}." for path, module in model.named_modules() if module in heads)
+
+
+# Training scripts save their best error as a NumPy scalar, and their arguments, beside the weights.
+_numpy_scalar = np.float64(0).__reduce__()[0]
+PLAIN_DATA: list[Any] = [
+    (_numpy_scalar, "numpy.core.multiarray.scalar"),
+    (_numpy_scalar, "numpy._core.multiarray.scalar"),
+    np.dtype,
+    *(type(np.dtype(code)) for code in "?bBhHiIlLqQefd"),
+    argparse.Namespace,
+    *(
+        (PurePosixPath, f"{module}.{name}")
+        for module in ("pathlib", "pathlib._local")
+        for name in ("PosixPath", "WindowsPath")
+    ),
+]
+ZIP_MAGIC = b"PK\x03\x04"
+
+
+class DamagedFile(FeatmixError):
+    """Callers know the remedy."""
+
+
+def load_torch_file(path: Path) -> Any:
+    """Tensors and plain data, on the CPU. A file that cannot be opened raises its `OSError`."""
+    # One handle, as a running job may replace the file between the check and the load.
+    with path.open("rb") as file:
+        is_intact = False
+        try:
+            is_intact = _check_crcs(file)
+            file.seek(0)
+            with torch.serialization.safe_globals(PLAIN_DATA):
+                return torch.load(file, map_location="cpu", weights_only=True)
+        except MemoryError:
+            raise
+        except Exception as error:  # a damaged pickle fails in every way
+            # Unlike get_unsafe_globals_in_checkpoint, the message serves torch's older format too.
+            if named := re.search(r"GLOBAL ([\w.]+)", str(error)):
+                held = f"a Python object, {named[1]}"
+            elif is_intact and "TorchScript" in str(error):
+                held = "a TorchScript program"
+            elif is_intact:
+                held = "more than the tensors and plain data of a default torch.save"
+            else:
+                raise DamagedFile(f"{path} is damaged.") from error
+            raise FeatmixError(
+                f"{path} holds {held}, which featmix never unpickles. If you trust the file, open "
+                "it where it was made and save the model's state_dict() alone."
+            ) from error
+
+
+def _check_crcs(file: BinaryIO) -> bool:
+    """Raises if a CRC fails, which `torch.load` never checks. Returns whether there were any."""
+    if file.read(len(ZIP_MAGIC)) != ZIP_MAGIC:  # the format of torch before 1.6
+        return False
+    with zipfile.ZipFile(file) as archive:
+        # After torch.serialization.set_crc32_options(False), every CRC is 0.
+        has_crcs = any(member.CRC for member in archive.infolist())
+        if has_crcs and (failed := archive.testzip()):
+            raise zipfile.BadZipFile(f"The CRC of {failed} fails.")
+    return has_crcs
+
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class ExportFolder:
+    path: Path
+
+    @property
+    def model(self) -> Path:
+        """The backbone and its classifier, under their own names."""
+        return self.path / "model.safetensors"
+
+    @property
+    def augmentations(self) -> Path:
+        """Only if a method that is part of the network has weights."""
+        return self.path / "augmentations.safetensors"
+
+    @property
+    def seen(self) -> Path:
+        """Under the key "seen", the digests of the samples that the weights have seen."""
+        return self.path / "seen.safetensors"
+
+    @property
+    def timm_config(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def config(self) -> Path:
+        """The part of the run's config that inference needs."""
+        return self.path / "featmix.yaml"
+
+    @property
+    def is_export(self) -> bool:
+        return self.config.is_file()
+
+    def read_card(self) -> dict[str, Any]:
+        """What a run's checkpoint holds beside its tensors, under the same keys."""
+        try:
+            stored = json.loads(self.timm_config.read_bytes())
+            normalisation = {key: stored["pretrained_cfg"][key] for key in ("mean", "std")}
+            card = {**stored["featmix"], "classes": stored["label_names"], **normalisation}
+            is_newer = card["format"] > FORMAT
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise FeatmixError(
+                f"{self.timm_config} is missing or damaged. Copy it again, or export again."
+            ) from error
+        if is_newer:
+            raise FeatmixError(
+                f"{self.path} has format {card['format']}, and this featmix reads up to {FORMAT}. "
+                "Upgrade featmix."
+            )
+        return card
+
+
+def patch_grid(model: nn.Module) -> list[int] | None:
+    """As timm's patch embeddings state it. None for a network without one."""
+    grids = (getattr(module, "grid_size", None) for module in model.modules())
+    return next((list(grid) for grid in grids if isinstance(grid, tuple)), None)
+
+
+def refuse_other_grid(model: nn.Module, trained: list[int] | None, source: str) -> None:
+    """A position table for 3 × 5 patches has the shape of one for 5 × 3, so it would load."""
+    own = patch_grid(model)
+    if own and trained and own != trained and math.prod(own) == math.prod(trained):
+        raise FeatmixError(
+            f"The weights of {source} are for {' × '.join(map(str, trained))} patches, and this "
+            f"network takes {' × '.join(map(str, own))}. Set dataset.image_size to the "
+            "[height,width] that they were trained at."
+        )

@@ -204,7 +204,7 @@ def _run_config(folder: RunFolder, overrides: list[str]) -> Config:
 
 def _weights_config(path: Path, options: argparse.Namespace) -> Config:
     from featmix.backbones.weights import pyramidnet_shape, weights_from
-    from featmix.inference.score_weights import with_stated_view
+    from featmix.inference.weights_file import with_stated_view
 
     weights, overrides = weights_from(path, ema=not options.no_ema), options.overrides
     if weights.part_of_network:
@@ -237,9 +237,11 @@ def _weights_config(path: Path, options: argparse.Namespace) -> Config:
 
 def score(config: Config, ranks: Ranks, notes: Notes) -> None:
     """Notes each test set's scores as they come, so that a later failure does not lose them."""
-    from featmix.inference.score_sets import Request  # imports torch
-    from featmix.inference.score_weights import score_weights
-    from featmix.inference.scoring import score_run
+    from featmix.inference.evaluate import (
+        Request,  # imports torch
+        score_run,
+    )
+    from featmix.inference.weights_file import score_weights
 
     asked, settings = notes["request"], flatten(asdict(config))
     # As resolved, so that ${oc.env:SIZE} cannot give two sizes one name.

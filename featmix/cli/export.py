@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from featmix.backbones.exports import ExportFolder
+from featmix.backbones.weights import ExportFolder
 from featmix.cli.arguments import add_trained_run
 from featmix.console import say
 from featmix.errors import FeatmixError
@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
     _clear_unfinished_export(out)
 
     from featmix.inference.export import export  # imports torch
-    from featmix.inference.trained import load_trained
+    from featmix.inference.load import load_trained
 
     trained = load_trained(options.run.expanduser(), options.weights, ["runtime.device=cpu"])
     not_in_timm, difference, card = export(trained, out)

@@ -41,8 +41,8 @@ def main(arguments: list[str]) -> int:
     _check_overrides(overrides)
     check_replaceable(out.resolve())
 
-    from featmix.inference.predictions import write_predictions  # imports torch
-    from featmix.inference.trained import load_trained
+    from featmix.inference.load import load_trained
+    from featmix.inference.predict import write_predictions  # imports torch
 
     trained = load_trained(options.run.expanduser(), options.weights, overrides)
     say(f"Taking {trained.description}, on {trained.task.context.runtime}.")

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from featmix.augment.outputs import main_logits
-from featmix.backbones.exports import FORMAT, ExportFolder
+from featmix.backbones.create import network_options
 from featmix.backbones.settings import BackboneSettings, own_networks
-from featmix.backbones.start import network_options
+from featmix.backbones.weights import FORMAT, ExportFolder
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.files import OUTPUT_RECORD, replacing, write_text, writing_outputs
-from featmix.inference.trained import Trained, load_run
+from featmix.inference.load import Trained, load_run
 from featmix.registry import DATASETS
 from featmix.yaml_files import dump_settings
 

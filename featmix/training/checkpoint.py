@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from featmix.augment.stack import Augmented
-from featmix.backbones.torch_files import DamagedFile, load_torch_file
+from featmix.backbones.weights import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
 from featmix.files import replacing
 from featmix.runs.folder import FORMAT, RunFolder, check_format, refuse_if_dropped

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from featmix import rng
-from featmix.backbones.start import Started
+from featmix.backbones.create import Started
 from featmix.console import complain, complain_once
 from featmix.data.dataset import Dataset
 from featmix.data.pixel_range import own_files

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from featmix.backbones.normalisation import normalisation_for
 from featmix.config.schema import Config
 from featmix.console import complain_once
 from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
-from featmix.inference.normalisation import normalisation_for
 from featmix.ranks import ALONE, Ranks
 from featmix.training.context import RunContext, having_seen, refuse_unrecorded_start
 from featmix.training.pretrained import PretrainedRun
@@ -48,6 +48,8 @@ def open_context(config: Config, ranks: Ranks, dataset: Dataset | None) -> RunCo
     std = config.dataset.std or start.std or dataset.std
     if start.foreign:
         source = str(config.backbone.weights)
-        mean, std, chosen = normalisation_for(start.foreign, source, config, dataset, start.model)
+        mean, std, chosen = normalisation_for(
+            start.foreign, source, config.backbone.name, start.model, config.dataset, dataset
+        )
         complain_once(f"Starting from {start.foreign.which} in {source}, {chosen}.")
     return having_seen(RunContext(config, runtime, dataset, start, mean, std), start.seen)

@@ -5,8 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from featmix.backbones.patch_grid import patch_grid, refuse_other_grid
-from featmix.backbones.weights import load_backbone
+from featmix.backbones.weights import load_backbone, patch_grid, refuse_other_grid
 from featmix.runs.folder import RunFolder, command_to_repeat
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
-from featmix.backbones.patch_grid import patch_grid
 from featmix.backbones.settings import BackboneSettings
+from featmix.backbones.weights import patch_grid
 from featmix.data.batch import BatchSource
 from featmix.data.samples import SampleSet
 from featmix.errors import FeatmixError

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from featmix import FeatmixError
+from featmix.backbones.create import start_backbone
 from featmix.backbones.settings import BackboneSettings
-from featmix.backbones.start import start_backbone
 
 TINY = {"name": "cifar_resnet", "depth": 8}
 

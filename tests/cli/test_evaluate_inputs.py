@@ -13,7 +13,7 @@ from featmix import FeatmixError
 from featmix.backbones.weights import Weights
 from featmix.cli.main import main
 from featmix.data.dataset import Dataset
-from featmix.inference.class_order import class_order
+from featmix.inference.weights_file import class_order
 from featmix.runs.folder import RunFolder
 
 NAMES, SORTED = ["1", "2", "10"], ["1", "10", "2"]

@@ -9,8 +9,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import featmix
+from featmix.backbones.create import start_backbone
 from featmix.backbones.settings import BackboneSettings
-from featmix.backbones.start import start_backbone
 from featmix.backbones.weights import weights_from
 from featmix.cli.main import main
 from featmix.data.settings import DatasetSettings

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 
-from featmix.backbones.start import start_backbone
+from featmix.backbones.create import start_backbone
 from featmix.config.compose import composing
 from featmix.config.locations import CONF_DIR
 from featmix.config.pretraining import PretrainingSettings

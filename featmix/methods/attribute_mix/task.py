@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
+from featmix.backbones.create import start_backbone
 from featmix.backbones.feature_maps import HEAD_OPTIONS, refuse_head_options
 from featmix.backbones.settings import BackboneSettings
-from featmix.backbones.start import start_backbone
 from featmix.data.batch import Batch, BatchSource
 from featmix.data.image_set import ImageSet
 from featmix.methods.attribute_mix import AttributeMixSettings

@@ -25,8 +25,14 @@ from featmix.errors import FeatmixError
 from featmix.inference.eval_sets import EvalSet
 from featmix.registry import BACKBONES
 from featmix.settings import is_builtin
-from featmix.tasks.classification import ClassificationSettings, inference
+from featmix.tasks.classification import ClassificationSettings
 from featmix.tasks.classification.eval_sets.classified import predictions_in
+from featmix.tasks.classification.predict import (
+    Classifier,
+    decoding_of,
+    predict_files,
+    stored_decoding,
+)
 from featmix.training.context import RunContext
 from featmix.training.task import Metric, StepOutput, Task
 
@@ -48,7 +54,7 @@ class Classification(ClassificationSettings, Task):
         super().setup(context)
         # (N, G, G), from a method's stage: batches of the training images then have `masks`.
         self.train_masks: np.ndarray | None = None
-        self._decoding = inference.decoding_of(context.dataset)
+        self._decoding = decoding_of(context.dataset)
         entry = BACKBONES.get(context.config.backbone.name)
         if entry and not entry.is_builtin:
             self._check_logits(entry.name, context.start.model)
@@ -121,7 +127,7 @@ class Classification(ClassificationSettings, Task):
         plot.draw(path, batch, self.targets(batch, net.num_classes))
 
     def load_model_card(self, card: dict[str, Any]) -> None:
-        self._decoding = inference.stored_decoding(card, self.context.config.dataset)
+        self._decoding = stored_decoding(card, self.context.config.dataset)
 
     def predict(
         self, net: Augmented, paths: list[Path]
@@ -130,9 +136,9 @@ class Classification(ClassificationSettings, Task):
             return super().predict(net, paths)
         model, device = self.inference_model(net, ""), self.context.runtime.device
         say(f"Images are read {self._decoding}.")
-        return inference.predict_files(model, paths, self.eval_batch_size(), device)
+        return predict_files(model, paths, self.eval_batch_size(), device)
 
-    def inference_model(self, net: Augmented, description: str) -> inference.Classifier:
+    def inference_model(self, net: Augmented, description: str) -> Classifier:
         if self.samples != "images":
             raise self._lacks("featmix.load_run")
         context = self.context
@@ -140,7 +146,7 @@ class Classification(ClassificationSettings, Task):
             self._check_test_hooks(net)
         preprocess = Preprocess(context.config.dataset, self._decoding, context.mean, context.std)
         classes = context.dataset.classes
-        return inference.Classifier(net, self.class_logits, preprocess, classes, description)
+        return Classifier(net, self.class_logits, preprocess, classes, description)
 
     def plain_backbone(self, model: nn.Module) -> tuple[BackboneSettings, dict[str, Tensor]]:
         if self.samples != "images":

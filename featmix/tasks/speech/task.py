@@ -14,7 +14,7 @@ from featmix.data.batch import Batch, BatchSource
 from featmix.errors import FeatmixError
 from featmix.rng import generator
 from featmix.settings import height_and_width
-from featmix.tasks.classification import inference
+from featmix.tasks.classification.predict import classify_files, files_in
 from featmix.tasks.classification.task import Classification
 from featmix.tasks.speech import ClipSettings, SpeechSettings
 from featmix.tasks.speech.audio_files import (
@@ -83,12 +83,12 @@ class Speech(SpeechSettings, Classification):
         def logits(waves: Tensor) -> Tensor:
             return self.class_logits(net, spectrograms(log_mel, waves.to(context.runtime.device)))
 
-        files, errors = inference.files_in(paths, _clips_in)
+        files, errors = files_in(paths, _clips_in)
         yield from errors
         for note in cut_notes(files, np.array(list(map(duration_of, files))), seconds):
             warn(note)
         classes, batch_size = context.dataset.classes, self.eval_batch_size()
-        yield from inference.classify_files(files, read, logits, classes, batch_size)
+        yield from classify_files(files, read, logits, classes, batch_size)
 
 
 def _clips_in(folder: Path) -> list[Path]:

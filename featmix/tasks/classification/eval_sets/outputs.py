@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from featmix.data.samples import SampleSet
-from featmix.inference.predictions import FORMULA
+from featmix.inference.predict import FORMULA
 
 
 class Predictions(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from featmix.console import complain
 from featmix.errors import FeatmixError
 from featmix.files import writing_outputs
-from featmix.inference.trained import Trained
+from featmix.inference.load import Trained
 from featmix.training.cuda_errors import explaining_out_of_memory
 
 # What a spreadsheet would compute. A signed number it only shows.

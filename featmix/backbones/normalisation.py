@@ -8,7 +8,6 @@ from featmix.backbones.foreign import IMAGENET, Normalisation
 from featmix.backbones.settings import own_networks
 from featmix.backbones.stated import Statement, stated_value
 from featmix.backbones.weights import Weights
-from featmix.config.schema import Config
 from featmix.data.dataset import Dataset
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
@@ -16,11 +15,15 @@ from featmix.settings import as_typed
 
 
 def normalisation_for(
-    weights: Weights, source: str, config: Config, dataset: Dataset, model: nn.Module
+    weights: Weights,
+    source: str,
+    name: str,
+    model: nn.Module,
+    typed: DatasetSettings,
+    dataset: Dataset,
 ) -> tuple[list[float], list[float], str]:
     """The mean, the standard deviation, and both in words. The config's win over the file's, those
     over timm's for the backbone's name, and those over the dataset's."""
-    typed, name = config.dataset, config.backbone.name
     stated = _stated(weights, source, typed)
     mean, std = stated[0] or weights.mean, stated[1] or weights.std
     origin = "as set" if typed.mean or typed.std else "as it was trained"
