@@ -1,7 +1,8 @@
 """The arguments that several commands share."""
 
 import argparse
-from collections.abc import Callable
+import os
+import re
 from pathlib import Path
 
 from featmix import plugins
@@ -9,11 +10,9 @@ from featmix.config.overrides import refuse_ignored
 
 
 def parse_with_overrides(
-    parser: argparse.ArgumentParser,
-    arguments: list[str],
-    is_path: Callable[[str], bool] = lambda _: False,
+    parser: argparse.ArgumentParser, arguments: list[str], takes_paths: bool = False
 ) -> argparse.Namespace:
-    """Further paths among the overrides go to `paths`."""
+    """Parse flags and overrides in any order. With `takes_paths`, other words go to `paths`."""
     parser.add_argument(
         "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="options and settings"
     )
@@ -25,12 +24,19 @@ def parse_with_overrides(
         metavar="FOLDER",
         help="a further folder of config files",
     )
-    parser.add_argument("--plugin", metavar="PATH", help=plugins.HELP)  # `main` has taken it
+    parser.add_argument("--plugin", metavar="PATH", help=plugins.HELP)  # `main` has read it.
     options = parser.parse_intermixed_args(arguments)
-    options.paths = [each for each in options.overrides if is_path(each)]
-    options.overrides = [each for each in options.overrides if each not in options.paths]
+    options.paths = [word for word in options.overrides if takes_paths and not is_override(word)]
+    options.overrides = [word for word in options.overrides if word not in options.paths]
     refuse_ignored(options.overrides)
     return options
+
+
+def is_override(word: str) -> bool:
+    """Return True for KEY=VALUE and ~KEY, unless a file has that name."""
+    # Unlike Path.exists, this does not raise for a name that is too long.
+    is_file = os.path.exists(word)  # noqa: PTH110
+    return bool(re.match(r"[+~]*[\w.@/]+=|~[\w.]+\Z", word)) and not is_file
 
 
 def add_trained_run(parser: argparse.ArgumentParser) -> None:
@@ -41,4 +47,4 @@ def add_trained_run(parser: argparse.ArgumentParser) -> None:
         default="last",
         help="of the last epoch (the default), of the best one on validation, or their EMA",
     )
-    parser.add_argument("--plugin", metavar="PATH", help=plugins.HELP)  # `main` has taken it
+    parser.add_argument("--plugin", metavar="PATH", help=plugins.HELP)  # `main` has read it.

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import sys
 import traceback
@@ -16,9 +15,8 @@ from featmix.config.overrides import parse
 from featmix.config.schema import Config
 from featmix.console import complain, warn
 from featmix.errors import DeviceLost, FeatmixError
-from featmix.launch.launched import is_other_rank
-from featmix.launch.ranks import on_ranks
-from featmix.launch.work import Notes
+from featmix.launch.launchers import is_other_rank
+from featmix.launch.ranks import Notes, on_ranks
 from featmix.ranks import Ranks
 from featmix.registry import TASKS
 from featmix.runs.folder import RunFolder, is_run, refuse_if_dropped
@@ -102,14 +100,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         metavar="FILE",
         help="a weights file's classes, one name a line, in the order of its logits",
     )
-    options = parse_with_overrides(parser, arguments, is_path=_is_path)
+    options = parse_with_overrides(parser, arguments, takes_paths=True)
     options.sources = [Path(each).expanduser() for each in (options.source, *options.paths)]
     return options
-
-
-def _is_path(argument: str) -> bool:
-    """Otherwise it is KEY=VALUE, or ~KEY."""
-    return os.path.exists(argument) or not re.match(r"[+~]*[\w.@/]+=|~[\w.]+\Z", argument)  # noqa: PTH110
 
 
 def _sources_in(given: Path) -> list[Path]:

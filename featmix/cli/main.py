@@ -4,13 +4,13 @@ import argparse
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module, metadata
 from pathlib import Path
 
 from featmix import plugins
 from featmix.errors import FeatmixError, did_you_mean
-from featmix.files import naming_full_disk
+from featmix.files import cache_folder, naming_full_disk
 
 # Each command's module, and its line in the help.
 COMMANDS = {
@@ -27,10 +27,8 @@ COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> int:
-    if arguments is None:  # this process is featmix's own command, and not a user's program
-        # Idle threads otherwise spin, which halves the speed beside another job. torch reads this
-        # when it is imported.
-        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if arguments is None:  # This process is featmix's own command, and not a user's program.
+        _set_torch_defaults()
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help"):
         print("usage: featmix COMMAND [--help] [KEY=VALUE ...]\n")
@@ -46,8 +44,7 @@ def main(arguments: list[str] | None = None) -> int:
                 f"{command} is not a command.{did_you_mean(command, COMMANDS)} "
                 f"The commands are: {', '.join(COMMANDS)}."
             )
-        with _restoring(plugins.VARIABLE), naming_full_disk():
-            rest = _take_plugins(rest)
+        with _plugins_in_environment(rest) as rest, naming_full_disk():
             if command not in ("report", "runs"):
                 plugins.load_plugins()
             return import_module(f"featmix.cli.{COMMANDS[command][0]}").main(rest)
@@ -59,21 +56,27 @@ def main(arguments: list[str] | None = None) -> int:
         return 130
 
 
+def _set_torch_defaults() -> None:
+    """torch reads these variables when it is imported."""
+    # Idle threads otherwise spin, which halves the speed beside another job.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    # All jobs and nodes share compiled code, if the cache can be written.
+    with suppress(OSError, RuntimeError):
+        (compiled := cache_folder() / "compiled").mkdir(parents=True, exist_ok=True)
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(compiled))
+
+
 @contextmanager
-def _restoring(variable: str) -> Iterator[None]:
-    earlier = os.environ.get(variable, "")
-    try:
-        yield
-    finally:
-        os.environ[variable] = earlier
-
-
-def _take_plugins(arguments: list[str]) -> list[str]:
-    """Moves each `--plugin PATH` into the environment, and returns the other arguments."""
+def _plugins_in_environment(arguments: list[str]) -> Iterator[list[str]]:
+    """Move each `--plugin PATH` to where child processes see it, and yield the other arguments."""
     parser = argparse.ArgumentParser("featmix", add_help=False, allow_abbrev=False)
     parser.add_argument("--plugin", action="append", default=[], metavar="PATH")
     options, rest = parser.parse_known_args(arguments)
-    paths = [*os.environ.get(plugins.VARIABLE, "").split(os.pathsep), *options.plugin]
+    earlier = os.environ.get(plugins.VARIABLE, "")
+    paths = [*earlier.split(os.pathsep), *options.plugin]
     absolute = (str(Path(path).expanduser().absolute()) for path in paths if path)
     os.environ[plugins.VARIABLE] = os.pathsep.join(absolute)
-    return rest
+    try:
+        yield rest
+    finally:
+        os.environ[plugins.VARIABLE] = earlier

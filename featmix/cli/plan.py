@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from featmix.console import progress, say
-from featmix.launch.ranks import share_compiled_code
 from featmix.report.cells import CellConfig
 from featmix.report.layout import Block, Grid, Sheet
 from featmix.report.plan import plan_cells
@@ -13,7 +12,6 @@ from featmix.report.terminal import print_sheet
 
 def show_plan(spec: Spec, cells: Sequence[CellConfig], seeds: Sequence[int]) -> bool:
     """Returns whether every cell can run."""
-    share_compiled_code()
     plans = []
     with progress("checking and timing cells", len(cells)) as advance:
         for plan in plan_cells(cells, seeds, list(spec.view.columns())):

@@ -1,10 +1,9 @@
 """featmix predict: a run's predictions for new files."""
 
 import argparse
-import re
 from pathlib import Path
 
-from featmix.cli.arguments import add_trained_run
+from featmix.cli.arguments import add_trained_run, is_override
 from featmix.console import complain, say
 from featmix.errors import FeatmixError
 from featmix.files import check_replaceable
@@ -15,7 +14,6 @@ PREDICT_KEYS = (
     *("runtime.device", "runtime.precision", "train.batch_size"),
     *("dataset.cut_banner", "dataset.pixel_range"),
 )
-OVERRIDE = re.compile(r"(\w+(?:\.\w+)+)=")
 
 
 def main(arguments: list[str]) -> int:
@@ -35,7 +33,7 @@ def main(arguments: list[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     if "" in options.paths:
         raise FeatmixError("A PATH is empty. Is a shell variable unset?")
-    overrides = [word for word in options.paths if _is_override(word)]
+    overrides = [word for word in options.paths if is_override(word)]
     paths = [Path(word).expanduser() for word in options.paths if word not in overrides]
     out: Path = options.out.expanduser()
     _check_overrides(overrides)
@@ -51,10 +49,6 @@ def main(arguments: list[str]) -> int:
     if failures:
         complain(f"error: It lacks {failures:,} of the inputs, which are named above.")
     return int(bool(failures))
-
-
-def _is_override(word: str) -> bool:
-    return bool(OVERRIDE.match(word)) and not Path(word).exists()
 
 
 def _check_overrides(overrides: list[str]) -> None:

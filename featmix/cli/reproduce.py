@@ -16,7 +16,7 @@ from featmix.config.locations import CONF_DIR, RESULTS_DIR
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
 from featmix.launch.job import SUCCESSES
-from featmix.launch.launched import under_torchrun
+from featmix.launch.launchers import under_torchrun
 from featmix.launch.sweep import Sweep
 from featmix.plugins import config_dirs
 from featmix.report.catalog import find_spec, table_files

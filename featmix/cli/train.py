@@ -20,7 +20,7 @@ from featmix.console import say
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.launch.job import run_alone, under_wandb_agent
-from featmix.launch.local_jobs import refuse_inactive_setting
+from featmix.launch.launchers import refuse_inactive_setting
 from featmix.launch.sweep import Sweep
 from featmix.runs.folder import RunFolder, is_run
 from featmix.yaml_files import leaves
@@ -35,15 +35,16 @@ SWEEPER_PARAMS = "hydra.sweeper.params"
 
 def main(arguments: list[str]) -> int:
     parser = _parser()
-    arguments = [line for argument in arguments for line in _undashed(argument)]
-    arguments = [line for argument in arguments for line in _without_params(argument)]
+    arguments = [line for argument in arguments for line in _from_wandb_agent(argument)]
+    arguments = [line for argument in arguments for line in _from_sweeper_params(argument)]
     options = parse_with_overrides(parser, arguments)
     if options.multirun and options.cfg:
         raise FeatmixError("--cfg takes one job. Drop -m, and give one value each.")
     if options.resolve and not (options.cfg or options.help):
         raise FeatmixError("--resolve has no effect without --cfg job.")
     folder, name = _primary_config(options.config_path, options.config_name)
-    overrides = [*(_for_copied_run(RunFolder(folder)) if folder else []), *options.overrides]
+    overrides = _overrides_for_copied_run(RunFolder(folder)) if folder else []
+    overrides += options.overrides
 
     with composing(options.config_dir, folder):
         shared = compose_shared(overrides, name)
@@ -127,8 +128,8 @@ def _primary_config(typed_path: str | None, name: str) -> tuple[Path | None, str
     return path, name
 
 
-def _for_copied_run(run: RunFolder) -> list[str]:
-    """A run that has left its root works where it is now, and not in its author's places."""
+def _overrides_for_copied_run(run: RunFolder) -> list[str]:
+    """A copied run must not write to its author's folders or W&B project."""
     if not (is_run(run.path) and run.config.is_file()):
         return []
     root = run.path.parent if run.path.is_symlink() else run.path.resolve().parent
@@ -140,16 +141,13 @@ def _for_copied_run(run: RunFolder) -> list[str]:
     lines += [f"wandb.{key}=null" for key in ("entity", "project", "group")]
     dataset = DatasetSettings(name=stored["dataset"]["name"], root=stored["dataset"]["root"])
     # A published dataset could be downloaded into the author's folder.
-    if (
-        dataset.is_published
-        and "root" not in dataset.inactive()
-        and not Path(dataset.root).exists()
-    ):
+    downloads = dataset.is_published and "root" not in dataset.inactive()
+    if downloads and not Path(dataset.root).exists():
         lines.append("dataset.root=${oc.env:FEATMIX_DATA,data}")
     return lines
 
 
-def _undashed(argument: str) -> Iterator[str]:
+def _from_wandb_agent(argument: str) -> Iterator[str]:
     """`wandb agent` passes --KEY=VALUE, with the value as Python prints it."""
     key, equals, text = argument.partition("=")
     if key in FLAGS_WITH_VALUES or not (key.startswith("--") and equals):
@@ -159,11 +157,11 @@ def _undashed(argument: str) -> Iterator[str]:
         value = ast.literal_eval(text) if text.startswith(("{", "[", "None")) else text
     except (ValueError, SyntaxError):
         value = text
-    for name, leaf in leaves({key.removeprefix("--"): value}):  # W&B's parameters may be nested
+    for name, leaf in leaves({key.removeprefix("--"): value}):  # W&B's parameters may nest.
         yield _override(name, leaf)
 
 
-def _without_params(argument: str) -> Iterator[str]:
+def _from_sweeper_params(argument: str) -> Iterator[str]:
     """Turn +hydra.sweeper.params={seed:'0,1'} into seed=0,1. Hydra cannot add to empty params."""
     key, _, text = argument.lstrip("+").partition("=")
     if not f"{key}.".startswith(f"{SWEEPER_PARAMS}."):

@@ -20,10 +20,8 @@ from featmix.config.sources import plain
 from featmix.console import complain, say
 from featmix.errors import DeviceLost, FeatmixError
 from featmix.files import write_text
-from featmix.launch.launched import is_other_rank, requeue_if_asked, under_torchrun
-from featmix.launch.local_jobs import take_own_gpus
-from featmix.launch.ranks import on_ranks
-from featmix.launch.work import Notes
+from featmix.launch.launchers import is_other_rank, requeue_if_asked, take_own_gpus, under_torchrun
+from featmix.launch.ranks import Notes, on_ranks
 from featmix.plugins import load_plugins
 from featmix.ranks import Ranks
 from featmix.runs.result import MEAN_CLASS_ACCURACY, objective

@@ -1,4 +1,4 @@
-"""A command's jobs as one sweep: checked before the first, and summed up after the last."""
+"""A command's jobs as one sweep: checked before the first, and summarised after the last."""
 
 import logging
 import os
@@ -26,9 +26,7 @@ from featmix.config.sources import plain
 from featmix.console import say
 from featmix.errors import FeatmixError
 from featmix.launch.job import SUCCESSES, Outcome, best_trial, read_outcomes, run_in_sweep, summary
-from featmix.launch.launched import is_other_rank
-from featmix.launch.local_jobs import refuse_inactive_setting
-from featmix.launch.slurm_errors import plain_slurm_errors
+from featmix.launch.launchers import is_other_rank, plain_slurm_errors, refuse_inactive_setting
 from featmix.runs.folder import RunFolder
 from featmix.runs.settings import RunSettings
 
@@ -39,7 +37,7 @@ class Sweep:
     """Runs jobs through Hydra's launcher. Hydra must be `composing`.
 
     Args:
-        overrides: the command's, or any job's. They choose the launcher, the sweeper and the root.
+        overrides: those of the command. They choose the launcher, the sweeper and run.root.
         is_trial: whether the jobs are trials of a search that another tool drives.
     """
 
@@ -73,7 +71,7 @@ class Sweep:
     def run(self) -> bool:
         """Check and run the grid or search of the overrides. Return True if all jobs finished."""
         sweeper = self._config.hydra.sweeper
-        typed = self._without_hydras(self._overrides)
+        typed = self._job_overrides(self._overrides)
         params = (f"{key}={value}" for key, value in (sweeper.get("params") or {}).items())
         overrides = keeping_text([*params, *typed])
         if sweeper._target_.endswith(".BasicSweeper"):
@@ -89,18 +87,18 @@ class Sweep:
     def launch(self, jobs: Sequence[Sequence[str]]) -> None:
         """Run a list of jobs, which need not form a grid."""
         refuse_too_many(len(jobs))
-        self._jobs = [self._without_hydras(job) for job in jobs]
+        self._jobs = [self._job_overrides(job) for job in jobs]
         at_once = self._config.hydra.sweeper.get("max_batch_size") or len(jobs)
         with self._running(self._is_trial) as arguments:
             launcher = Plugins.instance().instantiate_launcher(**arguments)
             for first in range(0, len(jobs), at_once):
                 for job in launcher.launch(self._jobs[first : first + at_once], first):
-                    job.return_value  # noqa: B018 - raises what a job could not record
+                    job.return_value  # noqa: B018 - This raises an error that the job did not record.
 
     def outcomes(self) -> list[Outcome]:
         return read_outcomes(self._folder, self._jobs)
 
-    def _without_hydras(self, overrides: Sequence[str]) -> list[str]:
+    def _job_overrides(self, overrides: Sequence[str]) -> list[str]:
         return [line for line in overrides if line not in self._hydra_overrides]
 
     def _checked(self, jobs: list[list[str]]) -> Iterator[Config]:
@@ -112,10 +110,10 @@ class Sweep:
         if "maximize" in str(sweeper.get("direction")):
             raise FeatmixError(
                 "hydra.sweeper.direction=maximize would find the worst run: a job returns its "
-                "error, or what its score lacks to 100. Use minimize."
+                "error, or 100 minus its score. Use minimize."
             )
         if str(OmegaConf.select(sweeper, "sampler._target_")).endswith("GridSampler"):
-            grid_jobs(overrides, self._loader)  # refuses a grid too large for Optuna to list
+            grid_jobs(overrides, self._loader)  # This refuses a grid too large for Optuna to list.
         jobs, complete = search_jobs(overrides)
         configs = list(self._checked(jobs))
         if complete:
@@ -127,7 +125,7 @@ class Sweep:
 
     @contextmanager
     def _running(self, is_trial: bool) -> Iterator[dict[str, Any]]:
-        """Make the sweep's folder, yield what Hydra's plugins are made from, and sum up."""
+        """Make the sweep's folder, yield the arguments for Hydra's plugins, and summarise."""
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             # Jobs may start days later, and must run the plugins as they are now.
@@ -141,19 +139,19 @@ class Sweep:
         log_level = logging.root.level
         configure_log(self._config.hydra.hydra_logging)
         try:
-            with plain_config_errors(), plain_slurm_errors():
+            with plain_config_errors(), plain_slurm_errors(self._config.hydra.launcher):
                 yield {"hydra_context": context, "task_function": job, "config": self._config}
         finally:
-            logging.root.setLevel(log_level)  # Hydra leaves INFO, at which libraries log every step
-            self._sum_up()
+            logging.root.setLevel(log_level)  # Hydra leaves INFO, at which libraries are noisy.
+            self._summarise()
 
-    def _sum_up(self) -> None:
+    def _summarise(self) -> None:
         outcomes = self.outcomes()
         # If no job has started, the error that follows says why.
         if is_other_rank() or all(outcome.status == "not started" for outcome in outcomes):
             return
         text = summary(outcomes)
-        if not self._jobs:  # a search decides its jobs as it goes
+        if not self._jobs:  # A search has no list of jobs.
             text += best_trial(outcomes)
         (self._folder / "summary.txt").write_text(text + "\n", encoding="utf-8")
         say(f"\nSweep summary ({self._folder / 'summary.txt'})\n{text}")

@@ -208,7 +208,7 @@ def test_a_refusal_by_sbatch(typed, started, tmp_path, monkeypatch, capsys):
         )
         (tools / name).chmod(0o755)
     assert main(arguments) == 1
-    assert "sbatch refused the jobs: invalid partition" in capsys.readouterr().err.splitlines()[-1]
+    assert "error: Slurm: sbatch: error: invalid partition" in capsys.readouterr().err
 
 
 def test_a_search_is_checked_by_a_few_jobs():

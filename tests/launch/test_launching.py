@@ -15,7 +15,7 @@ from hydra import compose
 
 from featmix.cli.main import main
 from featmix.config.compose import composing, config_from
-from featmix.launch import local_jobs
+from featmix.launch import launchers
 from featmix.training import runtime
 from tests.running import command, folders, free_port, result, rows, same_weights
 
@@ -102,14 +102,14 @@ def test_jobs_per_gpu_needs_its_launcher(tmp_path, capfd):
 )
 def test_workers_are_spread_over_the_visible_gpus(tmp_path, monkeypatch, devices, jobs, given):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    monkeypatch.setattr(local_jobs, "_gpus", lambda: ["7", "5", "3", "1", "0"])
-    assert local_jobs.jobs_at_once(2, "auto", devices) == jobs
-    assert local_jobs.jobs_at_once(2, "cuda:1", devices) == 2
+    monkeypatch.setattr(launchers, "_gpus", lambda: ["7", "5", "3", "1", "0"])
+    assert launchers.jobs_at_once(2, "auto", devices) == jobs
+    assert launchers.jobs_at_once(2, "cuda:1", devices) == 2
     held = []
     for gpus in given:
-        local_jobs._slot.cache_clear()  # as in a new worker
-        local_jobs.take_own_gpus(config_from([f"runtime.devices={devices}"]), tmp_path, jobs)
-        held.append(local_jobs._slot(tmp_path))
+        launchers._slot.cache_clear()  # as in a new worker
+        launchers.take_own_gpus(config_from([f"runtime.devices={devices}"]), tmp_path, jobs)
+        held.append(launchers._slot(tmp_path))
         assert os.environ["CUDA_VISIBLE_DEVICES"] == gpus
 
 
