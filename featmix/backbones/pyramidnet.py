@@ -1,15 +1,23 @@
-"""The bottleneck PyramidNet for CIFAR (Han, Kim and Kim, 2017), with the authors' tensor names."""
+"""The bottleneck PyramidNet for CIFAR (Han, Kim and Kim, 2017), with the authors' tensor names.
+
+A CPU spends about a quarter of a step passing over the wide feature maps. `folded_forward` spares
+most of those passes. Even with the batch's own statistics, BatchNorm is a scale and a shift, and
+those can be folded into the weights of the 1 × 1 convolution beside it.
+"""
 
 from itertools import accumulate
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from featmix.backbones.cifar_net import CifarNet, conv
-from featmix.backbones.pyramidnet_folding import folded_forward
+from featmix.backbones.cifar import CifarNet, conv
 
 STEM_WIDTH = 16
 EXPANSION = 4
+# With fewer positions for each channel, a covariance costs more than the passes that it saves.
+MIN_POSITIONS_TO_FOLD = 16
 
 
 def block_widths(blocks: int, alpha: float) -> list[int]:
@@ -24,7 +32,6 @@ def block_widths(blocks: int, alpha: float) -> list[int]:
 
 class PyramidBlock(nn.Module):
     branch_end = "bn4"
-    folded_forward = folded_forward
 
     def __init__(self, inputs: int, width: int, stride: int) -> None:
         super().__init__()
@@ -39,7 +46,7 @@ class PyramidBlock(nn.Module):
         self.new_channels = EXPANSION * width - inputs
 
     def shortcut(self, x: Tensor) -> Tensor:
-        """Without the new channels."""
+        """Return the shortcut without its new, zero channels."""
         return F.avg_pool2d(x, self.stride, ceil_mode=True) if self.stride > 1 else x
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,6 +58,17 @@ class PyramidBlock(nn.Module):
             return x + branch
         # Padding keeps the memory format, and its fresh tensor can take the sum.
         return F.pad(x, (0, 0, 0, 0, 0, self.new_channels)).add_(branch)
+
+    def folded_forward(self, x: Tensor) -> Tensor:
+        """Compute `forward` with `bn1` and `bn4` folded. Only the rounding differs."""
+        # A lone image may have a single position, and a frozen BatchNorm has other statistics.
+        if len(x) == 1 or not all(layer.training for layer in self.children()):
+            return type(self).forward(self, x)
+        narrow = _as_map(_norm_then_conv(self.bn1, self.conv1, _as_rows(x)), x)
+        narrow = self.conv2(F.relu(self.bn2(narrow), inplace=True))
+        narrow = F.relu(self.bn3(narrow), inplace=True)
+        branch = _conv_then_norm(self.conv3, self.bn4, _as_rows(narrow))
+        return _as_map(_AddToFirstColumns.apply(branch, _as_rows(self.shortcut(x))), narrow)
 
 
 class PyramidNet(CifarNet):
@@ -74,3 +92,70 @@ class PyramidNet(CifarNet):
         x = self.bn1(self.conv1(x))
         x = self.layer3(self.layer2(self.layer1(x)))
         return F.relu(self.bn_final(x), inplace=True)
+
+
+def _norm_then_conv(norm: nn.BatchNorm2d, conv: nn.Conv2d, rows: Tensor) -> Tensor:
+    mean, variance = _Moments.apply(rows)
+    scale, shift = _affine(norm, mean, variance, len(rows))
+    weight = _as_rows(conv.weight)
+    return F.linear(rows, weight * scale, weight @ shift)
+
+
+def _conv_then_norm(conv: nn.Conv2d, norm: nn.BatchNorm2d, rows: Tensor) -> Tensor:
+    weight, (count, width) = _as_rows(conv.weight), rows.shape
+    if count < MIN_POSITIONS_TO_FOLD * width:
+        return norm(F.linear(rows, weight)[..., None, None]).flatten(1)
+    centred = rows - (mean := rows.mean(0))
+    variance = (weight @ (centred.T @ centred / count) * weight).sum(1)
+    scale, _ = _affine(norm, weight @ mean, variance, count)
+    return F.linear(centred, weight * scale[:, None], norm.bias)
+
+
+def _affine(norm: Any, mean: Tensor, variance: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Return the scale and shift that `norm` would apply, and update its running statistics."""
+    with torch.no_grad():
+        norm.running_mean.lerp_(mean, norm.momentum)
+        norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
+        norm.num_batches_tracked += 1
+    scale = norm.weight * (variance + norm.eps).rsqrt()
+    return scale, norm.bias - mean * scale
+
+
+class _Moments(torch.autograd.Function):
+    """Each column's mean and biased variance, whose gradient takes a single pass."""
+
+    @staticmethod
+    def forward(context: Any, rows: Tensor) -> tuple[Tensor, Tensor]:
+        mean, variance = torch.batch_norm_update_stats(rows, None, None, 0.0)
+        context.save_for_backward(rows, mean)
+        return mean, variance
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        (rows, mean), (of_mean, of_variance) = context.saved_tensors, gradients
+        slope = 2 * of_variance / len(rows)
+        return torch.addcmul(of_mean / len(rows) - mean * slope, rows, slope)
+
+
+class _AddToFirstColumns(torch.autograd.Function):
+    """Adds in place. Autograd's own rule for a slice would copy the whole gradient."""
+
+    @staticmethod
+    def forward(context: Any, wide: Tensor, first: Tensor) -> Tensor:
+        context.width = first.shape[1]
+        context.mark_dirty(wide)
+        wide[:, : context.width] += first
+        return wide
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        return gradients[0], gradients[0][:, : context.width]
+
+
+def _as_rows(x: Tensor) -> Tensor:
+    """(B, C, H, W) to (B · H · W, C); a view, in channels-last."""
+    return x.permute(0, 2, 3, 1).flatten(0, 2)
+
+
+def _as_map(rows: Tensor, like: Tensor) -> Tensor:
+    return rows.view(len(like), *like.shape[2:], -1).permute(0, 3, 1, 2)

@@ -3,7 +3,7 @@
 from timm.models.resnet import BasicBlock, ResNet
 from torch import nn
 
-from featmix.backbones.cifar_net import conv
+from featmix.backbones.cifar import conv
 
 
 def resnet18_cifar(num_classes: int) -> nn.Module:

@@ -43,9 +43,9 @@ FAMILIES = {
     "cifar_densenet": Family(("depth", "growth"), 6, 4, "densenet{depth}"),
 }
 register_backbone("pyramidnet")("featmix.backbones.pyramidnet:PyramidNet")
-register_backbone("cifar_resnet")("featmix.backbones.cifar_resnet:CifarResNet")
-register_backbone("wide_resnet")("featmix.backbones.wide_resnet:WideResNet")
-register_backbone("cifar_densenet")("featmix.backbones.cifar_densenet:CifarDenseNet")
+register_backbone("cifar_resnet")("featmix.backbones.cifar:CifarResNet")
+register_backbone("wide_resnet")("featmix.backbones.cifar:WideResNet")
+register_backbone("cifar_densenet")("featmix.backbones.cifar:CifarDenseNet")
 register_backbone("resnet18_cifar")("featmix.backbones.resnet18_cifar:resnet18_cifar")
 
 

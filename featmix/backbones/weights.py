@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from featmix.backbones import foreign
-from featmix.backbones.cifar_resnet import CifarResNet
+from featmix.backbones.cifar import CifarResNet
 from featmix.backbones.foreign import StateDict
 from featmix.backbones.pyramidnet import STEM_WIDTH, block_widths
 from featmix.backbones.settings import FAMILIES

@@ -162,9 +162,9 @@ def _means(what: str) -> tuple[Callable[[RunFolder], dict[Path, int]], Callable[
     """How to measure it, and how to remove it."""
     if what == "weights":
         return dropping.weights_sizes, dropping.remove_weights
-    from featmix.training import optimizer_state  # imports torch
+    from featmix.training import checkpoint  # imports torch
 
-    return optimizer_state.optimizer_sizes, optimizer_state.remove_optimizer_state
+    return checkpoint.optimizer_sizes, checkpoint.remove_optimizer_state
 
 
 def _show_drops(

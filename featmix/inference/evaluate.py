@@ -26,14 +26,13 @@ from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
 from featmix.runs.provenance import changed_contents
 from featmix.runs.scores import FOLDER, scores_name
-from featmix.training.assemble import augmentations, make_trainer
 from featmix.training.checkpoint import read_weights
 from featmix.training.context import having_seen, unseen_part
-from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import eval_split, evaluate
 from featmix.training.run import Run
+from featmix.training.runtime import explaining_out_of_memory
 from featmix.training.task import Task
-from featmix.training.trainer import Trainer
+from featmix.training.trainer import Trainer, augmentations, make_trainer
 
 
 def score_run(

@@ -23,11 +23,11 @@ from featmix.errors import FeatmixError
 from featmix.ranks import ALONE, Ranks
 from featmix.registry import BACKBONES, METHODS, TASKS
 from featmix.runs.folder import RunFolder
-from featmix.training.assemble import augmentations, make_net
 from featmix.training.checkpoint import read_weights, restore_net
 from featmix.training.prepare import open_context, wrapped_by_methods
 from featmix.training.run import Run
 from featmix.training.task import Task
+from featmix.training.trainer import augmentations, make_net
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from featmix.console import complain
 from featmix.errors import FeatmixError
 from featmix.files import writing_outputs
 from featmix.inference.load import Trained
-from featmix.training.cuda_errors import explaining_out_of_memory
+from featmix.training.runtime import explaining_out_of_memory
 
 # What a spreadsheet would compute. A signed number it only shows.
 FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r]")

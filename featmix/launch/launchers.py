@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError
-from featmix.training.process_group import Place
+from featmix.training.distributed import Place
 from featmix.training.runtime import workers_for_one_of
 
 

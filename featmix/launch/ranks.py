@@ -28,8 +28,8 @@ from featmix.files import write_text
 from featmix.launch.launchers import given_place
 from featmix.ranks import ALONE, Ranks
 from featmix.runs.stop import SIGNALS, Stopped
-from featmix.training import cuda_errors
-from featmix.training.process_group import Place, join
+from featmix.training import runtime
+from featmix.training.distributed import Place, join
 from featmix.training.runtime import usable_cores
 
 # Plain data that the work reads and adds to. The caller gets rank 0's, also after a failure.
@@ -51,8 +51,8 @@ def on_ranks(work: Work, config: Config, notes: Notes) -> Notes:
     else:
         # Spawned ranks end with their job, but this process goes on to a sweep's next job.
         with (
-            cuda_errors.explaining_sticky_errors(),
-            cuda_errors.explaining_out_of_memory("before the work began"),
+            runtime.explaining_sticky_errors(),
+            runtime.explaining_out_of_memory("before the work began"),
         ):
             work(config, ALONE, notes)
     return notes

@@ -11,10 +11,10 @@ from featmix.report.measures import check_metric
 from featmix.report.results import frozen, settings_of
 from featmix.report.timing import Cost, measure
 from featmix.runs.job import Job, refuse_other_code
-from featmix.training.cuda_errors import explaining_sticky_errors
+from featmix.training.optim import no_full_batch
 from featmix.training.prepare import prepare_run
 from featmix.training.run import Run
-from featmix.training.schedule import no_full_batch
+from featmix.training.runtime import explaining_sticky_errors
 
 # With the methods' names, these decide what a step costs.
 WORKLOAD = ("dataset.", "backbone.", "task.", "train.batch_size")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from featmix.training.blocks import block_forwards, replacing_forwards
+from featmix.training.fast_paths import block_forwards, replacing_forwards
 from featmix.training.run import Run
 from featmix.training.trainer import Trainer
 

@@ -1,5 +1,6 @@
 """checkpoint.pt: tensors and plain data only, so that `torch.load` opens it safely."""
 
+import pickle
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from featmix.augment.stack import Augmented
 from featmix.backbones.weights import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
 from featmix.files import replacing
+from featmix.runs.dropping import Drop
 from featmix.runs.folder import FORMAT, RunFolder, check_format, refuse_if_dropped
 from featmix.training.trainer import Trainer
 
@@ -114,3 +116,27 @@ def _joined(weights: dict[str, Any]) -> dict[str, Any]:
 
 def _portable(value: Any) -> Any:
     return value.detach().cpu().contiguous() if isinstance(value, Tensor) else value
+
+
+def optimizer_sizes(folder: RunFolder) -> dict[Path, int]:
+    """The bytes of its tensors, which are not read."""
+    path = folder.checkpoint
+    if not path.exists():
+        return {}
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        states, epochs = checkpoint["optimizer"]["state"], len(checkpoint["record"]["history"])
+    except (RuntimeError, EOFError, ValueError, pickle.UnpicklingError, LookupError) as error:
+        raise FeatmixError(f"Its {path.name} is damaged.") from error
+    if epochs != folder.read_result().get("last", {}).get("epoch"):
+        raise FeatmixError(f"Its {path.name} is not that of its last epoch.")
+    values = (value for state in states.values() for value in state.values())
+    size = sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+    return {path: size} if size else {}
+
+
+def remove_optimizer_state(drop: Drop) -> None:
+    """The parameter groups stay, so the checkpoint still loads and can give result.json again."""
+    checkpoint = read_checkpoint(drop.folder.checkpoint)
+    checkpoint["optimizer"]["state"] = {}
+    write_checkpoint(drop.folder.checkpoint, checkpoint)

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from featmix.augment.plan import Plan
-from featmix.training.batches import inputs_of, map_tensors, signature, tensors_of
-from featmix.training.buffers import restoring_buffers
+from featmix.training.task import inputs_of, map_tensors, signature, tensors_of
 from featmix.upload import send
 
 # `Trainer.forward_backward`, or a faster form of it.
@@ -148,3 +147,40 @@ def _abandon_capture(pool: Any, stream: torch.cuda.Stream) -> None:
 def _tensors(batch: Any, plan: Plan) -> list[Tensor]:
     drawn = (draw[key] for draw in plan.draws.values() for key in sorted(draw))
     return [*tensors_of(batch), plan.perm, *drawn]
+
+
+@contextmanager
+def sparing_buffers(module: nn.Module) -> Iterator[None]:
+    """Within this the module has copies of its buffers."""
+    with _putting_back(module) as owned:
+        for owner, name, buffer in owned:
+            setattr(owner, name, buffer.clone())
+        yield
+
+
+@contextmanager
+def restoring_buffers(module: nn.Module) -> Iterator[dict[str, Tensor]]:
+    """For CUDA graphs, which hold the buffers' addresses: the values are written back afterwards.
+    Yields those values."""
+    buffers = dict(module.named_buffers())
+    before = {name: buffer.clone() for name, buffer in buffers.items()}
+    try:
+        with _putting_back(module):
+            yield before
+    finally:
+        for name, buffer in buffers.items():
+            buffer.copy_(before[name])
+
+
+@contextmanager
+def _putting_back(module: nn.Module) -> Iterator[list[tuple[nn.Module, str, Tensor]]]:
+    owned = [
+        (owner, name, buffer)
+        for owner in module.modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+    ]
+    try:
+        yield owned
+    finally:
+        for owner, name, buffer in owned:
+            setattr(owner, name, buffer)

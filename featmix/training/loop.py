@@ -1,15 +1,18 @@
 """The one training loop, for every task and device."""
 
 import math
+import statistics
 import time
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, distributed
 
+from featmix.config.training import USUAL_WARMUP_STEPS
 from featmix.console import Advance, progress, say
 from featmix.data.batch import BatchSource
 from featmix.errors import FeatmixError
@@ -20,12 +23,84 @@ from featmix.runs.settings import RunSettings
 from featmix.runs.stop import Stopped, pending_signal, stop_if_requested
 from featmix.runs.tracker import Tracker
 from featmix.training import checkpoint
-from featmix.training.averaging import EpochAverage
-from featmix.training.evaluation import Split, evaluate
-from featmix.training.process_group import ProcessGroup
-from featmix.training.record import EMA, Record, describe_epoch
-from featmix.training.schedule import Schedule
+from featmix.training.distributed import ProcessGroup
+from featmix.training.evaluation import Split, evaluate, held_out_splits
+from featmix.training.optim import EpochAverage, Schedule
+from featmix.training.task import Metric, Task
 from featmix.training.trainer import Trainer
+
+EMA = "ema_"  # before the name of each metric of the averaged weights
+
+
+@dataclass
+class Record:
+    """Plain data, kept in the checkpoint."""
+
+    step: int = 0
+    history: list[Row] = field(default_factory=list)  # one row for each finished epoch
+    # Sums over the epoch under way:
+    loss: float = 0.0
+    mixed: float = 0.0
+    seconds: float = 0.0
+    # An epoch's last step waits here for the evaluation that shares its line.
+    held_row: Row | None = None
+    compiled: bool = False
+    cuda_graph: bool = False  # since the last start
+
+    def close_epoch(self, examples: int, weight: float, scores: dict[str, dict[str, float]]) -> Row:
+        row = {
+            "epoch": len(self.history) + 1,
+            "train/loss": self.loss / weight,
+            "train/mixed_share": self.mixed / examples,
+            "train/images_per_second": examples / self.seconds,
+        }
+        for split, metrics in scores.items():
+            row |= {f"{split}/{name}": value for name, value in metrics.items()}
+        self.history.append(row)
+        self.loss = self.mixed = self.seconds = 0.0
+        return row
+
+    def best_row(self, split: str, metric: Metric) -> Row | None:
+        """The first epoch with the best metric on the split, if any was scored on it."""
+        key, choose = f"{split}/{metric.name}", min if metric.direction == "min" else max
+        scored = [row for row in self.history if key in row]
+        return choose(scored, key=lambda row: row[key]) if scored else None
+
+    def result(self, metric: Metric) -> dict[str, Any]:
+        best = self.best_row("val", metric) or self.best_row("test", metric)
+        assert best is not None
+        return {
+            "metric": asdict(metric),
+            "last": _epoch_result(self.history[-1]),
+            "best": _epoch_result(best),
+            "train_images_per_second": statistics.median(
+                row["train/images_per_second"] for row in self.history
+            ),
+            "mixed_share": statistics.fmean(row["train/mixed_share"] for row in self.history),
+            "compiled": self.compiled,
+            "cuda_graph": self.cuda_graph,
+            "history": self.history,
+        }
+
+
+def describe_epoch(row: Row, epochs: int, metric: Metric) -> str:
+    parts = [f"epoch {row['epoch']}/{epochs}", f"loss {row['train/loss']:.4f}"]
+    for split in ("val", "test"):
+        if not math.isnan(value := row.get(f"{split}/{metric.name}", math.nan)):
+            parts.append(f"{split} {metric.name} {value:.2f}")
+        if (averaged := row.get(f"{split}/{EMA}{metric.name}")) is not None:
+            parts[-1] += f" (EMA {averaged:.2f})"
+    parts.append(f"mixed {row['train/mixed_share']:.0%}")
+    parts.append(f"{row['train/images_per_second']:,.0f} images/s")
+    return "  ".join(parts)
+
+
+def _epoch_result(row: Row) -> dict[str, Any]:
+    def metrics(prefix: str) -> Row:
+        return {key.removeprefix(prefix): row[key] for key in row if key.startswith(prefix)}
+
+    held_out = {"val": metrics("val/")} if metrics("val/") else {}
+    return {"epoch": row["epoch"], **metrics("test/"), **held_out}
 
 
 @dataclass(frozen=True)
@@ -40,6 +115,34 @@ class Training:
     # The settings that messages advise changing.
     lr_keys: str = "optim.lr, or set optim.warmup_epochs"
     accumulation_key: str = "train.accumulation"
+
+
+def warmup_steps(task: Task) -> int:
+    """`optim.warmup_steps`, or what its default comes to. It is known before any stage has run."""
+    config = task.context.config
+    if config.optim.warmup_steps is not None:
+        return config.optim.warmup_steps
+    steps = config.train.epochs * task.fewest_batches()
+    return USUAL_WARMUP_STEPS if steps > USUAL_WARMUP_STEPS else max(1, steps // 5)
+
+
+def make_training(trainer: Trainer, cycles: int = 1, **options: Any) -> Training:
+    """`options` are further fields of `Training`."""
+    task, config = trainer.task, trainer.task.context.config
+    if config.train.ema_decay is not None:  # only now, as a stage may have given the weights
+        trainer.start_ema(config.train.ema_decay)
+    samples = task.train_samples()
+    batches, weights = partial(task.batch_indices, samples), task.sample_weights(samples)
+    optim = replace(config.optim, warmup_steps=warmup_steps(task))
+    schedule = Schedule(config.train, optim, batches, weights, cycles)
+    if config.optim.warmup_steps and config.optim.warmup_steps >= schedule.steps:
+        raise FeatmixError(
+            f"optim.warmup_steps={optim.warmup_steps} would take up all of the run's "
+            f"{schedule.steps:,} steps. Lower it, or raise train.epochs."
+        )
+    return Training(
+        trainer, schedule, task.build_loader(samples, "train"), held_out_splits(task), **options
+    )
 
 
 def train(

@@ -21,18 +21,11 @@ from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.provenance import other_code
 from featmix.runs.tracker import Tracker
-from featmix.training.assemble import (
-    augmentations,
-    make_net,
-    make_trainer,
-    make_training,
-    warmup_steps,
-)
 from featmix.training.context import RunContext
 from featmix.training.jobs import batch_split, has_outside_layers, identity_of, make_job
-from featmix.training.loop import Training, train
+from featmix.training.loop import Training, make_training, train, warmup_steps
 from featmix.training.task import Task
-from featmix.training.trainer import Trainer
+from featmix.training.trainer import Trainer, augmentations, make_net, make_trainer
 
 PLOTTED_SAMPLES = 8
 

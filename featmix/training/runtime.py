@@ -3,17 +3,18 @@
 import ctypes
 import os
 import platform
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from featmix import rng
 from featmix.config.training import RuntimeSettings
-from featmix.errors import FeatmixError
+from featmix.errors import DeviceLost, FeatmixError
 from featmix.ranks import ALONE, Ranks
-from featmix.training.devices import choose_device
 from featmix.training.pool_gradients import correct_pool_gradients
 
 MOST_AUTOMATIC_WORKERS = 16
@@ -137,3 +138,126 @@ def _keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(m_mmap_max, 0)
         libc.mallopt(m_trim_threshold, 2**31 - 1)
+
+
+DEVICE_FILES = Path("/dev")
+SLURM_GPU_LISTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+BUILDS = "pytorch.org/get-started lists the builds"
+OR_CPU = "To work on the CPU, set runtime.device=cpu."
+
+
+def choose_device(name: str, ranks: Ranks) -> torch.device:
+    if name == "cpu":
+        return torch.device("cpu")
+    with warnings.catch_warnings(record=True, action="always") as complaints:
+        is_available = torch.cuda.is_available()
+    if not is_available:
+        # torch is silent where there is no driver or no card, and warns of any other obstacle.
+        if _expects_gpu(bool(complaints)):
+            raise FeatmixError(f"{_why_unavailable()} {OR_CPU}")
+        if name == "auto":
+            return torch.device("cpu")
+    first, count = int(name.partition(":")[2] or 0), torch.cuda.device_count() * is_available
+    if first >= count:
+        raise FeatmixError(
+            f"runtime.device={name}, but torch sees {count} GPUs here. Use runtime.device=auto."
+        )
+    if first + ranks.local_rank >= count:
+        raise FeatmixError(
+            f"{ranks.local_size} ranks need a GPU each, but torch sees {count - first} from "
+            f"cuda:{first} on. Lower runtime.devices."
+        )
+    device = torch.device("cuda", first + ranks.local_rank)
+    _require_working(device)
+    return device
+
+
+def _expects_gpu(torch_complained: bool) -> bool:
+    """A Slurm job has only the GPUs that it was given, and a user may hide them all."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    if "SLURM_JOB_ID" in os.environ:
+        return _slurm_gave_gpus()
+    # torch counts through the management library, which works with an old driver too.
+    is_counted = torch.cuda.device_count() > 0
+    return torch_complained or is_counted or any(DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def _slurm_gave_gpus() -> bool:
+    has_count = os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0"
+    return has_count or any(map(os.environ.get, SLURM_GPU_LISTS))
+
+
+def _why_unavailable() -> str:
+    there = "Slurm gave this job a GPU" if _slurm_gave_gpus() else "This machine has a GPU"
+    if torch.version.cuda is None:
+        return (
+            f"{there}, but torch {torch.__version__} is built without CUDA. Install a CUDA build "
+            f"of torch and torchvision; {BUILDS}."
+        )
+    reason = "it sees none"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        reason = str(error)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return (
+        f"{there}, but torch cannot use it: {_first_sentence(reason)}. torch {torch.__version__} "
+        f"needs an NVIDIA driver for CUDA {torch.version.cuda}. Install such a driver, or a torch "
+        f"built for the CUDA version that nvidia-smi shows; {BUILDS}. "
+        + (f"Check CUDA_VISIBLE_DEVICES={visible}. " if visible else "")
+        + "A container needs --gpus or --nv."
+    )
+
+
+def _require_working(device: torch.device) -> None:
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except RuntimeError as error:
+        raise FeatmixError(
+            f"torch cannot use {device}: {_first_sentence(str(error))}. See in nvidia-smi whether "
+            "another process holds it. An old card needs a torch that is built for an older CUDA "
+            f"version; {BUILDS}. {OR_CPU}"
+        ) from error
+
+
+def _first_sentence(text: str) -> str:
+    return text.strip().partition("\n")[0].partition(". ")[0].removesuffix(".")
+
+
+@contextmanager
+def explaining_out_of_memory(when: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise FeatmixError(
+            f"The device ran out of memory {when}. {remedy}".strip()
+            + " If nvidia-smi shows other processes on it, free it and repeat the command."
+        ) from error
+
+
+@contextmanager
+def explaining_sticky_errors() -> Iterator[None]:
+    """Raises `DeviceLost` in place of an error that has left CUDA unusable in this process."""
+    try:
+        yield
+    except Exception as error:
+        if (reason := _sticky_error()) is None:
+            raise
+        first_line = reason.strip().partition("\n")[0]
+        raise DeviceLost(
+            f"This process has lost the GPU ({first_line}). Repeat the command: runs go on from "
+            "their last save.\nIf the same run fails again, try runtime.cuda_graph=false "
+            "runtime.compile=false; CUDA_LAUNCH_BLOCKING=1 puts the failing line into error.txt."
+        ) from error
+
+
+def _sticky_error() -> str | None:
+    """After an error such as an illegal memory access, every CUDA call of the process fails."""
+    try:
+        for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
+            if torch.cuda.memory_reserved(index):  # another GPU may be busy, and is not ours
+                torch.cuda.synchronize(index)
+    except RuntimeError as again:
+        return str(again)
+    return None

@@ -1,6 +1,6 @@
 """What differs between tasks, handed to the one training loop."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
@@ -17,9 +18,8 @@ from featmix.backbones.weights import patch_grid
 from featmix.data.batch import BatchSource
 from featmix.data.samples import SampleSet
 from featmix.errors import FeatmixError
-from featmix.training.batches import inputs_of
 from featmix.training.context import RunContext
-from featmix.training.schedule import shuffled_batches
+from featmix.training.optim import shuffled_batches
 from featmix.training.task_settings import TaskSettings
 
 REQUIRED = ("build_loader", "example_batch", "train_step", "eval_step", "compute_metrics")
@@ -199,3 +199,21 @@ class Task(TaskSettings):
             missing.append('metric = Metric(NAME, "min" or "max")')
         if missing:
             raise FeatmixError(f"The task {cls.__name__} lacks {', '.join(missing)}.")
+
+
+def tensors_of(batch: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
+    return tree_map_only(Tensor, function, batch)
+
+
+def inputs_of(batch: Any) -> Tensor:
+    """Its first tensor, (B, ...): what the methods see."""
+    return tensors_of(batch)[0]
+
+
+def signature(batch: Any) -> list[Any]:
+    """Equal for batches that can share a CUDA graph."""
+    return [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(batch)]

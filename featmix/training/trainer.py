@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,19 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from featmix import rng
+from featmix.augment.layers import describe_layers, layer_names
+from featmix.augment.method import Augmentation
 from featmix.augment.plan import Plan
 from featmix.augment.stack import Augmented
-from featmix.errors import FeatmixError
-from featmix.training.averaging import Ema
-from featmix.training.blocks import block_forwards, replacing_forwards
-from featmix.training.buffers import sparing_buffers
-from featmix.training.cuda_graph import ForwardBackward
-from featmix.training.fast_paths import FastPaths, Trial
-from featmix.training.process_group import ProcessGroup
+from featmix.backbones.freeze import freeze_through
+from featmix.config.schema import Config
+from featmix.errors import FeatmixError, did_you_mean
+from featmix.registry import METHODS
+from featmix.training.context import backbones_in
+from featmix.training.cuda_graph import ForwardBackward, sparing_buffers
+from featmix.training.distributed import ProcessGroup
+from featmix.training.fast_paths import FastPaths, Trial, block_forwards, replacing_forwards
+from featmix.training.optim import Ema, decay_options, make_optimizer
 from featmix.training.runtime import Runtime
 from featmix.training.task import StepOutput, Task
 
@@ -189,3 +194,54 @@ def _tolerating_one_image(net: nn.Module, images: int) -> Iterator[None]:
         for norm, hook in zip(norms, hooks, strict=True):
             hook.remove()
             norm.training = True
+
+
+def augmentations(config: Config) -> list[Augmentation]:
+    methods = config.aug.methods.items()
+    return [METHODS[name].create(settings).in_run(config) for name, settings in methods]
+
+
+def make_net(task: Task, methods: Iterable[Augmentation]) -> Augmented:
+    context = task.context
+    context.seed_weights("task weights")
+    model, classes = task.build_model(), max(1, len(context.dataset.classes))
+    context.seed_weights("augmentation weights")
+    config, methods = context.config, list(methods)
+    one_of = config.aug.alternatives if methods else ()  # a stage may train without methods
+    net = Augmented(
+        model, methods, num_classes=classes, seed=config.seed, passes=task.passes, one_of=one_of
+    )
+    net.to(context.runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    net.use_settings(context.suited_settings if methods else {})
+    net.check(task.example_batch())
+    return net
+
+
+def make_trainer(task: Task, methods: Iterable[Augmentation]) -> Trainer:
+    context, net = task.context, make_net(task, methods)
+    frozen = [*_freeze(task, net.model), *task.freeze(net.model)]
+    of_methods = {"params": net.weights.parameters(), "lr": context.new_lr}
+    optim, groups = context.config.optim, [*task.param_groups(net.model), of_methods]
+    optimizer = make_optimizer(net, optim, groups, decay_options(context, net))
+    seed = context.config.seed
+    return Trainer(net, task, optimizer, context.runtime, seed, frozen, optim.clip_norm)
+
+
+def _freeze(task: Task, model: nn.Module) -> list[nn.Module]:
+    layer = task.context.config.backbone.freeze
+    if layer is None:
+        return []
+    paths, copies = layer_names(model), backbones_in(model).values()
+    freeze = partial(freeze_through, model, example_input=task.example_batch(), passes=task.passes)
+    if layer in paths:
+        return freeze(model.get_submodule(paths[layer]))
+    if not copies or not all(layer in layer_names(copy) for copy in copies):
+        raise FeatmixError(
+            f"backbone.freeze={layer} is not a layer of this model.{did_you_mean(layer, paths)}\n"
+            f"{describe_layers(model)}"
+        )
+    return [
+        frozen
+        for copy in copies
+        for frozen in freeze(copy.get_submodule(layer_names(copy)[layer]), within=copy)
+    ]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import featmix
-from featmix.backbones import pyramidnet_folding as folding
+from featmix.backbones import pyramidnet as folding
 from featmix.tasks.classification.task import Classification
-from featmix.training.blocks import block_forwards, replacing_forwards
+from featmix.training.fast_paths import block_forwards, replacing_forwards
 from featmix.training.runtime import Runtime
 from featmix.training.trainer import Trainer
 
@@ -34,7 +34,7 @@ def one_pass(model, images, *, folded, methods=(), frozen=(), runtime=CPU):
     trainer.enter_training_mode()
     with (
         patch(
-            "featmix.backbones.pyramidnet_folding._norm_then_conv", wraps=folding._norm_then_conv
+            "featmix.backbones.pyramidnet._norm_then_conv", wraps=folding._norm_then_conv
         ) as calls,
         replacing_forwards(block_forwards(net, runtime) if folded else {}),
     ):

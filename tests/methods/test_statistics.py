@@ -10,7 +10,7 @@ from torch import nn
 
 from featmix import DSU, Augmented, EFDMix, FeatmixError, MixStyle, PermutedAdaIN, create_backbone
 from featmix.methods.dsu.noise import normal_noise
-from featmix.training.blocks import free_blocks
+from featmix.training.fast_paths import free_blocks
 from tests.augment.nets import CLASSES, batch, run_forced
 from tests.augment.test_layers import network
 from tests.training.test_launch_counts import after_one_step, never_waiting
@@ -180,7 +180,7 @@ def test_folding_and_recomputing_leave_alone_a_block_with_a_site_inside():
     methods = [MixStyle(), PermutedAdaIN(p=1, sites=["layer2.0.conv1"]), DSU()]
     fast = trainer(model, methods, recompute=True)
     assert free_blocks(fast.net) == [fast.net.model.layer1[0], fast.net.model.layer3[0]]
-    with patch("featmix.training.blocks.is_folded", return_value=False):
+    with patch("featmix.training.fast_paths.is_folded", return_value=False):
         plain = trained(trainer(model, methods))
     torch.testing.assert_close(trained(fast), plain, atol=2e-4, rtol=2e-3)
 

@@ -13,8 +13,8 @@ from featmix.config.locations import CONF_DIR
 from featmix.config.pretraining import PretrainingSettings
 from featmix.report.catalog import find_spec, table_files
 from featmix.report.cells import compose_cells
+from featmix.training.optim import Schedule
 from featmix.training.prepare import prepare_run
-from featmix.training.schedule import Schedule
 
 NAMES = list(table_files([CONF_DIR]))
 BUILT = set()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from featmix.cli.main import main
-from featmix.training import devices
+from featmix.training import runtime as devices
 from tests.running import command, folders, result, train
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 11040). Please update it."

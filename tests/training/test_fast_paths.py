@@ -11,9 +11,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import featmix
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.training.blocks import block_forwards, free_blocks, replacing_forwards
-from featmix.training.buffers import sparing_buffers
-from featmix.training.cuda_graph import Inputs, _tensors
+from featmix.training.cuda_graph import Inputs, _tensors, sparing_buffers
+from featmix.training.fast_paths import block_forwards, free_blocks, replacing_forwards
 from featmix.training.prepare import prepare_run
 from featmix.training.trainer import Trainer
 from tests.augment.nets import METHODS

@@ -5,8 +5,8 @@ from unittest.mock import patch
 import torch
 from torch import distributed
 
-from featmix.training import process_group
-from featmix.training.process_group import ProcessGroup
+from featmix.training import distributed as process_group
+from featmix.training.distributed import ProcessGroup
 
 
 def test_an_nccl_group_is_made_once_and_bound_to_the_ranks_own_gpu():

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from featmix.config.training import OptimSettings, TrainSettings
-from featmix.training.schedule import Schedule, shuffled_batches
+from featmix.training.optim import Schedule, shuffled_batches
 
 
 def schedule(epochs, examples=100, batch=10, accumulation=1, seed=0, cycles=1, **optim):

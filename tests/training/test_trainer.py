@@ -10,7 +10,7 @@ import featmix
 from featmix.config.training import OptimSettings
 from featmix.data.batch import Batch
 from featmix.tasks.classification.task import Classification
-from featmix.training.optimizer import make_optimizer
+from featmix.training.optim import make_optimizer
 from featmix.training.runtime import Runtime
 from featmix.training.trainer import Trainer
 

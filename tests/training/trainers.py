@@ -9,7 +9,7 @@ from featmix.config.training import OptimSettings
 from featmix.data.batch import Batch
 from featmix.tasks.classification.task import Classification
 from featmix.training.cuda_graph import replay_step
-from featmix.training.optimizer import make_optimizer
+from featmix.training.optim import make_optimizer
 from featmix.training.runtime import Runtime
 from featmix.training.trainer import Trainer
 

@@ -13,10 +13,9 @@ from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
 from featmix.tasks.classification.task import Classification
-from featmix.training.assemble import augmentations, make_trainer
 from featmix.training.run import Run
 from featmix.training.task import StepOutput
-from featmix.training.trainer import Trainer
+from featmix.training.trainer import Trainer, augmentations, make_trainer
 
 
 @dataclass

@@ -31,9 +31,8 @@ from featmix.methods.attribute_mix.masks import (
 )
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.runs.stop import Stopped
-from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import Split
-from featmix.training.runtime import Runtime
+from featmix.training.runtime import Runtime, explaining_out_of_memory
 
 QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 1)
 # A spreadsheet would run a cell that begins with one of these.

@@ -23,10 +23,9 @@ from featmix.methods.attribute_mix.task import Attributes
 from featmix.runs.folder import RunFolder
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
-from featmix.training.assemble import augmentations, make_trainer
 from featmix.training.checkpoint import read_checkpoint
 from featmix.training.run import Run, Workload
-from featmix.training.trainer import Trainer
+from featmix.training.trainer import Trainer, augmentations, make_trainer
 
 
 @dataclass

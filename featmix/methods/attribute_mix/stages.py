@@ -41,13 +41,13 @@ from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
-from featmix.training.assemble import augmentations, make_net, make_trainer, make_training
 from featmix.training.checkpoint import read_checkpoint, restore_net
 from featmix.training.context import RunContext
-from featmix.training.cuda_errors import explaining_out_of_memory
 from featmix.training.evaluation import eval_split
 from featmix.training.jobs import batch_split, identity_of, make_job
-from featmix.training.loop import train
+from featmix.training.loop import make_training, train
+from featmix.training.runtime import explaining_out_of_memory
+from featmix.training.trainer import augmentations, make_net, make_trainer
 
 
 def mining_job(context: RunContext) -> Job:

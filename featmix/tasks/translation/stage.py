@@ -14,10 +14,9 @@ from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
 from featmix.tasks.translation import TextSettings
 from featmix.tasks.translation.subwords import learn_subwords
-from featmix.training.assemble import augmentations, make_trainer
 from featmix.training.jobs import make_job
 from featmix.training.run import Run, Workload
-from featmix.training.trainer import Trainer
+from featmix.training.trainer import Trainer, augmentations, make_trainer
 
 STAGE, FILE = "subwords", "subwords.json"
 # Raise it when the same text would give other subwords.
