@@ -1,6 +1,6 @@
-"""The methods, backbones, datasets and tasks that featmix knows, by name. Imports no torch.
+"""The methods, backbones, datasets and tasks that featmix knows, by name.
 
-Each folder of `featmix.methods` and `featmix.tasks` registers itself on import, as a plugin does.
+The built-in ones register themselves when they are imported, as a plugin does.
 """
 
 import inspect
@@ -171,7 +171,7 @@ REGISTRIES = (METHODS, BACKBONES, DATASETS, TASKS)
 
 @cache
 def _import_builtins() -> None:
-    import_module("featmix.backbones.settings")
-    for package in map(import_module, ("featmix.tasks", "featmix.methods")):
+    import_module("featmix.backbones.create")
+    for package in map(import_module, ("featmix.datasets", "featmix.tasks", "featmix.methods")):
         for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
             import_module(module.name)

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from featmix.augment.augmented import Augmented, Mixed
 from featmix.augment.method import Augmentation
-from featmix.augment.stack import Augmented, Mixed
 
 __all__ = ["check_method"]
 

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from featmix import rng
 from featmix.augment.channels import ChannelTracer
 from featmix.augment.layers import Layer, describe_layers
 from featmix.errors import FeatmixError
@@ -161,3 +163,60 @@ def leaving_no_trace(model: nn.Module) -> Iterator[None]:
             module.training = training
         # Weights that autocast cached without gradients would get none in the step that follows.
         torch.clear_autocast_cache()
+
+
+MAIN_KEYS = ("logits", "out")
+
+
+def find_logits(output: Any, num_classes: int) -> list[Tensor]:
+    """Each tensor (B, `num_classes`) in tuples, lists and dicts: the main logits first, then those
+    of auxiliary heads. Other outputs, such as features, are left out."""
+    if isinstance(output, Tensor):
+        return [output] if output.shape[1:] == (num_classes,) else []
+    if isinstance(output, Mapping):
+        keys = sorted(output, key=lambda key: (key not in MAIN_KEYS, "aux" in str(key)))
+        output = [output[key] for key in keys]
+    parts = output if isinstance(output, tuple | list) else ()
+    return [logits for part in parts for logits in find_logits(part, num_classes)]
+
+
+def main_logits(output: Any, num_classes: int) -> Any:
+    """An output without logits is returned as it is."""
+    return next(iter(find_logits(output, num_classes)), output)
+
+
+def output_tensors(output: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(output) if isinstance(each, Tensor)]
+
+
+# Measured in timm's networks and ours: the effect is below 0.0001 where an exchange is undone, as
+# behind a new LayerNorm; below 0.01 where it nearly is; and above 0.7 at a pretrained stem.
+NO_EFFECT, WEAK_EFFECT = 1e-4, 0.02
+
+
+def exchange_effect(
+    model: nn.Module, images: Tensor, layer: Layer, exchange: Callable[[Tensor, Tensor], Tensor]
+) -> float:
+    """How far `exchange(features, perm)` moves the output, as a fraction of how far swapping the
+    whole features does. NaN or infinity where that cannot be measured."""
+    pair = images[[0, -1]]  # Tokens cannot be made up.
+    if images.is_floating_point():
+        # Two noise images of different brightness and contrast, as `images` may be blank.
+        noise = torch.from_numpy(rng.generator(0, "probe").standard_normal((2, *images.shape[1:])))
+        pair = torch.stack([0.5 * noise[0] - 0.5, 2 * noise[1] + 0.5]).to(images)
+    perm = torch.tensor([1, 0], device=images.device)
+    axes = dry_run(model, pair, [(layer, torch.clone)])
+
+    def output(edit: Callable[[Tensor], Tensor]) -> Tensor:
+        tensors = output_tensors(run_edited(model, pair, [(layer, edit)], axes))
+        return torch.cat([torch.zeros(0), *(tensor.flatten().cpu().float() for tensor in tensors)])
+
+    with leaving_no_trace(model), torch.autocast(images.device.type, enabled=False):
+        plain, swapped = output(torch.clone), output(lambda features: features[perm])
+        exchanged = output(lambda features: exchange(features, perm))
+    if not plain.shape == swapped.shape == exchanged.shape:  # as lists of boxes may
+        return torch.nan
+    rounding = (
+        torch.finfo(images.dtype if images.is_floating_point() else plain.dtype).eps * plain.norm()
+    )
+    return float(((exchanged - plain).norm() + rounding) / (swapped - plain).norm())

@@ -1,23 +1,37 @@
-"""The base class of all methods. A method is settings and pure functions; it holds no state."""
+"""The base class of all methods, and the order in which methods apply."""
 
 import dataclasses
-from collections.abc import Callable, Sequence, Set
-from typing import TYPE_CHECKING, Any, ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from enum import IntEnum
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from featmix.augment.batch import Batch
 from featmix.augment.layers import Layer, find_layer
-from featmix.augment.plan import Draw
-from featmix.augment.settings import NEEDS, MethodSettings, Phase
+from featmix.augment.tiles import Tile
 from featmix.errors import FeatmixError
+from featmix.registry import METHODS, Component
 from featmix.settings import check_type
 
-if TYPE_CHECKING:
-    from featmix.augment.stack import Augmented
-    from featmix.augment.tiles import Tile
-    from featmix.config.schema import Config
+MIXING_PROBABILITY = "probability that a batch is mixed"
+# A grid of pixels; one class for each sample; a network that may change at test time too.
+NEEDS = frozenset({"grid", "labels", "eval_hooks"})
+
+# One method's random values. "on" says if it applies: a bool for the batch, or one per sample.
+Draw = dict[str, Tensor]
+
+
+class Phase(IntEnum):
+    """When a method applies, in a stack of several."""
+
+    SALIENCY = 1  # It mixes by masks or maps of the images, so it needs them unchanged.
+    ERASE = 2  # After mixing, it would hide pixels that the labels still count.
+    MIX = 3
+    FEATURE = 4
+    LABEL = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +39,7 @@ class Context:
     """What a method may use in one step. Tensors are on the images' device."""
 
     draw: Draw  # empty in evaluation
-    perm: Tensor
+    perm: Tensor  # (B,): the partner of sample i is perm[i]
     predict: Callable[[Tensor], Tensor]  # the network as it is evaluated; changes no state
     weights: nn.Module | None  # what `create_weights` returned
     padding: Tensor | None = None  # (B, T) bool, for sequences: true beyond a sample's end
@@ -34,26 +48,46 @@ class Context:
         return self.draw["on"] & self.draw["acts"][layer.index]
 
 
-class Augmentation(MethodSettings):
-    """`draw` runs on the host. `apply` and `at_layer` are pure and of fixed shape, read nothing
-    back from the device, and return their input's values exactly where `draw["on"]` is false."""
+class Augmentation(Component):
+    """A method is settings and pure functions; it holds no state.
 
-    # Such a method is off for a batch of one.
+    `draw` runs on the host. `apply` and `at_layer` work on tensors of fixed shape, read nothing
+    back from the device, and return their input's values exactly where `draw["on"]` is false.
+    """
+
+    # Methods apply in the order of (phase, order, name).
+    phase: ClassVar[Phase] = Phase.MIX
+    order: ClassVar[int] = 100
+    # What the task must provide, of `NEEDS`.
+    needs: ClassVar[Set[str]] = frozenset({"grid", "labels"})
+    # The names of the methods that this one cannot be stacked with.
+    excludes: ClassVar[tuple[str, ...]] = ()
+    # True for a part of the network, whose `at_layer` is called in evaluation too.
+    acts_in_eval: ClassVar[bool] = False
+    # True if it pastes a region of the partner, which may cover what an earlier method pasted.
+    pastes: ClassVar[bool] = False
+    # A method that needs a partner is off for a batch of one.
     needs_partner: ClassVar[bool] = True
-    # Whether a sample's target weights still sum to 1.
+    # False if a sample's target weights may no longer sum to 1.
     keeps_target_sums: ClassVar[bool] = True
-    # Such a method is refused where the targets' columns are the batch's samples.
+    # A method that needs classes is refused where the targets' columns are the batch's samples.
     needs_classes: ClassVar[bool] = False
     # For `featmix preview`: a sentence for the title; whether `at_layer` keeps the features' scale.
     plot_note: ClassVar[str] = ""
     keeps_feature_scale: ClassVar[bool] = True
+    # The name of the method that this one extends. Such a method acts on no batch itself.
+    extends: ClassVar[str] = ""
+    # By name, the revisions of its stages.
+    stage_revisions: ClassVar[Mapping[str, int]] = {}
+    # A tag and a sentence, with which tables mark its rows.
+    table_remark: ClassVar[tuple[str, str] | None] = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls.key = cls.key or f"aug.{cls.__name__.lower()}"  # until it is registered
 
     def __post_init__(self) -> None:
-        fields, hints = {each.name: each for each in dataclasses.fields(self)}, self.type_hints()
+        fields, hints = {field.name: field for field in dataclasses.fields(self)}, self.type_hints()
         for name in fields:
             check_type(self.path(name), getattr(self, name), hints[name])
         self.check()
@@ -61,7 +95,24 @@ class Augmentation(MethodSettings):
             if getattr(self, name) != fields[name].default:
                 raise FeatmixError(f"{self.path(name)} has no effect: {reason}. Leave it out.")
 
-    def in_run(self, config: "Config") -> "Augmentation":
+    @classmethod
+    def method_name(cls) -> str:
+        return cls.key.removeprefix("aug.")
+
+    @classmethod
+    def remarks_on(cls, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+        """Like `table_remark`, for any row, from its settings by their dotted keys."""
+        return []
+
+    def wrap_run(self, run: Any) -> Any:
+        """A run with the method's stages, head or extra data."""
+        return run
+
+    def image_folders(self) -> dict[str, str]:
+        """By title, the folders of further images that `featmix data check` should read."""
+        return {}
+
+    def in_run(self, config: Any) -> "Augmentation":
         """The form that it takes in a run of `featmix train`."""
         return self
 
@@ -71,18 +122,22 @@ class Augmentation(MethodSettings):
         raise NotImplementedError
 
     def draw_layers(self, rng: np.random.Generator, size: int, layers: Sequence[Layer]) -> Draw:
-        """The further values that depend on the method's layers, for a batch of `size`. With
-        "acts", a bool for each layer, the pass skips the layers where it is false. "perms" are
-        permutations (..., B) of the method's own, which partners that a caller gives replace."""
+        """Further random values that depend on the method's layers, for a batch of `size`.
+
+        "acts" is a bool for each layer; the pass skips the layers where it is false. "perms" are
+        the method's own permutations (..., B); partners that a caller gives replace them.
+        """
         return {}
 
     def check_model(self, model: nn.Module, images: Tensor, context: Context) -> None:
         """Refuse a model on which the method cannot run. The images may be blank."""
 
     def suited_settings(self, model: nn.Module, images: Tensor) -> dict[str, Any]:
-        """Values for unset settings whose usual value fails on this model. They must lead to the
-        same `layers`. Refuses a model on which training would have no meaning. It is called once,
-        with the starting weights, and never for a stored run. The images may be blank."""
+        """Return values for unset settings whose usual value fails on this model.
+
+        They must lead to the same `layers`. Refuse a model on which training would have no
+        meaning. This is called once, with the starting weights, and never for a stored run.
+        """
         return {}
 
     def widen_targets(self, targets: Tensor) -> Tensor:
@@ -98,7 +153,7 @@ class Augmentation(MethodSettings):
         return []
 
     def find_layer(self, model: nn.Module, name: str, channels: str = "traced") -> Layer:
-        """For `layers`: "stem", "stageN" or a module's path."""
+        """Find a layer for `layers` by its name: "stem", "stageN" or a module's path."""
         return find_layer(model, name, key=self.key, channels=channels)
 
     def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
@@ -106,16 +161,19 @@ class Augmentation(MethodSettings):
         return features
 
     def create_weights(self, model: nn.Module) -> nn.Module | None:
-        """The method's own parameters. The stack owns them, so the model's stay plain."""
+        """The method's own parameters. `Augmented` holds them, so the model's stay plain."""
         return None
 
     def acts_at_layer(self, draw: Draw, layer: Layer) -> bool:
-        """For plots: whether it changes that layer's output when it is on."""
+        """For plots: return True if the method changes that layer's output when it is on."""
         return "acts" not in draw or bool(draw["acts"][layer.index])
 
-    def plot(self, net: "Augmented", batch: Batch) -> list["Tile"]:
-        """Tiles for `featmix preview`, as many for each sample, in the batch's order. A sample's
-        partner is the next one. By default, the preview shows a layer before and after."""
+    def plot(self, net: Any, batch: Batch) -> list[Tile]:
+        """Tiles for `featmix preview`, equally many for each sample, in the batch's order.
+
+        `net` is the `Augmented`, and a sample's partner is the next sample. Without tiles, the
+        preview shows a layer before and after the method.
+        """
         return []
 
     def plot_region(self, batch: Batch, draw: Draw, perm: Tensor) -> Tensor | None:
@@ -124,7 +182,6 @@ class Augmentation(MethodSettings):
 
     @classmethod
     def check_contract(cls) -> None:
-        """Called when an outside class is registered."""
         if cls.draw is Augmentation.draw:
             raise FeatmixError(f"The method {cls.__name__} lacks draw(self, rng, shape, progress).")
         if not isinstance(cls.phase, Phase):
@@ -133,3 +190,46 @@ class Augmentation(MethodSettings):
             raise FeatmixError(f'{cls.__name__}.excludes must be a tuple: ("{cls.excludes}",).')
         if not isinstance(cls.needs, Set) or not cls.needs <= NEEDS:
             raise FeatmixError(f"{cls.__name__}.needs must be a set of {', '.join(sorted(NEEDS))}.")
+
+
+Method = TypeVar("Method", bound=Augmentation)
+
+
+def register_method(name: str) -> Callable[[type[Method]], type[Method]]:
+    """Class decorator: makes a subclass of `Augmentation` the option `aug=NAME`."""
+    return METHODS.decorator(name)
+
+
+def bernoulli(rng: np.random.Generator, p: float) -> Tensor:
+    return torch.tensor(bool(rng.random() < p))
+
+
+def in_order(methods: Iterable[Augmentation]) -> dict[str, Augmentation]:
+    """The methods by name, in the order of application. Refuses a stack without a meaning."""
+    listed = sorted(methods, key=lambda method: (method.phase, method.order, method.method_name()))
+    names = [method.method_name() for method in listed]
+    for name, method in zip(names, listed, strict=True):
+        if names.count(name) > 1:
+            raise FeatmixError(f"The augmentation {name} is listed twice. List it once.")
+        if excluded := set(method.excludes).intersection(names):
+            raise FeatmixError(f"{name} and {min(excluded)} do not stack. Choose one of them.")
+    return dict(zip(names, listed, strict=True))
+
+
+def alternatives(methods: Mapping[str, Augmentation], one_of: Sequence[str]) -> list[str]:
+    """The names in `one_of`, in the order of `methods`. Refuses a choice without a meaning."""
+    names = [name for name in methods if name in one_of]
+    if len(names) != len(one_of) or len(names) == 1:
+        raise FeatmixError(
+            f"one_of={one_of!r} must name two or more of these, each once: {', '.join(methods)}."
+        )
+    for name in names:
+        if methods[name].acts_in_eval:
+            raise FeatmixError(f"{name} is part of the network, so one_of cannot leave it out.")
+    return names
+
+
+def pastes_twice(methods: Mapping[str, Augmentation], one_of: Sequence[str]) -> bool:
+    """Return True if two methods may paste into one batch."""
+    pasting = {name for name, method in methods.items() if method.pastes}
+    return len(pasting.difference(one_of)) + bool(pasting.intersection(one_of)) > 1

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from featmix.augment.settings import NORMS
 from featmix.errors import FeatmixError
+
+NORMS = ("pono", "instance", "layer", "group")
 
 
 def exchange_moments(

@@ -1,12 +1,18 @@
-"""The tiles of a sheet, and their captions. Does without matplotlib, which is slow to import."""
+"""Captioned images, and the sheets of them that previews and plots are made of."""
 
 import textwrap
 from collections.abc import Sequence
-from typing import NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageColor, ImageFilter
 from torch import Tensor
+
+from featmix.files import replacing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 CAPTION_WIDTH = 28
 MOST_LABELS = 3
@@ -95,3 +101,39 @@ def _colours_of(cells: np.ndarray, colours: Sequence[str]) -> np.ndarray:
 def evenly_spread(total: int, count: int) -> np.ndarray:
     """Indices that are spread evenly over a set, not picked for their looks."""
     return np.unique(np.linspace(0, total - 1, count).astype(np.int64))
+
+
+TILE_INCHES, LINE_INCHES, TITLE_INCHES = 1.9, 0.15, 0.45
+
+
+def save_sheet(path: Path, title: str, rows: Sequence[Sequence[Tile]]) -> None:
+    from matplotlib.figure import Figure  # It is slow to import, and most runs plot nothing.
+
+    columns = max(map(len, rows))
+    lines = max(tile.caption.count("\n") + 1 for row in rows for tile in row)
+    width = max(columns, 4) * TILE_INCHES
+    height = len(rows) * (TILE_INCHES + lines * LINE_INCHES) + TITLE_INCHES
+    figure = Figure(figsize=(width, height), layout="constrained")
+    figure.suptitle(textwrap.fill(title, int(width * 11)), fontsize=11, parse_math=False)
+    for row, row_axes in zip(rows, figure.subplots(len(rows), columns, squeeze=False), strict=True):
+        for axes in row_axes:
+            axes.set_axis_off()
+        for tile, axes in zip(row, row_axes, strict=False):
+            axes.imshow(tile.pixels, cmap="viridis", interpolation="nearest")
+            caption = "\n".join(map(_shortened, tile.caption.splitlines()))
+            axes.set_title(caption, fontsize=8, parse_math=False)
+    save_figure(path, figure)
+
+
+def in_rows(tiles: Sequence[Tile], columns: int) -> list[Sequence[Tile]]:
+    return [tiles[start : start + columns] for start in range(0, len(tiles), columns)]
+
+
+def save_figure(path: Path, figure: "Figure") -> None:
+    with replacing(path) as file:
+        figure.savefig(file, format="png", dpi=100)
+
+
+def _shortened(line: str) -> str:
+    line = line.encode(errors="replace").decode()  # a file's name may hold any bytes
+    return line if len(line) <= CAPTION_WIDTH else line[: CAPTION_WIDTH - 1] + "…"

@@ -122,14 +122,14 @@ def _config_class(entries: tuple[Entry, ...]) -> type[Config]:
 
 
 def _section(entry: Entry, parent: type[Settings]) -> type[Settings]:
-    if entry.is_builtin:
-        return entry.target
     if hasattr(parent, entry.name) or entry.name in (*parent.__dataclass_fields__, *RESERVED):
         raise FeatmixError(
             f"{entry.group}={entry.name} is a name that featmix needs. Choose another."
         )
     # A method checks itself when it is made. As a section it is checked only if it is in use.
     section = _extended(entry.target, {}, __post_init__=lambda self: None)
+    if entry.is_builtin:
+        return section
     try:
         OmegaConf.structured(section())
     except (OmegaConfBaseException, NameError, TypeError) as error:

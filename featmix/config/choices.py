@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from featmix.augment.settings import MethodSettings, alternatives, in_order, stack_label
+from featmix.augment.method import Augmentation, alternatives, in_order
 from featmix.errors import FeatmixError
 from featmix.registry import METHODS, TASKS
+from featmix.runs.identity import stack_label
 from featmix.settings import Settings, setting
 
 
@@ -23,7 +24,7 @@ class AugChoice(Settings):
         return in_order(getattr(self, name) for name in METHODS if self.active.get(name))
 
     @property
-    def methods(self) -> dict[str, MethodSettings]:
+    def methods(self) -> dict[str, Augmentation]:
         """Those that act on a batch."""
         return {name: each for name, each in self.chosen.items() if not each.extends}
 

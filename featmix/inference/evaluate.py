@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.config.schema import Config
 from featmix.console import complain, warn
 from featmix.data.catalog import open_dataset

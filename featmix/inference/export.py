@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from featmix.augment.outputs import main_logits
+from featmix.augment.hooks import main_logits
 from featmix.backbones.create import network_options
 from featmix.backbones.settings import BackboneSettings, own_networks
 from featmix.backbones.weights import FORMAT, ExportFolder

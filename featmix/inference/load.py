@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from featmix import plugins, rng
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.backbones.settings import BackboneSettings
 from featmix.backbones.weights import ExportFolder, read_file, refuse_other_grid
 from featmix.config.compose import stored_config

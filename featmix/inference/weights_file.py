@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from featmix.augment.outputs import main_logits
+from featmix.augment.hooks import main_logits
 from featmix.backbones.normalisation import normalisation_for
 from featmix.backbones.settings import own_networks
 from featmix.backbones.stated import stated_value

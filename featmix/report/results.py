@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from featmix.augment.settings import stack_label
 from featmix.runs.folder import RunFolder, describe_damage
+from featmix.runs.identity import stack_label
 from featmix.runs.result import Epoch, is_folder_dataset
 from featmix.runs.scores import Scores, scored_names
 from featmix.runs.stored import PARSE_ERRORS, StoredRun, inner_roots

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 HASH_DIGITS = 10
@@ -22,3 +23,9 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     return value
+
+
+def stack_label(names: Iterable[str], one_of: Sequence[str] = ()) -> str:
+    """Such as "a+b", or "a_or_b+c" where each batch gets one of a and b."""
+    parts = ("_or_".join(one_of) if name in one_of else name for name in names)
+    return "+".join(dict.fromkeys(parts)) or "none"

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.backbones.weights import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
 from featmix.files import replacing

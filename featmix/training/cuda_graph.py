@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from featmix.augment.plan import Plan
+from featmix.augment.augmented import Plan
 from featmix.training.task import inputs_of, map_tensors, signature, tensors_of
 from featmix.upload import send
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.console import progress
 from featmix.data.batch import BatchSource
 from featmix.data.samples import SampleSet

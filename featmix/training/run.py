@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from featmix import rng
-from featmix.augment.settings import pastes_twice
+from featmix.augment.method import pastes_twice
 from featmix.backbones.create import Started, start_backbone, weights_fingerprint
 from featmix.config.schema import Config
 from featmix.config.training import TrainSettings

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from featmix.augment.plan import Plan
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented, Plan
 from featmix.backbones.settings import BackboneSettings
 from featmix.backbones.weights import patch_grid
 from featmix.data.batch import BatchSource

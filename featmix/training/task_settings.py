@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
-from featmix.augment.settings import MethodSettings
+from featmix.augment.method import Augmentation
 from featmix.data.settings import CLASS_KEYS, CROP_KEYS, PIXEL_KEYS
 from featmix.registry import TASKS, Component
 
@@ -33,7 +33,7 @@ class TaskSettings(Component):
         """A run with the task's stages."""
         return run
 
-    def suits(self, method: MethodSettings) -> bool:
+    def suits(self, method: Augmentation) -> bool:
         """`method` may be the class."""
         return {*method.needs, *["eval_hooks"] * method.acts_in_eval} <= self.provides
 
@@ -41,7 +41,7 @@ class TaskSettings(Component):
         """What an image network is built for: 3 channels or 1, and a side or (H, W)."""
         return 3, config.dataset.image_size
 
-    def why_unsuitable(self, method: MethodSettings) -> str:
+    def why_unsuitable(self, method: Augmentation) -> str:
         """Sentences, for a method that needs more than the task provides."""
         return (
             f"it needs {' and '.join(sorted(method.needs - self.provides))}, which the task lacks."

@@ -12,10 +12,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
 from featmix import rng
+from featmix.augment.augmented import Augmented, Plan
 from featmix.augment.layers import describe_layers, layer_names
 from featmix.augment.method import Augmentation
-from featmix.augment.plan import Plan
-from featmix.augment.stack import Augmented
 from featmix.backbones.freeze import freeze_through
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError, did_you_mean

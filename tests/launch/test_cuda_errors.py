@@ -75,6 +75,6 @@ def test_running_out_of_memory_in_scoring_is_explained(tmp_path, capsys, batch_s
 
 
 def test_a_card_too_full_for_the_weights_is_explained(tmp_path, capsys):
-    with patch("featmix.augment.stack.Augmented.to", side_effect=torch.OutOfMemoryError):
+    with patch("featmix.augment.augmented.Augmented.to", side_effect=torch.OutOfMemoryError):
         assert main(command(tmp_path)) == 1
     assert "nvidia-smi shows other processes" in capsys.readouterr().err

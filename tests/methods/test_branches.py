@@ -18,7 +18,7 @@ from featmix import (
     StochasticDepth,
     create_backbone,
 )
-from featmix.augment.blocks import residual_layers
+from featmix.augment.feature_methods import residual_layers
 from tests.augment.nets import CLASSES, batch, residual_net
 from tests.augment.test_layers import network
 

@@ -11,7 +11,7 @@ import featmix
 from featmix import AttributeMix, Augmented, CrossNorm, FeatmixError, MoEx, SelfNorm
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.methods.moments.method import KeptMoments
+from featmix.methods.moments import KeptMoments
 from featmix.training.prepare import prepare_run
 from tests.augment.nets import CLASSES, batch, residual_net
 from tests.augment.test_layers import network

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from featmix import Augmented, CutMix, FeatmixError, FMix, Mixup, ResizeMix, SnapMix
-from featmix.augment.plan import Plan
+from featmix.augment.augmented import Plan
 from featmix.config.compose import config_from
 from featmix.training.prepare import prepare_run
 from tests.augment.nets import CLASSES, residual_net

@@ -1,13 +1,10 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from featmix import CutMix, Cutout, FeatmixError, LabelSmoothing, Mixup, MoEx, registry
-from featmix.augment.settings import in_order
+from featmix.augment.method import in_order
 from featmix.config.compose import config_from
-from featmix.methods.moex import MoExSettings
 from tests.augment.nets import METHODS, defaults
 
 ROOT = Path(__file__).parents[2]
@@ -24,11 +21,6 @@ def test_a_method_has_a_schema_an_option_and_a_card(name):
     for field, default, _ in settings.entries():
         shown = "null" if default is None else str(default).lower()
         assert f"| `{field}` | `{shown}` |" in card
-
-
-def test_settings_import_no_torch():
-    code = "import sys, featmix.registry as r; dict(r.METHODS); sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(
@@ -54,9 +46,9 @@ def test_bad_options_are_refused_on_construction(method, options, message):
 
 
 def test_a_sweep_may_set_an_option_that_one_job_does_not_use():
-    settings = MoExSettings(norm="instance", groups=4)
+    settings = MoEx(norm="instance", groups=4)
     assert registry.METHODS["moex"].create(settings) == MoEx(norm="instance")
-    assert settings.recipe() == MoExSettings(norm="instance").recipe()
+    assert settings.recipe() == MoEx(norm="instance").recipe()
 
 
 def test_a_stack_is_ordered_and_checked(monkeypatch):
@@ -65,7 +57,7 @@ def test_a_stack_is_ordered_and_checked(monkeypatch):
         registry.METHODS.require("cutmx")
     with pytest.raises(FeatmixError, match="twice"):
         in_order(defaults(["moex", "moex"]))
-    monkeypatch.setattr(MoExSettings, "excludes", ("mixup",))
+    monkeypatch.setattr(MoEx, "excludes", ("mixup",))
     for pair in (["mixup", "moex"], ["moex", "mixup"]):
         with pytest.raises(FeatmixError, match="do not stack"):
             in_order(defaults(pair))

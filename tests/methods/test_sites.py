@@ -9,7 +9,7 @@ from torch import nn
 from torchvision import ops
 
 from featmix import Augmented, DropBlock, FeatmixError, ManifoldMixup
-from featmix.methods.moments.method import KeptMoments
+from featmix.methods.moments import KeptMoments
 from tests.augment.nets import CLASSES, batch, residual_net, run_forced
 from tests.augment.test_layers import network
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from featmix import DSU, Augmented, EFDMix, FeatmixError, MixStyle, PermutedAdaIN, create_backbone
-from featmix.methods.dsu.noise import normal_noise
+from featmix.methods.dsu import normal_noise
 from featmix.training.fast_paths import free_blocks
 from tests.augment.nets import CLASSES, batch, run_forced
 from tests.augment.test_layers import network

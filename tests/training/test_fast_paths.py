@@ -174,7 +174,7 @@ def test_a_recorded_pass_serves_every_plan(name):
 
     # On a CPU alone, the labels' range is checked.
     with (
-        patch("featmix.augment.stack.soft_targets", lambda y, _, classes: _one_hot(y, classes)),
+        patch("featmix.augment.augmented.soft_targets", lambda y, _, classes: _one_hot(y, classes)),
         patch("torch.nn.functional.one_hot", _one_hot),
     ):
         replay = make_fx(loss)(*_tensors(fixed.batch, fixed.plan))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from featmix.augment.settings import MethodSettings, Phase, register_method
+from featmix.augment.method import Augmentation, Phase, register_method
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.registry import TASKS
@@ -21,7 +21,7 @@ def has_attribute_head(config: "Config") -> bool:
 
 
 @register_method("attribute_mix")
-class AttributeMixSettings(MethodSettings):
+class AttributeMixSettings(Augmentation):
     implementation = "featmix.methods.attribute_mix.method:AttributeMix"
     phase, order = Phase.SALIENCY, 10
     sections = {"mining": MiningSettings}
@@ -94,7 +94,7 @@ class AttributeMixSettings(MethodSettings):
 
 
 @register_method("attribute_mix_plus")
-class PoolSettings(MethodSettings):
+class PoolSettings(Augmentation):
     extends = "attribute_mix"
     phase, order = Phase.SALIENCY, 0
     stage_revisions = {"pool": 1}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.backbones.feature_maps import as_map, final_channels, final_map
 from featmix.errors import FeatmixError
 

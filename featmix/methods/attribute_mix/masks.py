@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from scipy import ndimage
 from torch import Tensor
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.data.image_set import ImageSet
 from featmix.errors import FeatmixError
 from featmix.files import replacing

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from featmix.augment.batch import Batch
 from featmix.augment.boxes import image_sides
-from featmix.augment.method import Augmentation, Context
-from featmix.augment.plan import Draw
+from featmix.augment.method import Context, Draw
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix import AttributeMixSettings, has_attribute_head
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
     from featmix.config.schema import Config
 
 
-class AttributeMix(AttributeMixSettings, Augmentation):
+class AttributeMix(AttributeMixSettings):
     """With partner b and its mask M of attribute j shifted onto sample a's attribute j:
 
         x' = (1 − M) ⊙ x_a + M ⊙ (λ · x_a + (1 − λ) · x_b)        t' = λ · t_a + (1 − λ) · t_b

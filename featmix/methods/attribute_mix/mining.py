@@ -9,8 +9,7 @@ import numpy as np
 import torch
 
 from featmix import rng
-from featmix.augment.plan import Plan
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented, Plan
 from featmix.data.batch import Batch, BatchSource
 from featmix.methods.attribute_mix import AttributeMixSettings
 from featmix.methods.attribute_mix.masks import with_next_mask

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from featmix.augment.plan import Plan
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented, Plan
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.masks import empty_masks
 from featmix.methods.attribute_mix.runs import AttributeRun

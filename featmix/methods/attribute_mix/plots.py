@@ -7,8 +7,15 @@ import numpy as np
 from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
-from featmix.augment.sheet import in_rows, save_figure, save_sheet
-from featmix.augment.tiles import MASK_COLOURS, Tile, evenly_spread, with_masks
+from featmix.augment.tiles import (
+    MASK_COLOURS,
+    Tile,
+    evenly_spread,
+    in_rows,
+    save_figure,
+    save_sheet,
+    with_masks,
+)
 from featmix.data.image_set import ImageSet
 from featmix.files import replacing
 

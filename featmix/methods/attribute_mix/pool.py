@@ -15,7 +15,7 @@ import torch
 from scipy import special
 from torch import Tensor
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.console import say
 from featmix.data.batch import Batch
 from featmix.data.image_set import ImageSet

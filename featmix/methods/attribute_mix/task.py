@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from featmix.augment.plan import Plan
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented, Plan
 from featmix.backbones.create import start_backbone
 from featmix.backbones.feature_maps import HEAD_OPTIONS, refuse_head_options
 from featmix.backbones.settings import BackboneSettings

@@ -12,16 +12,16 @@ from matplotlib.colors import Normalize
 from torch import Tensor
 
 from featmix.augment import batch as mixing
+from featmix.augment.augmented import Augmented, Plan
 from featmix.augment.hooks import dry_run
 from featmix.augment.layers import Layer
 from featmix.augment.method import Context
-from featmix.augment.plan import Plan
-from featmix.augment.sheet import in_rows, save_sheet
-from featmix.augment.stack import Augmented
 from featmix.augment.tiles import (
     Tile,
     as_grid,
+    in_rows,
     label_lines,
+    save_sheet,
     with_masks,
     with_outlines,
     with_range,

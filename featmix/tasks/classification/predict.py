@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.console import progress, warn
 from featmix.data.dataset import Dataset
 from featmix.data.file_images import skipped_notes

@@ -10,10 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from featmix.augment.hooks import leaving_no_trace
-from featmix.augment.outputs import find_logits
-from featmix.augment.plan import Plan
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented, Plan
+from featmix.augment.hooks import find_logits, leaving_no_trace
 from featmix.backbones.settings import BackboneSettings
 from featmix.console import say
 from featmix.data.array_images import ArrayImages

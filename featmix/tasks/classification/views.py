@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.augment.tiles import Tile, evenly_spread, wrapped
 from featmix.backbones.feature_maps import final_channels, refuse_head_options
 from featmix.data.batch import Batch
@@ -48,7 +48,7 @@ class WithViews(Classification):
 
     @torch.no_grad()
     def plot_results(self, folder: Path, net: Augmented) -> None:
-        from featmix.augment.sheet import save_sheet
+        from featmix.augment.tiles import save_sheet
 
         test, classes = self.context.dataset.test, self.context.dataset.classes
         chosen = evenly_spread(len(test), PLOTTED_IMAGES)

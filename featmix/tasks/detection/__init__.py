@@ -2,7 +2,7 @@
 
 import re
 
-from featmix.augment.settings import MethodSettings, Phase
+from featmix.augment.method import Augmentation, Phase
 from featmix.data.settings import PIXEL_KEYS, DatasetSettings, register_dataset
 from featmix.errors import FeatmixError
 from featmix.settings import Settings, setting
@@ -69,7 +69,7 @@ class DetectionSettings(TaskSettings):
     eval_keys = ("dataset.test_split", "detector.min_score")
     metric_titles = {"map07": "11-point mAP at IoU 0.5 (%)"}
 
-    def why_unsuitable(self, method: MethodSettings) -> str:
+    def why_unsuitable(self, method: Augmentation) -> str:
         if method.acts_in_eval:
             return "it changes the network at test time too, so the starting weights no longer fit."
         reason = "it changes an image's one class label, and a detector learns from boxes"

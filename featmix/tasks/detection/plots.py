@@ -10,7 +10,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 
-from featmix.augment.sheet import save_figure
+from featmix.augment.tiles import save_figure
 
 COLUMNS, INCHES = 4, 3.2
 

@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from featmix import rng
+from featmix.augment.augmented import Augmented, Plan
 from featmix.augment.layers import layer_names
-from featmix.augment.plan import Plan
-from featmix.augment.stack import Augmented
 from featmix.backbones.freeze import freeze_through
 from featmix.data.batch import BatchSource
 from featmix.errors import FeatmixError

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from featmix.augment.plan import Plan
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented, Plan
 from featmix.data.batch import Batch
 from featmix.tasks.classification.task import at_least_float32
 from featmix.tasks.classification.views import WithViews

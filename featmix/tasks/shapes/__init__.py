@@ -1,6 +1,6 @@
 """One class for each 3D shape: PointNet++ on ModelNet's meshes."""
 
-from featmix.augment.settings import MethodSettings
+from featmix.augment.method import Augmentation
 from featmix.backbones.settings import register_backbone
 from featmix.data.settings import CLASS_KEYS, DatasetSettings, register_dataset
 from featmix.settings import setting
@@ -21,7 +21,7 @@ class ShapesSettings(TaskSettings):
     dataset_keys = (*CLASS_KEYS, "points")
     eval_keys = ("dataset.points",)
 
-    def why_unsuitable(self, method: MethodSettings) -> str:
+    def why_unsuitable(self, method: Augmentation) -> str:
         return "it is defined for images and their networks, and a point cloud has no grid."
 
 

@@ -8,9 +8,8 @@ import torch
 from matplotlib import colormaps
 from PIL import Image, ImageDraw
 
-from featmix.augment.sheet import in_rows, save_sheet
-from featmix.augment.stack import Augmented
-from featmix.augment.tiles import Tile, label_lines
+from featmix.augment.augmented import Augmented
+from featmix.augment.tiles import Tile, in_rows, label_lines, save_sheet
 from featmix.data.batch import Batch
 
 SIDE, DOT = 380, 3.5

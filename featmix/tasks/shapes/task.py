@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.data.batch import Batch, BatchSource
 from featmix.tasks.classification.task import Classification
 from featmix.tasks.shapes import MeshSettings, ShapesSettings

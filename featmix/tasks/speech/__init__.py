@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from featmix.augment.settings import MethodSettings
+from featmix.augment.method import Augmentation
 from featmix.data.locate import root_of
 from featmix.data.settings import CLASS_KEYS, DatasetSettings, register_dataset
 from featmix.settings import setting
@@ -87,10 +87,10 @@ class SpeechSettings(TaskSettings):
     def backbone_input(self, config: "Config") -> tuple[int, int | Sequence[int]]:
         return 1, (self.mels, 1 + config.section(ClipSettings).clip_length // HOP)
 
-    def suits(self, method: MethodSettings) -> bool:
+    def suits(self, method: Augmentation) -> bool:
         return super().suits(method) and not method.stage_revisions
 
-    def why_unsuitable(self, method: MethodSettings) -> str:
+    def why_unsuitable(self, method: Augmentation) -> str:
         if method.stage_revisions:
             return "its stages read photographs."
         return super().why_unsuitable(method)

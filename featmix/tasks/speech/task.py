@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented
 from featmix.console import warn
 from featmix.data.batch import Batch, BatchSource
 from featmix.errors import FeatmixError

@@ -4,7 +4,7 @@ import re
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from featmix.augment.settings import MethodSettings
+from featmix.augment.method import Augmentation
 from featmix.backbones.settings import register_backbone
 from featmix.data.settings import DatasetSettings, register_dataset
 from featmix.errors import FeatmixError
@@ -81,10 +81,10 @@ class TranslationSettings(TaskSettings):
     )
     metric_titles = {"bleu": "tokenised BLEU"}
 
-    def suits(self, method: MethodSettings) -> bool:
+    def suits(self, method: Augmentation) -> bool:
         return method.method_name() == "moex" or super().suits(method)
 
-    def why_unsuitable(self, method: MethodSettings) -> str:
+    def why_unsuitable(self, method: Augmentation) -> str:
         if method.method_name() == "label_smoothing":
             return "it is for class labels; for tokens, set translator.label_smoothing."
         return "it is defined for images, and a sentence has no grid and no class."

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from featmix import rng
-from featmix.augment.plan import Plan
-from featmix.augment.stack import Augmented
+from featmix.augment.augmented import Augmented, Plan
 from featmix.console import warn
 from featmix.errors import FeatmixError
 from featmix.tasks.translation import (

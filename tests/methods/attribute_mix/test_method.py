@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 import featmix
+from featmix.augment.augmented import Plan
 from featmix.augment.batch import Batch
-from featmix.augment.plan import Plan
 from featmix.methods.attribute_mix.method import erase, least_lambda
 
 SWAP = torch.tensor([1, 0])

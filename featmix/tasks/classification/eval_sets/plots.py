@@ -12,7 +12,7 @@ from matplotlib.colors import LogNorm, PowerNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from featmix.augment.sheet import save_figure
+from featmix.augment.tiles import save_figure
 from featmix.tasks.classification.task import CALIBRATION_BINS, confidence_bins
 
 MOST_NAMED = 25  # with more classes, the axes show their numbers

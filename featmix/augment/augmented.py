@@ -1,0 +1,442 @@
+"""A model together with its augmentations."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor, distributed, nn
+
+from featmix import rng
+from featmix.augment.batch import Batch, soft_targets
+from featmix.augment.hooks import Edit, Hooks, dry_run, leaving_no_trace, main_logits, run_edited
+from featmix.augment.layers import Layer
+from featmix.augment.method import Augmentation, Context, Draw, alternatives, in_order
+from featmix.errors import FeatmixError
+from featmix.upload import send
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The random part of one step. It is drawn on the host, so nothing waits on the device."""
+
+    perm: Tensor  # (B,): sample i's partner is perm[i], for every method
+    draws: dict[str, Draw]  # by method name
+    # Whether to leave out the methods that are off. A captured step must hold everything.
+    skips: bool = True
+
+    def forced(self, on: bool) -> "Plan":
+        """The same draws, with every method on or off for all samples."""
+        draws = {
+            name: draw | {"on": torch.full_like(draw["on"], on)} if "on" in draw else draw
+            for name, draw in self.draws.items()
+        }
+        return replace(self, draws=draws)
+
+    def is_on(self, name: str) -> bool:
+        return not self.skips or bool(self.draws[name]["on"].any())
+
+    def may_act(self, name: str, layer_index: int) -> bool:
+        draw = self.draws[name]
+        return not self.skips or "acts" not in draw or bool(draw["acts"][layer_index])
+
+
+# By method, the values that `suited_settings` gave.
+SuitedSettings = dict[str, dict[str, Any]]
+
+
+class Mixed(NamedTuple):
+    logits: Tensor
+    targets: Tensor
+    images: Tensor  # the model's input, after the pixel methods
+    mixed: Tensor  # (B,) bool: really mixed with another sample
+
+
+class MethodWeights(nn.ModuleDict):
+    """What the methods' `create_weights` returned. A part that came in evaluation mode and has
+    nothing to learn, such as a teacher, stays in that mode."""
+
+    def __init__(self, weights: dict[str, nn.Module]) -> None:
+        super().__init__(weights)
+        self.frozen = [
+            part
+            for part in self.modules()
+            if not part.training and not any(p.requires_grad for p in part.parameters())
+            # A bare dropout layer is not frozen: it follows the module that holds it.
+            if part.state_dict() or part in self.children()
+        ]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for part in self.frozen:
+            part.eval()
+        return self
+
+
+class Augmented(nn.Module):
+    """Runs `model` with a stack of augmentations, and leaves `model` itself as it is.
+
+        net = Augmented(model, [CutMix(), MoEx()], num_classes=100)
+        logits, targets = net(images, labels)
+        loss = F.cross_entropy(logits, targets)
+
+    The methods apply in a fixed order, however they are listed. In evaluation mode only those act
+    that are part of the network, such as SelfNorm. Of the methods that `one_of` names, each batch
+    gets one, with equal chance.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        augmentations: Iterable[Augmentation],
+        *,
+        num_classes: int,
+        seed: int = 0,
+        passes: int = 1,
+        one_of: Sequence[str] = (),
+    ) -> None:
+        super().__init__()
+        if not isinstance(num_classes, int) or num_classes < 1:
+            raise FeatmixError(f"num_classes={num_classes!r} must be an integer of at least 1.")
+        self.model = model
+        self.methods = _in_order(augmentations)
+        self.one_of = alternatives(self.methods, one_of)
+        self.num_classes = num_classes
+        self.seed = seed
+        self.passes = passes
+        self.step = 0
+        weights = {name: method.create_weights(model) for name, method in self.methods.items()}
+        self.weights = MethodWeights({name: w for name, w in weights.items() if w is not None})
+        self.method_layers = {
+            name: [replace(layer, index=n) for n, layer in enumerate(method.layers(model))]
+            for name, method in self.methods.items()
+        }
+        self.suited: SuitedSettings | None = None  # until the first `check`
+        self._axes: dict[Layer, int] = {}
+        self._hooks: Hooks | None = None  # within `augment`
+
+    # Tracing would freeze the host's draws, and miss the hooks that come and go with them.
+    @torch.compiler.disable
+    def forward(
+        self,
+        images: Tensor,
+        labels: Tensor | None = None,
+        *,
+        masks: Tensor | None = None,
+        step: int | None = None,
+        progress: float | None = None,
+    ) -> Any:
+        """(logits, targets); without labels, in evaluation mode, the logits alone.
+
+        `labels` are class indices (B,), soft targets (B, C) or attribute targets (B, C, k).
+        `step` picks the draws; by default training calls are counted. `progress` is the fraction
+        of the run that is done; it and `masks` (B, H, W) are for the methods that need them.
+        """
+        if getattr(self, "_is_replica", False):  # its count of steps would be thrown away
+            raise FeatmixError("DataParallel would repeat the draws. Use DistributedDataParallel.")
+        # The model's mode decides, as loops often call model.train() and model.eval() on it.
+        self.weights.train(self.model.training)
+        if not self.model.training:
+            return self._evaluate(images, labels)
+        if labels is None:
+            raise FeatmixError(
+                "In training mode, call net(images, labels): mixing changes the targets too. "
+                "To predict, call net.eval() first."
+            )
+        rank = distributed.get_rank() if _is_distributed() else 0
+        plan = self.draw((self.step if step is None else step, rank), images.shape, progress)
+        result = self.run(images, labels, plan, masks)
+        if step is None:
+            self.step += 1
+        return result.logits, result.targets
+
+    def draw(
+        self,
+        position: tuple[int, ...],
+        shape: Sequence[int],
+        progress: float | None = None,
+        *,
+        coin: bool | None = None,
+        perm: Tensor | None = None,
+    ) -> Plan:
+        """One step's plan, on the host. `coin` forces methods on or off; `perm` gives partners."""
+        size = shape[0]
+        if size == 0:
+            raise FeatmixError("The batch is empty. Give at least one image.")
+        if progress is not None and not 0 <= progress <= 1:
+            raise FeatmixError(f"progress={progress} must be the fraction of the run done, 0 to 1.")
+        if progress is None and coin is not None:  # a forced plan is no step of a run
+            progress = 0.0
+        given = perm
+        if perm is None:
+            perm = torch.from_numpy(
+                rng.generator(self.seed, "partner", *position).permutation(size)
+            )
+        draws, left_out = {}, self._left_out(position)
+        for name, method in self.methods.items():
+            generator = rng.generator(self.seed, name, *position)
+            draw = _draw(method, generator, shape, progress)
+            draw |= method.draw_layers(generator, size, self.method_layers[name])
+            if given is not None and "perms" in draw:
+                draw["perms"] = given.cpu().expand_as(draw["perms"])
+            is_off = name in left_out or (size == 1 and method.needs_partner)
+            forced = False if is_off else coin
+            if forced is not None:
+                draw["on"] = torch.full_like(draw["on"], forced)
+            draws[name] = draw
+        return Plan(perm, draws)
+
+    def run(self, images: Tensor, labels: Tensor, plan: Plan, masks: Tensor | None = None) -> Mixed:
+        """Carry out a plan, in whichever mode the model is. Reads nothing back from the device."""
+        batch, edits = self._apply_plan(images, self._targets(labels, images), plan, masks)
+        logits = run_edited(self.model, batch.images, edits, self._axes, self.passes)
+        return Mixed(logits, batch.targets, batch.images, batch.mixed)
+
+    @contextmanager
+    def augment(
+        self,
+        images: Tensor,
+        labels: Tensor | None,
+        plan: Plan,
+        masks: Tensor | None = None,
+        *,
+        padding: Tensor | None = None,
+    ) -> Iterator[Batch]:
+        """As `run`, but you call the model: `passes` times, all under the one plan.
+
+        Yields the mixed `images`, `targets` and `mixed`. Without labels, the targets are (B, B):
+        the weight that each sample gives to the label of each. For sequences with features
+        (B, T, C), `padding` (B, T) is true beyond each one's end.
+        """
+        if labels is None:
+            for method in self.methods.values():
+                if method.needs_classes:
+                    raise FeatmixError(
+                        f"{type(method).__name__} acts on classes, and without labels the targets "
+                        "have none. Pass the labels, or leave it out of the stack."
+                    )
+            targets = torch.eye(len(images), device=images.device)
+        else:
+            targets = self._targets(labels, images)
+        batch, edits = self._apply_plan(images, targets, plan, masks, padding)
+        self._hooks = hooks = Hooks(self.model, edits, self.passes)
+        try:
+            with hooks.attached(len(images), lambda layer, _: self._axes[layer]):
+                yield batch
+        finally:
+            self._hooks = None
+        hooks.require_all_passes()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within `augment`: the model runs plain, as for Grad-CAM, and that is no pass."""
+        hooks = self._hooks or Hooks(self.model, [])
+        was_paused, hooks.is_paused = hooks.is_paused, True
+        try:
+            yield
+        finally:
+            hooks.is_paused = was_paused
+
+    def _apply_plan(
+        self,
+        images: Tensor,
+        targets: Tensor,
+        plan: Plan,
+        masks: Tensor | None,
+        padding: Tensor | None = None,
+    ) -> tuple[Batch, list[Edit]]:
+        if plan.perm.shape != images.shape[:1]:
+            raise FeatmixError(f"The plan is for {len(plan.perm)} images, not {len(images)}.")
+        if masks is not None and masks.shape != (len(images), *images.shape[2:]):
+            raise FeatmixError(
+                f"masks {tuple(masks.shape)} must be (B, H, W) for images {tuple(images.shape)}."
+            )
+        self._check_once(images)
+        # Skipping a method that is off makes p = 0 the plain model, bit for bit.
+        acting = {
+            name: plan.draws[name]
+            for name, method in self.methods.items()
+            if method.acts_in_eval or plan.is_on(name)
+        }
+        contexts = self._contexts(acting, plan.perm, images.device, padding)
+        unmixed = torch.zeros(len(images), dtype=torch.bool, device=images.device)
+        batch = Batch(images, targets, unmixed, masks)
+        for name, context in contexts.items():
+            batch = _checked(self.methods[name].apply(batch, context), batch, name)
+        return batch, self._edits(contexts, plan)
+
+    def check(self, images: Tensor) -> None:
+        """Refuse what cannot work on such images, in a pass that changes no state."""
+        for name, method in self.methods.items():
+            _check_draw(method, method.draw(rng.generator(self.seed, name), images.shape, 0.0))
+        # Two samples are enough, and expose a first axis that equals the batch size by chance.
+        pair = torch.stack([images[0], images[-1]]).detach()
+        plan = self.draw((), pair.shape, coin=True)
+        contexts = self._contexts(plan.draws, plan.perm, images.device)
+        was_training = self.weights.training
+        self.weights.eval()
+        try:
+            self._axes = dry_run(self.model, pair, self._edits(contexts), self.passes)
+        finally:
+            self.weights.train(was_training)
+        for name, method in self.methods.items():
+            method.check_model(self.model, pair, contexts[name])
+        if self.suited is None:
+            self.use_settings(self.suited_settings(images))
+
+    def suited_settings(self, images: Tensor) -> SuitedSettings:
+        """The defaults that must differ for this model, with the weights that it has now."""
+        found = {name: m.suited_settings(self.model, images) for name, m in self.methods.items()}
+        return {name: values for name, values in found.items() if values}
+
+    def use_settings(self, suited: SuitedSettings) -> None:
+        self.suited = suited
+        self.methods |= {name: replace(self.methods[name], **suited[name]) for name in suited}
+
+    def edited_paths(self) -> set[str]:
+        """The model's modules whose outputs a method replaces."""
+        layers = (layer for each in self.method_layers.values() for layer in each)
+        return {path for layer in layers for path in (layer.path, *layer.twins)}
+
+    def get_extra_state(self) -> Tensor:
+        # A buffer would follow the model to the device, and reading it there would wait.
+        return torch.tensor(self.step)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.step = int(state)
+
+    def extra_repr(self) -> str:
+        return "\n".join(map(repr, self.methods.values()))
+
+    def _left_out(self, position: tuple[int, ...]) -> list[str]:
+        """All but one of `one_of`."""
+        if not self.one_of:
+            return []
+        chosen = rng.generator(self.seed, "one_of", *position).integers(len(self.one_of))
+        return [name for index, name in enumerate(self.one_of) if index != chosen]
+
+    def _evaluate(self, images: Tensor, labels: Tensor | None) -> Any:
+        if labels is not None and self.training and torch.is_grad_enabled():
+            raise FeatmixError(
+                "The model is in evaluation mode, but its Augmented wrapper is not. Call "
+                "net.train() or net.eval(); to freeze BatchNorm, call eval() on those layers only."
+            )
+        if any(method.acts_in_eval for method in self.methods.values()):
+            self._check_once(images)
+        logits = self._test_logits(images)
+        if labels is None:
+            return logits
+        return logits, self._targets(labels, images)
+
+    def _test_logits(self, images: Tensor) -> Any:
+        acting: dict[str, Draw] = {n: {} for n, m in self.methods.items() if m.acts_in_eval}
+        own = torch.arange(len(images), device=images.device)
+        contexts = self._contexts(acting, own, images.device)
+        return run_edited(self.model, images, self._edits(contexts), self._axes, self.passes)
+
+    def _predict(self, images: Tensor) -> Any:
+        with leaving_no_trace(self):
+            return main_logits(self._test_logits(images), self.num_classes)
+
+    def _targets(self, labels: Tensor, images: Tensor) -> Tensor:
+        targets = soft_targets(labels, images, self.num_classes)
+        for method in self.methods.values():
+            targets = method.widen_targets(targets)
+        return targets
+
+    def _check_once(self, images: Tensor) -> None:
+        if not self._axes and any(self.method_layers.values()):
+            self.check(images)
+
+    def _contexts(
+        self,
+        draws: dict[str, Draw],
+        perm: Tensor,
+        device: torch.device,
+        padding: Tensor | None = None,
+    ) -> dict[str, Context]:
+        if not draws:
+            return {}
+        perm = send(perm, device)
+        weights = dict(self.weights.items())
+        return {
+            name: Context(
+                {key: send(value, device) for key, value in draw.items()},
+                perm,
+                self._predict,
+                weights.get(name),
+                padding,
+            )
+            for name, draw in draws.items()
+        }
+
+    def _edits(self, contexts: dict[str, Context], plan: Plan | None = None) -> list[Edit]:
+        """With a plan, without the layers at which it does nothing."""
+        return [
+            (layer, partial(self.methods[name].at_layer, layer=layer, context=context))
+            for name, context in contexts.items()
+            for layer in self.method_layers[name]
+            if plan is None or plan.may_act(name, layer.index)
+        ]
+
+
+def _in_order(augmentations: Iterable[Augmentation]) -> dict[str, Augmentation]:
+    listed = list(augmentations) if isinstance(augmentations, Iterable) else None
+    if listed is None or not all(isinstance(method, Augmentation) for method in listed):
+        raise FeatmixError(
+            f"augmentations must be a list such as [CutMix(), MoEx()], not {augmentations!r}."
+        )
+    return in_order(listed)
+
+
+def _draw(
+    method: Augmentation,
+    generator: np.random.Generator,
+    shape: Sequence[int],
+    progress: float | None,
+) -> Draw:
+    """Without `progress`, a method gets a value that is no number, and fails if it uses that."""
+    if progress is not None:
+        return method.draw(generator, shape, progress)
+    try:
+        return method.draw(generator, shape, object())  # type: ignore[arg-type]
+    except Exception:
+        method.draw(generator, shape, 0.0)  # an error with another cause comes again
+        raise FeatmixError(
+            f"{type(method).__name__} changes over the run. Pass progress=step / steps, the "
+            "fraction of the run that is done."
+        ) from None
+
+
+def _check_draw(method: Augmentation, draw: Any) -> None:
+    if not (
+        isinstance(draw, dict)
+        and all(isinstance(value, Tensor) and value.is_cpu for value in draw.values())
+        and getattr(draw.get("on"), "dtype", None) == torch.bool
+    ):
+        raise FeatmixError(
+            f"{type(method).__name__}.draw must return a dict of CPU tensors, with a bool "
+            f'tensor under "on", not {draw!r:.200}.'
+        )
+
+
+def _checked(after: Any, before: Batch, name: str) -> Batch:
+    """A method's result, in its input's memory format: many operators drop channels-last."""
+    if not isinstance(after, Batch) or after.targets.shape != before.targets.shape:
+        raise FeatmixError(
+            f"aug.{name}: apply must return a batch with targets of the same shape, as "
+            "batch.with_images(x) and batch.with_partners(perm, weight) do."
+        )
+    if after.regions is before.regions and after.targets is not before.targets:
+        after = replace(after, regions=())  # they are the terms of the earlier targets
+    x, layout = before.images, torch.channels_last
+    if x.is_contiguous(memory_format=layout) and not x.is_contiguous():
+        return after.with_images(after.images.contiguous(memory_format=layout))
+    return after
+
+
+def _is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()

@@ -1,0 +1,41 @@
+"""Label smoothing (Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, 2016)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from featmix.augment.batch import Batch
+from featmix.augment.method import Augmentation, Context, Draw, Phase, register_method
+from featmix.settings import setting
+
+
+@register_method("label_smoothing")
+class LabelSmoothing(Augmentation):
+    """t' = (1 − ε) · t + ε · mean(t) over the classes, so each row keeps its sum.
+
+    A single column is a binary task's probability, and moves towards 1/2.
+    """
+
+    phase, order = Phase.LABEL, 10
+    needs = frozenset({"labels"})
+    needs_partner, needs_classes = False, True
+
+    epsilon: float = setting(0.1, "ε, the weight spread over all classes", minimum=0, below=1)
+
+    def wrap_run(self, run: Any) -> Any:
+        # Revision 1 did not smooth a single logit. Runs with more classes keep their hashes.
+        if len(run.context.dataset.classes) < 2:
+            vars(self)["revision"] = 2
+        return run
+
+    def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
+        return {"on": torch.tensor(self.epsilon > 0)}
+
+    def apply(self, batch: Batch, context: Context) -> Batch:
+        t = batch.targets
+        epsilon = context.draw["on"].to(t.dtype) * self.epsilon
+        uniform = t.mean(1, keepdim=True) if t.shape[1] > 1 else torch.full_like(t, 0.5)
+        return replace(batch, targets=torch.lerp(t, uniform, epsilon))

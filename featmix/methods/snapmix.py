@@ -1,0 +1,168 @@
+"""SnapMix (Huang, Wang and Tao, 2021)."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from featmix.augment.batch import Batch, per_sample
+from featmix.augment.boxes import box_mask, draw_box, image_sides
+from featmix.augment.method import (
+    MIXING_PROBABILITY,
+    Augmentation,
+    Context,
+    Draw,
+    Phase,
+    bernoulli,
+    register_method,
+)
+from featmix.errors import FeatmixError
+from featmix.settings import setting
+
+
+@register_method("snapmix")
+class SnapMix(Augmentation):
+    """Partner b's box is resized into sample a's. With each image's semantic map S:
+
+    t' = (1 − S_a(box_a)) · t_a + S_b(box_b) · t_b
+    """
+
+    phase, order = Phase.SALIENCY, 20
+    pastes = True
+    excludes = ("attribute_mix",)
+    keeps_target_sums = False
+    plot_note = "SnapMix's weights come from a classifier that has not learned yet."
+
+    alpha: float = setting(5.0, "each box's area is drawn from Beta(α, α)", above=0)
+    p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
+
+    def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
+        height, width = image_sides(shape, self.key)
+        on = bernoulli(rng, self.p)
+        boxes = torch.stack([draw_box(rng, self.alpha, height, width) for _ in range(2)])
+        box_a, box_b = boxes.clamp(min=0).minimum(torch.tensor([height, height, width, width]))
+        return {"on": on, "box_a": box_a, "box_b": box_b}
+
+    def check_model(self, model: nn.Module, images: Tensor, context: Context) -> None:
+        logits = context.predict(images)
+        activation_maps(context.predict, images, torch.ones_like(logits))
+
+    def apply(self, batch: Batch, context: Context) -> Batch:
+        draw, perm, x, t = context.draw, context.perm, batch.images, batch.targets
+        if not x.is_floating_point():
+            raise FeatmixError(f"{self.key} cannot resize {x.dtype} images. Convert them to float.")
+        in_a, in_b = (box_mask(draw[box], *x.shape[2:]) for box in ("box_a", "box_b"))
+        on = draw["on"] & in_a.any() & in_b.any()
+        s = semantic_maps(context.predict, x, t)
+        lost, gained = ((s * (inside & on)).sum((1, 2)) for inside in (in_a, in_b))
+        own = per_sample((1 - lost).clamp(min=0), t) * t
+        partners = (per_sample(gained, t) * t)[perm]
+        # For a later paste, each weight is spread evenly over its region.
+        box = (in_a & on).to(t.dtype)
+        regions = ((own, _with_mean_one(1 - box)), (partners, _with_mean_one(box)))
+        x = x.where(~(in_a & on), _resized(x[perm], draw["box_b"], draw["box_a"]))
+        return replace(batch, images=x, targets=own + partners, regions=regions).marked(perm, on)
+
+
+def semantic_maps(predict: Callable[[Tensor], Tensor], images: Tensor, targets: Tensor) -> Tensor:
+    """S (B, H, W): the true class's activation map at the image's size, minus its minimum, scaled
+    to sum 1. A flat map gives each pixel the same weight."""
+    classes = F.normalize(targets.reshape(*targets.shape[:2], -1).sum(2), p=1)
+    maps = activation_maps(predict, images, classes)
+    # Lowered first too: interpolation would turn a constant into rounding noise.
+    maps = maps - maps.amin((1, 2), keepdim=True)
+    s = F.interpolate(maps[:, None], images.shape[2:], mode="bilinear")[:, 0]
+    s = s - s.amin((1, 2), keepdim=True)
+    total = s.sum((1, 2), keepdim=True)
+    return (s / total).where((total > 0) & total.isfinite(), 1 / s[0].numel())
+
+
+def _with_mean_one(area: Tensor) -> Tensor:
+    return area / area.mean().clamp(min=1 / area.numel())
+
+
+def _resized(images: Tensor, source: Tensor, target: Tensor) -> Tensor:
+    """Inside the box `target`, the box `source` stretched bilinearly, corner onto corner."""
+    x = images.to(torch.promote_types(images.dtype, torch.float32))
+    for axis, edges in ((2, slice(0, 2)), (3, slice(2, 4))):
+        (first, end), (new_first, new_end) = source[edges], target[edges]
+        side = x.shape[axis]
+        steps = torch.arange(side, device=x.device, dtype=x.dtype) - new_first
+        at = first + steps * (end - first - 1) / (new_end - new_first - 1).clamp(min=1)
+        at = at.clamp(0, side - 1)
+        below, above = (x.index_select(axis, index.long()) for index in (at.floor(), at.ceil()))
+        x = torch.lerp(below, above, at.frac().view(-1, *[1] * (3 - axis)))
+    return x.to(images.dtype)
+
+
+def activation_maps(predict: Callable[[Tensor], Tensor], images: Tensor, classes: Tensor) -> Tensor:
+    """M = Σ_k w_k · F_k as (B, h, w), where F is the map that the head pools and `classes` (B, C)
+    weighs the logits z. w_k = Σ_positions ∂z / ∂F_k, which is the classifier's own weight for a
+    linear head, and has a meaning for any other head too."""
+    with torch.no_grad(), _PooledMap() as pooled:
+        logits = predict(images)
+    if pooled.leaf is None or logits.shape != classes.shape or not logits.requires_grad:
+        raise FeatmixError(
+            "aug.snapmix needs a network that pools a feature map (C, H, W) and gives one logit a "
+            "class. Use a convolutional backbone."
+        )
+    features = pooled.leaf.detach().movedim(pooled.channel_axis, 1)
+    positions = features[0, 0].numel()
+    if positions == 1:
+        raise FeatmixError(
+            f"aug.snapmix: on {images.shape[2]} × {images.shape[3]} images this network ends in a "
+            "1 × 1 map, which cannot show where the object is. Raise dataset.image_size, or choose "
+            "a backbone for small images."
+        )
+    # Divided among the positions, a float16 weight would underflow.
+    (gradient,) = torch.autograd.grad(logits, pooled.leaf, (classes * positions).to(logits.dtype))
+    dtype = torch.promote_types(features.dtype, torch.float32)
+    weights = gradient.movedim(pooled.channel_axis, 1).to(dtype).mean((2, 3), keepdim=True)
+    return (features.to(dtype) * weights).sum(1)
+
+
+class _PooledMap(TorchFunctionMode):
+    """Starts a graph at the head's global pool, whether it is a module or a plain call."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.source: Tensor | None = None
+        self.leaf: Tensor | None = None
+        self.channel_axis = 1
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        out = func(*args, **kwargs)
+        if not isinstance(out, Tensor):
+            return out
+        if axis := _axis_left_by_pool(getattr(func, "__name__", ""), args, kwargs, out):
+            if args[0] is not self.source:  # a head may pool one map twice
+                self.source, self.leaf = args[0], args[0].detach().requires_grad_()
+            self.channel_axis = axis
+            torch.set_grad_enabled(True)
+            return func(self.leaf, *args[1:], **kwargs)
+        if self.leaf is not None and out.ndim == 4 and min(out.shape[2:]) > 1:
+            # A map follows, so that pool was a block's channel attention.
+            self.source = self.leaf = None
+            torch.set_grad_enabled(False)
+        return out
+
+
+def _axis_left_by_pool(name: str, args: Any, kwargs: dict[str, Any], out: Tensor) -> int | None:
+    """If the call pools all positions of a map, that map's channel axis."""
+    if not args or not isinstance(args[0], Tensor) or args[0].ndim != 4:
+        return None
+    if "pool" in name:
+        return 1 if out.shape[2:] == (1, 1) else None
+    axes = args[1] if len(args) > 1 else kwargs.get("dim")
+    if name != "mean" or not isinstance(axes, tuple | list):
+        return None
+    kept = {1, 2, 3} - {axis % 4 for axis in axes}
+    return kept.pop() if kept in ({1}, {3}) else None
