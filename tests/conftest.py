@@ -27,12 +27,12 @@ def _private_cache(tmp_path_factory):
 def _no_real_downloads(monkeypatch):
     """Every source points at a loopback port that is ours and accepts nothing."""
     from featmix.datasets.sources import SOURCES
-    from featmix.tasks.speech import speech_commands
+    from featmix.tasks.speech.datasets import SOURCES as SPEECH_SOURCES
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        for sources in (SOURCES, speech_commands.SOURCES):
+        for sources in (SOURCES, SPEECH_SOURCES):
             for name, source in sources.items():
                 url = f"http://127.0.0.1:{closed.getsockname()[1]}/{source.archive}"
                 monkeypatch.setitem(sources, name, source._replace(url=url))

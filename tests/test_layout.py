@@ -16,8 +16,8 @@ REMOVED = (
     *("conf/dataset/audio_folder.yaml", "conf/experiment/moex/speech_small.yaml"),
     *("conf/experiment/attribute_mix", "conf/table/attribute_mix"),
     *(
-        "featmix/tasks/s3n",
-        "featmix/tasks/mge_cnn",
+        "featmix/tasks/s3n.py",
+        "featmix/tasks/mge_cnn.py",
         "conf/experiment/s3n",
         "conf/experiment/mge_cnn",
     ),
@@ -28,7 +28,7 @@ def test_without_their_folders_the_rest_works(tmp_path):
     for name in ("featmix", "conf"):
         shutil.copytree(PROJECT / name, tmp_path / name)
     for name in REMOVED:
-        (Path.unlink if name.endswith(".yaml") else shutil.rmtree)(tmp_path / name)
+        (Path.unlink if Path(name).suffix else shutil.rmtree)(tmp_path / name)
     recipe = tmp_path / "conf/dataset/cub.yaml"
     recipe.write_text(recipe.read_text("utf-8").partition("\nmining:")[0], "utf-8")
     cub = ["dataset=cub", f"dataset.root={copies.cub(tmp_path / 'CUB_200_2011')}", "train.epochs=1"]

@@ -2,15 +2,64 @@
 
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from featmix.backbones.settings import register_backbone
 from featmix.errors import FeatmixError
-from featmix.tasks.shapes.point_groups import FarthestPointSampling, Groups, group
 
 MOST_NEIGHBOURS = 64
 DROPOUT = 0.5
+
+
+class Groups(NamedTuple):
+    """All E pairs of a centre and a neighbour. Every centre has at least one neighbour."""
+
+    centres: Tensor  # (B, M, 3)
+    centre: Tensor  # (E,) among all B · M centres
+    neighbour: Tensor  # (E,) among all B · N points
+    offsets: Tensor  # (E, 3) from the centre to the neighbour
+
+
+def farthest_points(points: Tensor, count: int) -> Tensor:
+    """(B, count) indices: the first point, and then always the one farthest from those chosen."""
+    axes = points.transpose(1, 2).contiguous()  # A CPU cannot vectorise over three coordinates.
+    distances = torch.full_like(axes[:, 0], torch.inf)
+    chosen = [torch.zeros(len(points), 1, dtype=torch.int64, device=points.device)]
+    for _ in range(count - 1):
+        latest = axes.gather(2, chosen[-1][:, None].expand(-1, 3, 1))
+        distances = distances.minimum((axes - latest).square().sum(1))
+        chosen.append(distances.argmax(1, keepdim=True))
+    return torch.cat(chosen, 1)
+
+
+class FarthestPointSampling(nn.Module):
+    """(B, N, 3) to its first ⌈ratio · N⌉ farthest points, in the order of their choice."""
+
+    # This launches six small kernels for each point, so a GPU replays it as one CUDA graph.
+    replayable = True
+
+    def __init__(self, ratio: float) -> None:
+        super().__init__()
+        self.ratio = ratio
+
+    @torch.no_grad()
+    def forward(self, points: Tensor) -> Tensor:
+        chosen = farthest_points(points, math.ceil(self.ratio * points.shape[1]))
+        return points.take_along_dim(chosen[..., None], 1)
+
+
+@torch.no_grad()
+def group(points: Tensor, centres: Tensor, radius: float, most: int) -> Groups:
+    """Pair each centre with the first `most` points that are nearer than `radius`."""
+    count = centres.shape[1]
+    squared = sum((centres[:, :, None, a] - points[:, None, :, a]).square() for a in range(3))
+    near = torch.as_tensor(squared) < radius**2
+    cloud, centre, neighbour = (near & (near.cumsum(2, dtype=torch.int16) <= most)).nonzero().T
+    offsets = points[cloud, neighbour] - centres[cloud, centre]
+    return Groups(centres, cloud * count + centre, cloud * points.shape[1] + neighbour, offsets)
 
 
 def mlp(*widths: int) -> nn.Sequential:
@@ -43,6 +92,7 @@ class SetAbstraction(nn.Module):
         return highest.view(clouds, centres, -1)
 
 
+@register_backbone("pointnet2", task="shapes")
 class PointNet2(nn.Module):
     """Point clouds (B, N, 3), scaled into (−1, 1), to logits."""
 
@@ -71,7 +121,7 @@ class PointNet2(nn.Module):
                 f"pointnet2 reads point clouds (B, N, 3), not {tuple(points.shape)}."
             )
         features, first = None, self.sampling(points)
-        # To sample those centres again would choose them in the same order.
+        # Sampling from the first level's centres would choose them in the same order again.
         second = first[:, : math.ceil(first.shape[1] / 4)]
         for level, centres in ((self.level1, first), (self.level2, second)):
             groups = group(points, centres, level.radius, MOST_NEIGHBOURS)

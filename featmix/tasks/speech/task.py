@@ -1,6 +1,6 @@
-"""What differs from classifying images."""
+"""Classifies audio clips with image networks, on their log-mel spectrograms."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +9,20 @@ import torch
 from torch import Tensor
 
 from featmix.augment.augmented import Augmented
+from featmix.augment.method import Augmentation
+from featmix.config.schema import Config
 from featmix.console import warn
 from featmix.data.batch import Batch, BatchSource
+from featmix.data.settings import CLASS_KEYS
+from featmix.data.thread_loader import ThreadLoader
 from featmix.errors import FeatmixError
 from featmix.rng import generator
-from featmix.settings import height_and_width
+from featmix.settings import height_and_width, setting
 from featmix.tasks.classification.predict import classify_files, files_in
 from featmix.tasks.classification.task import Classification
-from featmix.tasks.speech import ClipSettings, SpeechSettings
-from featmix.tasks.speech.audio_files import (
+from featmix.tasks.speech.audio import (
+    RATE,
+    ClipSet,
     cut_notes,
     duration_of,
     list_clips,
@@ -25,11 +30,59 @@ from featmix.tasks.speech.audio_files import (
     read_clip,
     require_libraries,
 )
-from featmix.tasks.speech.loader import ClipLoader, spectrograms
-from featmix.tasks.speech.log_mel import LogMel
+from featmix.tasks.speech.datasets import ClipSettings
+from featmix.tasks.speech.features import (
+    HOP,
+    Changes,
+    LogMel,
+    as_images,
+    augmented_power,
+    spectrograms,
+)
+from featmix.training.task_settings import register_task
+
+GAIN = (0.7, 1.1)
 
 
-class Speech(SpeechSettings, Classification):
+@register_task("speech")
+class Speech(Classification):
+    samples = "audio clips"
+    provides = frozenset({"grid", "labels", "eval_hooks"})
+    sections = {"dataset": ClipSettings}
+    dataset_keys = (*CLASS_KEYS, "seconds", "version")
+    eval_keys = ("dataset.seconds",)
+
+    mels: int = setting(32, "Mel bands: the spectrogram's height.", minimum=8, maximum=256)
+    balanced: bool = setting(
+        True, "Draw an epoch's clips with replacement, with all classes equally likely."
+    )
+    p: float = setting(
+        0.5, "Probability of each audio augmentation, for each clip.", minimum=0, maximum=1
+    )
+    speed: float = setting(
+        0.2, "Greatest relative change of speed and pitch together.", minimum=0, maximum=0.5
+    )
+    stretch: float = setting(
+        0.2, "Greatest relative change of speed alone.", minimum=0, maximum=0.5
+    )
+    shift: int = setting(8, "Greatest shift in time, in frames of 32 ms.", minimum=0, maximum=1000)
+    noise: float = setting(0.45, "Greatest weight of background noise.", minimum=0, below=1)
+
+    def inactive(self) -> dict[str, str]:
+        strengths = () if self.p else ("speed", "stretch", "shift", "noise")
+        return dict.fromkeys(strengths, "task.speech.p is 0")
+
+    def backbone_input(self, config: Config) -> tuple[int, int | Sequence[int]]:
+        return 1, (self.mels, 1 + config.section(ClipSettings).clip_length // HOP)
+
+    def suits(self, method: Augmentation) -> bool:
+        return super().suits(method) and not method.stage_revisions
+
+    def why_unsuitable(self, method: Augmentation) -> str:
+        if method.stage_revisions:
+            return "its stages read photographs."
+        return super().why_unsuitable(method)
+
     def example_batch(self) -> Tensor:
         channels, size = self.backbone_input(self.context.config)
         return torch.zeros(2, channels, *height_and_width(size), device=self.context.runtime.device)
@@ -60,11 +113,17 @@ class Speech(SpeechSettings, Classification):
         return self.context.micro_batch_size
 
     def fingerprint(self) -> dict[str, Any]:
-        """Without a normalisation, which is for pixels."""
+        """Leave out the normalisation, which is for pixels."""
         return super(Classification, self).fingerprint()
 
     def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
-        from featmix.tasks.speech.plots import SpectrogramPlot  # matplotlib is slow to import
+        from matplotlib import colormaps  # matplotlib is slow to import.
+
+        from featmix.tasks.classification.plots import MixingPlot
+
+        class SpectrogramPlot(MixingPlot):
+            def pixels(self, image: Tensor) -> np.ndarray:
+                return colormaps["magma"]((image[0].float().cpu().numpy() + 2) / 4)[..., :3]
 
         note = "Time runs to the right, and frequency up."
         plot = SpectrogramPlot(net, self.context.dataset.classes, (), (), model_note=note)
@@ -98,3 +157,64 @@ def _clips_in(folder: Path) -> list[Path]:
     if not names:
         raise FeatmixError("it holds no audio files")
     return [folder / name for name in names]
+
+
+def draw_changes(rng: np.random.Generator, count: int, settings: Speech) -> np.ndarray:
+    """(5, count, 1), in the order of `Changes`."""
+    drawn = [
+        rng.uniform(*GAIN, count),
+        1 / (1 + rng.uniform(-settings.speed, settings.speed, count)),
+        1 + rng.uniform(-settings.stretch, settings.stretch, count),
+        rng.integers(-settings.shift, settings.shift + 1, count),
+        rng.uniform(0, settings.noise, count),
+    ]
+    unchanged = np.array([[1], [1], [1], [0], [0]])
+    is_on = rng.random((len(drawn), count)) < settings.p
+    return np.where(is_on, drawn, unchanged).astype(np.float32)[..., None]
+
+
+class ClipLoader(ThreadLoader[np.ndarray]):
+    def __init__(
+        self,
+        clips: ClipSet,
+        settings: Speech,
+        *,
+        view: str,
+        seed: int,
+        device: torch.device,
+        workers: int,
+    ) -> None:
+        super().__init__(clips, device, workers)
+        self.clips, self.settings, self.seed = clips, settings, seed
+        self.augments = view == "train" and settings.p > 0
+        self.length, self.log_mel = round(clips.seconds * RATE), LogMel(settings.mels, device)
+        self._noise_pieces = None
+        if self.augments and settings.noise and len(clips.noise):
+            repeated = np.resize(clips.noise, max(len(clips.noise), 2 * self.length))
+            self._noise_pieces = np.lib.stride_tricks.sliding_window_view(repeated, self.length)
+
+    def make(self, index: int, epoch: int) -> np.ndarray:
+        return padded(self.clips.load(index), self.length)
+
+    def collate(self, samples: list[np.ndarray], indices: np.ndarray) -> Batch:
+        return Batch(*map(self.upload, (np.stack(samples), self.labels[indices], indices)))
+
+    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Batch]:
+        for indices, batch in zip(
+            index_batches, super().batches(index_batches, epoch), strict=True
+        ):
+            if self.augments:
+                # Seeded by the whole batch, so a clip that an epoch draws twice differs each time.
+                rng = generator(self.seed, "audio", epoch, *indices)
+                yield batch._replace(images=self._augmented(batch.images, rng))
+            else:
+                yield batch._replace(images=spectrograms(self.log_mel, batch.images))
+
+    def _augmented(self, waves: Tensor, rng: np.random.Generator) -> Tensor:
+        def with_changes(waves: Tensor) -> tuple[Tensor, Changes]:
+            return waves, Changes(*self.upload(draw_changes(rng, len(waves), self.settings)))
+
+        clips, noise, pieces = with_changes(waves), None, self._noise_pieces
+        if pieces is not None:
+            noise = with_changes(self.upload(pieces[rng.integers(len(pieces), size=len(waves))]))
+        return as_images(self.log_mel.decibels(augmented_power(self.log_mel.stft, clips, noise)))

@@ -10,12 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from featmix.backbones.settings import register_backbone
 from featmix.errors import FeatmixError
 
 WIDEST_KERNEL = 31
 
 
-class Shape(NamedTuple):
+class LayerSizes(NamedTuple):
     width: int
     hidden: int
     heads: int
@@ -57,7 +58,7 @@ class Positions(nn.Module):
 class Convolution(nn.Module):
     """Each position predicts the weights of its neighbours. Beyond the ends are zeros."""
 
-    def __init__(self, shape: Shape, kernel: int, causal: bool) -> None:
+    def __init__(self, shape: LayerSizes, kernel: int, causal: bool) -> None:
         super().__init__()
         self.heads, self.before = shape.heads, kernel - 1 if causal else kernel // 2
         self.input = linear(shape.width, shape.width)
@@ -69,7 +70,7 @@ class Convolution(nn.Module):
         x, length = self.input(x), x.shape[1]
         if padding is not None:
             x = x.masked_fill(padding[..., None], 0)
-        # Rows that are read one shorter than they were written each shift by one: a band matrix.
+        # Reading padded rows back one element shorter shifts row i by i, which gives a band matrix.
         rows = F.pad(self._weights(x), (0, length)).flatten(2)[..., :-length]
         band = rows.unflatten(2, (length, -1))[..., self.before : self.before + length]
         return self.output((band @ by_head(x, self.heads)).transpose(1, 2).flatten(2))
@@ -87,7 +88,7 @@ class Convolution(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: LayerSizes) -> None:
         super().__init__()
         self.heads, self.dropout = shape.heads, shape.weight_dropout
         self.query, self.key, self.value, self.output = (
@@ -95,7 +96,7 @@ class Attention(nn.Module):
         )
 
     def memory(self, encoded: Tensor, padding: Tensor) -> Memory:
-        keys, values = (by_head(each(encoded), self.heads) for each in (self.key, self.value))
+        keys, values = (by_head(layer(encoded), self.heads) for layer in (self.key, self.value))
         return Memory(keys, values, ~padding[:, None, None])
 
     def forward(self, x: Tensor, memory: Memory) -> Tensor:
@@ -106,8 +107,8 @@ class Attention(nn.Module):
         return self.output(attended.transpose(1, 2).reshape(x.shape))
 
 
-class Layer(nn.Module):
-    def __init__(self, shape: Shape, index: int, causal: bool) -> None:
+class ConvLayer(nn.Module):
+    def __init__(self, shape: LayerSizes, index: int, causal: bool) -> None:
         super().__init__()
         width, hidden = shape.width, shape.hidden
         self.convolution = Convolution(shape, min(2 ** (index + 2) - 1, WIDEST_KERNEL), causal)
@@ -116,8 +117,8 @@ class Layer(nn.Module):
         self.dropout = nn.Dropout(shape.dropout)
 
 
-class EncoderLayer(Layer):
-    def __init__(self, shape: Shape, index: int) -> None:
+class EncoderLayer(ConvLayer):
+    def __init__(self, shape: LayerSizes, index: int) -> None:
         super().__init__(shape, index, causal=False)
 
     def forward(self, x: Tensor, padding: Tensor) -> Tensor:
@@ -125,8 +126,8 @@ class EncoderLayer(Layer):
         return self.feed_forward_norm(x + self.dropout(self.feed_forward(x)))
 
 
-class DecoderLayer(Layer):
-    def __init__(self, shape: Shape, index: int) -> None:
+class DecoderLayer(ConvLayer):
+    def __init__(self, shape: LayerSizes, index: int) -> None:
         super().__init__(shape, index, causal=True)
         self.attention, self.attention_norm = Attention(shape), nn.LayerNorm(shape.width)
 
@@ -146,7 +147,7 @@ class DecoderLayer(Layer):
 class DynamicConv(nn.Module):
     """From embeddings to features; the embeddings themselves depend on a run's subwords."""
 
-    def __init__(self, shape: Shape, encoder_layers: int, decoder_layers: int) -> None:
+    def __init__(self, shape: LayerSizes, encoder_layers: int, decoder_layers: int) -> None:
         super().__init__()
         _check(shape, encoder_layers, decoder_layers)
         self.width = shape.width
@@ -164,14 +165,29 @@ class DynamicConv(nn.Module):
         return x
 
     def decode(self, target: Tensor, encoded: Tensor, padding: Tensor) -> Tensor:
-        """`padding` is the source's. The target's follows every real position, so none sees it."""
+        """`padding` is that of the source. A causal convolution never sees the target's padding."""
         x = self.dropout(self.target_positions(target))
         for layer in self.decoder:
             x = layer(x, encoded, padding)
         return x
 
 
-def _check(shape: Shape, *layers: int) -> None:
+@register_backbone("dynamic_conv", task="translation")
+def dynamic_conv(
+    num_classes: int,
+    width: int = 512,
+    hidden: int = 1024,
+    heads: int = 4,
+    encoder_layers: int = 7,
+    decoder_layers: int = 6,
+    dropout: float = 0.3,
+    weight_dropout: float = 0.1,
+) -> DynamicConv:
+    shape = LayerSizes(width, hidden, heads, dropout, weight_dropout)
+    return DynamicConv(shape, encoder_layers, decoder_layers)
+
+
+def _check(shape: LayerSizes, *layers: int) -> None:
     if not all(1 <= size <= 16_384 for size in shape[:3]) or not all(1 <= n <= 64 for n in layers):
         raise FeatmixError(
             "In backbone.options, width, hidden and heads must be from 1 to 16,384, and the "

@@ -12,8 +12,8 @@ from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
 from featmix.runs.job import Job, Result
 from featmix.runs.tracker import Tracker
-from featmix.tasks.translation import TextSettings
 from featmix.tasks.translation.subwords import learn_subwords
+from featmix.tasks.translation.text import TextSettings
 from featmix.training.jobs import make_job
 from featmix.training.run import Run, Workload
 from featmix.training.trainer import Trainer, augmentations, make_trainer

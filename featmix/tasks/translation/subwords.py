@@ -18,7 +18,7 @@ SPECIAL = 3
 
 @dataclass
 class Vocabulary:
-    """Of one language. Without merges, each word is one token."""
+    """The subwords of one language. Without merges, each word is one token."""
 
     merges: str
     subwords: list[str]  # numbered from SPECIAL
@@ -30,7 +30,7 @@ class Vocabulary:
         return self._bpe.segment_tokens(words) if self.merges else list(words)
 
     def encode(self, sentence: str) -> list[int]:
-        return [*(self._numbers.get(each, UNKNOWN) for each in self.split(sentence.split())), END]
+        return [*(self._numbers.get(part, UNKNOWN) for part in self.split(sentence.split())), END]
 
     def decode(self, tokens: list[int]) -> str:
         return joined(" ".join(self.subwords[token - SPECIAL] for token in tokens))
@@ -56,7 +56,7 @@ def learn_subwords(pairs: Pairs, merges: int) -> dict[str, Any]:
 
 
 def vocabularies(subwords: dict[str, Any]) -> tuple[Vocabulary, Vocabulary]:
-    """The source's and the target's, from the result of `learn_subwords`."""
+    """Make the source and target vocabularies from the result of `learn_subwords`."""
     source, target = (Vocabulary(subwords["merges"], subwords[s]) for s in ("source", "target"))
     return source, target
 
@@ -67,7 +67,7 @@ def _learn_merges(words: Counter[str], merges: int) -> str:
     if all(len(word) < 2 for word in words):
         raise FeatmixError("The training text has no word of two characters to learn subwords on.")
     counts, learned = [f"{word} {count}" for word, count in sorted(words.items())], StringIO()
-    with redirect_stderr(StringIO()):  # its progress bar
+    with redirect_stderr(StringIO()):  # This hides its progress bar.
         learn_bpe(counts, learned, merges, is_dict=True)
     if learned.getvalue().count("\n") < 2:
         raise FeatmixError("The training text is too short to learn subwords on. Use more.")

@@ -1,42 +1,91 @@
-"""The loss over target tokens, BLEU, and translations of new files."""
+"""Machine translation: batches by tokens, the loss, BLEU, and translations of new files."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from featmix import rng
 from featmix.augment.augmented import Augmented, Plan
+from featmix.augment.method import Augmentation
+from featmix.config.schema import Config
 from featmix.console import warn
 from featmix.errors import FeatmixError
-from featmix.tasks.translation import (
-    TextSettings,
-    TranslationSettings,
-    TranslatorSettings,
-    require_extra,
-)
-from featmix.tasks.translation.batches import (
-    TextBatch,
-    TextLoader,
-    Tokens,
-    lengths,
-    padded,
-    token_batches,
-)
-from featmix.tasks.translation.beam_search import beam_search
+from featmix.settings import Settings, setting
 from featmix.tasks.translation.dynamic_conv import DynamicConv
-from featmix.tasks.translation.model import Translator
+from featmix.tasks.translation.stage import SubwordRun
 from featmix.tasks.translation.subwords import END, PADDING, UNKNOWN, vocabularies
-from featmix.tasks.translation.text import Pairs, fault_of, piece_joiner, read_lines
+from featmix.tasks.translation.text import (
+    Pairs,
+    TextSettings,
+    piece_joiner,
+    read_lines,
+    require_extra,
+    sentence_error,
+)
+from featmix.tasks.translation.translator import Translator, beam_search
 from featmix.training.context import RunContext
+from featmix.training.run import Run
 from featmix.training.task import Metric, StepOutput, Task
+from featmix.training.task_settings import register_task
+from featmix.upload import send
 
-MOST_UNKNOWN = 0.02  # of a new file's subwords, without a warning
+# A new file gets a warning if more than this fraction of its subwords is unknown.
+MAX_UNKNOWN = 0.02
+
+
+class Tokens(NamedTuple):
+    """A split's sentences, each with its END."""
+
+    sources: list[list[int]]
+    targets: list[list[int]]
+
+
+class TextBatch(NamedTuple):
+    source: Tensor  # (B, S)
+    target: Tensor  # (B, T)
+    text: Pairs  # BLEU needs the references with the words that the vocabulary lacks
+
+
+def lengths(sentences: Sequence[list[int]]) -> np.ndarray:
+    return np.array([len(sentence) for sentence in sentences])
+
+
+def padded(sentences: Sequence[list[int]], indices: np.ndarray, device: torch.device) -> Tensor:
+    rows = [torch.tensor(sentences[index]) for index in indices]
+    return send(pad_sequence(rows, batch_first=True, padding_value=PADDING), device)
+
+
+def token_batches(
+    sizes: np.ndarray, max_tokens: int, max_sentences: int, ties: Sequence[np.ndarray] = ()
+) -> list[np.ndarray]:
+    """Indices, from short to long; equal sizes are ordered by `ties`, by its last key first.
+    A sentence above `max_tokens` is a batch of its own."""
+    order, starts = np.lexsort((*ties, sizes)), [0]
+    for place, size in enumerate(sizes[order].tolist()):
+        count = place - starts[-1] + 1
+        if count > 1 and (count * size > max_tokens or count > max_sentences):
+            starts.append(place)
+    return np.split(order, starts[1:]) if len(order) else []
+
+
+class TextLoader:
+    def __init__(self, pairs: Pairs, tokens: Tokens, device: torch.device) -> None:
+        self.pairs, self.tokens, self.device = pairs, tokens, device
+
+    def batches(self, index_batches: Iterable[np.ndarray], epoch: int) -> Iterator[TextBatch]:
+        for indices in index_batches:
+            source, target = (padded(side, indices, self.device) for side in self.tokens)
+            yield TextBatch(source, target, self.pairs.subset(indices))
+
+    def close(self) -> None:
+        pass
 
 
 def bleu(translations: list[str], references: list[str]) -> float:
@@ -47,15 +96,66 @@ def bleu(translations: list[str], references: list[str]) -> float:
     return metric.corpus_score(translations, [references]).score
 
 
-class Translation(TranslationSettings, Task):
+class TranslatorSettings(Settings):
+    key = "translator"
+
+    max_tokens: int = setting(
+        4000,
+        "Tokens in a batch, with padding, on its longer side. `train.batch_size` limits its "
+        "sentences.",
+        minimum=1,
+    )
+    label_smoothing: float = setting(
+        0.1, "The weight that all wrong tokens share.", minimum=0, maximum=0.5
+    )
+    beam: int = setting(4, "Hypotheses that the search keeps.", minimum=1, maximum=100)
+    length_penalty: float = setting(
+        1.0, "A log-probability is divided by the length to this power.", minimum=0, maximum=10
+    )
+    max_length: int = setting(200, "Subwords in a translation.", minimum=1, maximum=2000)
+
+
+@register_task("translation")
+class Translation(Task):
     metric = Metric("bleu", "max")
     needs_model_card = True
+    samples, inputs = "sentence pairs", "sentences"
+    static_shapes = False
+    sections = {"translator": TranslatorSettings, "dataset": TextSettings}
+    dataset_keys = ("source_language", "target_language", "parallel_files", "merges")
+    eval_keys = (
+        "translator.beam",
+        "translator.length_penalty",
+        "translator.max_length",
+        "dataset.parallel_files",
+    )
+    metric_titles = {"bleu": "tokenised BLEU"}
+
+    def suits(self, method: Augmentation) -> bool:
+        return method.method_name() == "moex" or super().suits(method)
+
+    def why_unsuitable(self, method: Augmentation) -> str:
+        if method.method_name() == "label_smoothing":
+            return "it is for class labels; for tokens, set translator.label_smoothing."
+        return "it is defined for images, and a sentence has no grid and no class."
+
+    def check_config(self, config: Config) -> None:
+        if config.train.drop_last:
+            raise FeatmixError("train.drop_last does not suit batches by tokens. Set it to false.")
+        if config.backbone.weights is not None or config.pretraining_config():
+            raise FeatmixError(
+                "A translation run starts from scratch, as its embeddings belong to its own "
+                "subwords. Leave out backbone.weights and pretraining."
+            )
+
+    def wrap_run(self, run: Run) -> Run:
+        return SubwordRun(run.context)
 
     def setup(self, context: RunContext) -> None:
         require_extra()
         super().setup(context)
         self.translator = context.config.section(TranslatorSettings)
-        # Checks and estimates come before the stage, and need only a network of about its size.
+        # Checks and estimates run before subwords are learned, and need only a similar network.
         blank = ["?"] * context.config.section(TextSettings).merges
         self.load_model_card({"subwords": {"merges": "", "source": blank, "target": blank}})
 
@@ -97,7 +197,7 @@ class Translation(TranslationSettings, Task):
         limits = self.translator.max_tokens, self.context.config.train.batch_size
         ties = draws.random(len(samples)), target
         batches = token_batches(np.maximum(source, target), *limits, ties)
-        # Shuffled within too, so that no rank or micro-batch always gets the longer sentences.
+        # Shuffle each batch too, or one rank or micro-batch would always get the longer sentences.
         return [draws.permutation(batches[n]) for n in draws.permutation(len(batches))]
 
     def fewest_batches(self) -> int:
@@ -121,7 +221,7 @@ class Translation(TranslationSettings, Task):
         return StepOutput((weights * losses).sum() / tokens, mixed.mixed.sum())
 
     def eval_batch_size(self) -> int:
-        """Sentences that are sorted by length together, the same on any number of ranks."""
+        """So many sentences are sorted by length together, on any number of ranks."""
         return self.context.config.train.batch_size
 
     def eval_step(self, net: Augmented, batch: TextBatch) -> list[tuple[str | None, str]]:
@@ -155,9 +255,9 @@ class Translation(TranslationSettings, Task):
                 yield error
                 continue
             for number in list(lines):
-                if fault := fault_of(lines[number], path, number):
+                if refusal := sentence_error(lines[number], path, number):
                     del lines[number]
-                    yield fault
+                    yield refusal
             self._warn_of_unknown_subwords(path, lines.values())
             translations = self.translate(net, list(lines.values()))
             for (number, line), text in zip(lines.items(), translations, strict=True):
@@ -171,7 +271,7 @@ class Translation(TranslationSettings, Task):
     def _warn_of_unknown_subwords(self, path: Path, lines: Iterable[str]) -> None:
         """Text that was prepared in another way gets poor translations, and no error."""
         tokens = [token for line in lines for token in self.source.encode(line)[:-1]]
-        if (unknown := tokens.count(UNKNOWN)) > MOST_UNKNOWN * len(tokens):
+        if (unknown := tokens.count(UNKNOWN)) > MAX_UNKNOWN * len(tokens):
             warn(
                 f"{path}: {unknown:,} of its {len(tokens):,} subwords are not in the training "
                 "text. Check its language, and tokenise and lower-case it as that text was."

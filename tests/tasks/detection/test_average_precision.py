@@ -6,8 +6,7 @@ import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from featmix.tasks.detection.average_precision import Detections, average_precisions, match
-from featmix.tasks.detection.batch import Objects
+from featmix.tasks.detection.average_precision import Detections, Objects, average_precisions, match
 from featmix.tasks.detection.task import Detection
 
 

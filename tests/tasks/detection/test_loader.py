@@ -5,8 +5,8 @@ import pytest
 import torch
 from PIL import Image
 
-from featmix.tasks.detection import VocSettings
-from featmix.tasks.detection.loader import BoxLoader
+from featmix.tasks.detection.task import BoxLoader
+from featmix.tasks.detection.voc import VocSettings
 from tests.data.copies import opened, write_lines
 from tests.tasks import scenes
 

@@ -7,8 +7,7 @@ from PIL import Image
 from featmix.data.check import check_dataset
 from featmix.data.splits import without_seen
 from featmix.errors import FeatmixError
-from featmix.tasks.detection import VocSettings
-from featmix.tasks.detection.voc_annotations import CLASSES
+from featmix.tasks.detection.voc import CLASSES, VocSettings
 from tests.data import copies
 from tests.data.copies import edit, opened, write_lines
 from tests.tasks import scenes

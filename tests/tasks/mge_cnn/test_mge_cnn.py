@@ -7,9 +7,15 @@ import torch
 from torch.testing import assert_close
 
 from featmix.config.compose import config_from
-from featmix.tasks.mge_cnn.crop import activation_map, bounding_boxes, resized_crops
-from featmix.tasks.mge_cnn.model import ExpertLogits, Output
-from featmix.tasks.mge_cnn.task import diversity, mge_losses
+from featmix.tasks.mge_cnn import (
+    ExpertLogits,
+    MgeOutput,
+    activation_map,
+    bounding_boxes,
+    diversity,
+    mge_losses,
+    resized_crops,
+)
 from featmix.training.prepare import prepare_run
 from tests.tasks.tiny_tasks import MGE_CNN
 
@@ -52,7 +58,7 @@ def test_diversity_spares_the_true_class_and_trains_only_the_later_expert():
 
 def test_the_losses_with_mixed_targets():
     experts = [ExpertLogits(P.log(), P.log(), joint.log()) for joint in (Q, P, P)]
-    losses = mge_losses(Output(Q.log(), experts, [], []), torch.tensor([[0.25, 0.75, 0]]))
+    losses = mge_losses(MgeOutput(Q.log(), experts, [], []), torch.tensor([[0.25, 0.75, 0]]))
     # P costs 1.75 bits and Q 1.25. Class 1 is the heavier, and equal experts give 1.
     expected = {
         "gate_loss": 1.25 * math.log(2),

@@ -10,10 +10,20 @@ from torch.testing import assert_close
 
 from featmix import FeatmixError
 from featmix.config.compose import config_from
-from featmix.tasks.s3n.model import Output
-from featmix.tasks.s3n.peaks import find_peaks, response_map, split_at_random, split_extremes
-from featmix.tasks.s3n.task import s3n_losses, smoothed
-from featmix.tasks.s3n.warp import Warps, density, gaussian_kernel, sample, source_grid
+from featmix.tasks.s3n import (
+    S3NOutput,
+    Warps,
+    density,
+    find_peaks,
+    gaussian_kernel,
+    response_map,
+    s3n_losses,
+    sample,
+    smoothed,
+    source_grid,
+    split_at_random,
+    split_extremes,
+)
 from featmix.training.prepare import prepare_run
 from tests.tasks.tiny_tasks import S3N
 
@@ -102,7 +112,7 @@ def test_a_flat_map_leaves_the_image_as_it_is():
 def test_the_raw_and_the_complementary_loss_are_smoothed():
     assert_close(smoothed(torch.tensor([[0.6, 0.4, 0]])), torch.tensor([[0.54, 0.385, 0.075]]))
     logits = torch.tensor([[0.5, 0.25, 0.25]]).log()
-    losses = s3n_losses(Output(*[logits] * 4, None, []), torch.tensor([[1.0, 0, 0]]))
+    losses = s3n_losses(S3NOutput(*[logits] * 4, None, []), torch.tensor([[1.0, 0, 0]]))
     in_bits = [loss.item() / math.log(2) for loss in losses.values()]
     assert in_bits == pytest.approx([1, 1.15, 1, 1.15])
 

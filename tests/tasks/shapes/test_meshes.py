@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from featmix.errors import FeatmixError
-from featmix.tasks.shapes import meshes
-from featmix.tasks.shapes.meshes import load_mesh, parse
+from featmix.tasks.shapes import modelnet
+from featmix.tasks.shapes.modelnet import load_mesh, parse
 from tests.data.copies import RESAVED
 from tests.tasks.scenes import SIDES, cuboid
 
@@ -82,7 +82,7 @@ def test_a_damaged_file_is_named_with_its_error(tmp_path, text, reason):
 
 def test_a_file_past_the_limit_is_not_read(tmp_path):
     with (path := tmp_path / "mesh.off").open("wb") as file:
-        file.truncate(meshes.MAX_BYTES + 1)
+        file.truncate(modelnet.MAX_BYTES + 1)
     with pytest.raises(FeatmixError, match="above the limit of 1 GiB"):
         load_mesh(path)
 
@@ -91,14 +91,14 @@ def test_a_mesh_is_parsed_once_until_its_file_or_cache_changes(tmp_path, monkeyp
     monkeypatch.setenv("FEATMIX_CACHE", str(cache := tmp_path / "cache"))
     (data := tmp_path / "data").mkdir()
     path = saved(data, cuboid())
-    with patch("featmix.tasks.shapes.meshes.parse", wraps=parse) as parsing:
+    with patch("featmix.tasks.shapes.modelnet.parse", wraps=parse) as parsing:
         first = load_mesh(path).digest()
-        assert load_mesh(path).digest() == meshes.mesh_digest(path) == first
+        assert load_mesh(path).digest() == modelnet.mesh_digest(path) == first
         assert parsing.call_count == 1 and list(data.iterdir()) == [path]
         (stored,) = cache.glob("meshes/*")
         stored.write_bytes(stored.read_bytes()[:200])
         assert load_mesh(path).digest() == first
-        assert meshes.mesh_digest(saved(data, cuboid((4, 2, 1.5)))) != first
+        assert modelnet.mesh_digest(saved(data, cuboid((4, 2, 1.5)))) != first
         assert parsing.call_count == 3
 
 

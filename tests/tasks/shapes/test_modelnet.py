@@ -7,8 +7,8 @@ import torch
 from featmix.data.check import check_dataset
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
-from featmix.tasks.shapes.loader import ShapeLoader
 from featmix.tasks.shapes.modelnet import TEN
+from featmix.tasks.shapes.task import ShapeLoader
 from tests.data import copies
 from tests.data.copies import opened, write_lines
 from tests.tasks import scenes

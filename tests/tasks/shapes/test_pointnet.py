@@ -5,7 +5,7 @@ import torch
 
 import featmix
 from featmix.errors import FeatmixError
-from featmix.tasks.shapes.point_groups import farthest_points, group
+from featmix.tasks.shapes.pointnet import farthest_points, group
 
 
 @pytest.fixture

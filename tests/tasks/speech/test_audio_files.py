@@ -5,7 +5,7 @@ import pytest
 
 from featmix.cli.main import main
 from featmix.data.samples import Unreadable
-from featmix.tasks.speech.audio_files import read_clip
+from featmix.tasks.speech.audio import read_clip
 from tests.tasks.sounds import tone, write
 
 

@@ -16,7 +16,7 @@ from featmix.config.compose import config_from
 from featmix.data.catalog import open_dataset
 from featmix.data.splits import without_seen
 from featmix.errors import FeatmixError
-from featmix.tasks.speech.speech_commands import OFFICIAL, SOURCES
+from featmix.tasks.speech.datasets import OFFICIAL, SOURCES
 from tests.tasks import sounds
 from tests.tasks.sounds import tone, write
 

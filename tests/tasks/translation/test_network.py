@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from featmix import create_backbone
-from featmix.tasks.translation.batches import padded, token_batches
-from featmix.tasks.translation.beam_search import beam_search
-from featmix.tasks.translation.dynamic_conv import Convolution, DynamicConv, Shape
-from featmix.tasks.translation.model import Decoding, Translator
+from featmix.tasks.translation.dynamic_conv import Convolution, DynamicConv, LayerSizes
 from featmix.tasks.translation.subwords import END, PADDING, SPECIAL, UNKNOWN
+from featmix.tasks.translation.task import padded, token_batches
+from featmix.tasks.translation.translator import Decoding, Translator, beam_search
 
-SHAPE = Shape(width=8, hidden=16, heads=2, dropout=0.3, weight_dropout=0.1)
+SHAPE = LayerSizes(width=8, hidden=16, heads=2, dropout=0.3, weight_dropout=0.1)
 
 
 @pytest.fixture(autouse=True)

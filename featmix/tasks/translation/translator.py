@@ -1,12 +1,14 @@
-"""The backbone between its embeddings and its output layer."""
+"""The backbone between its embeddings and its output layer, and beam search as in fairseq."""
 
+import math
 from typing import cast
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from featmix.tasks.translation.dynamic_conv import DecoderLayer, DynamicConv, Memory
-from featmix.tasks.translation.subwords import END, PADDING
+from featmix.tasks.translation.subwords import END, PADDING, UNKNOWN
 
 
 class Translator(nn.Module):
@@ -56,7 +58,7 @@ class Decoding:
 
     def step(self, tokens: Tensor) -> Tensor:
         """From each hypothesis's latest token (N,) to its next one's log-probabilities (N, V).
-        Each sentence has as many hypotheses, which are adjacent."""
+        All sentences have the same number of hypotheses, which are adjacent."""
         embedded = self.model.target_embedding(tokens[:, None])
         x = self.model.backbone.target_positions(embedded, self.position)
         for n, layer in enumerate(self.layers):
@@ -65,7 +67,49 @@ class Decoding:
         return self.model.output(x[:, 0]).float().log_softmax(1)
 
     def keep(self, sentences: Tensor, hypotheses: Tensor) -> None:
-        """Go on with these, by their present indices. `sentences` ascend."""
+        """Keep only the sentences and hypotheses with these indices. `sentences` is ascending."""
         if len(sentences) < len(self.memories[0].keys):
-            self.memories = [Memory(*(x[sentences] for x in each)) for each in self.memories]
+            self.memories = [Memory(*(x[sentences] for x in memory)) for memory in self.memories]
         self.pasts = {n: past[hypotheses] for n, past in self.pasts.items()}
+
+
+def beam_search(
+    model: Translator, source: Tensor, beam: int, max_length: int, length_penalty: float
+) -> list[list[int]]:
+    """Each sentence's best tokens, without END; none where the network's outputs are not finite.
+
+    A hypothesis finishes when it ends among a step's `beam` best. A sentence leaves the batch once
+    `beam` hypotheses have finished, so its result does not depend on the other sentences.
+    """
+    decoding, device = Decoding(model, source), source.device
+    finished: list[list[tuple[float, list[int]]]] = [[] for _ in source]
+    active = list(range(len(source)))
+    tokens = torch.full((len(source), 1, 1), END, device=device)  # sentence, hypothesis, position
+    scores = torch.zeros(len(source), 1, device=device)
+    for length in range(max_length + 1):
+        following = decoding.step(tokens[..., -1].flatten()).unflatten(0, scores.shape)
+        following[..., PADDING] = following[..., UNKNOWN] = -math.inf
+        if length == 0:
+            following[..., END] = -math.inf
+        if length == max_length:
+            following[..., END + 1 :] = -math.inf
+        totals, size = (scores[..., None] + following).flatten(1), following.shape[2]
+        # At most `beam` of these end, so enough go on.
+        best, places = totals.topk(min(2 * beam, totals.shape[1]))
+        parents, chosen = places // size, places % size
+        ends = chosen == END
+
+        rows, ranks = (ends & best.isfinite())[:, :beam].nonzero().unbind(1)
+        ended = (rows, best[rows, ranks], tokens[rows, parents[rows, ranks], 1:])
+        for row, score, hypothesis in zip(*(x.tolist() for x in ended), strict=True):
+            finished[active[row]].append((score / (length + 1) ** length_penalty, hypothesis))
+        going = [row for row, sentence in enumerate(active) if len(finished[sentence]) < beam]
+        if not going:
+            break
+
+        active, rows = [active[row] for row in going], torch.tensor(going, device=device)
+        scores, ranks = best.masked_fill(ends, -math.inf)[rows].topk(min(beam, best.shape[1]))
+        parents, chosen = parents[rows].gather(1, ranks), chosen[rows].gather(1, ranks)
+        decoding.keep(rows, (rows[:, None] * tokens.shape[1] + parents).flatten())
+        tokens = torch.cat([tokens[rows[:, None], parents], chosen[..., None]], 2)
+    return [max(found)[1] if found else [] for found in finished]

@@ -5,25 +5,27 @@ import math
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from featmix.data.file_cache import UNKNOWN, file_digest
-from featmix.data.listing import scan, suffix_of
-from featmix.data.samples import Unreadable
+from featmix.data.file_cache import UNKNOWN, file_digest, read_cached
+from featmix.data.listing import pack, scan, suffix_of
+from featmix.data.samples import SampleSet, Unreadable
 from featmix.errors import FeatmixError
-from featmix.tasks.speech import MAX_SECONDS, RATE
 
-# libsndfile does not read the second line's. They are listed to be refused, and not skipped.
+RATE = 16_000  # samples a second
+MAX_SECONDS = 30
+# libsndfile cannot read the second line's formats. Such files get an error, and are not skipped.
 SUFFIXES = frozenset(
     {"wav", "wave", "flac", "ogg", "oga", "opus", "mp3", "aif", "aiff", "aifc", "au", "caf", "w64"}
     | {"m4a", "mp4", "aac", "wma", "webm", "amr", "3gp"}
 )
 # libsndfile reads what is left of a cut-off WAV or AIFF file, and says so only in its log.
 DECLARED_BYTES = re.compile(r"^ *(?:data|SSND) : (\d+) \(should be \d+\)", re.MULTILINE)
-# A program that writes to a pipe declares at least this many, since it cannot know.
+# A program that writes to a pipe declares at least this many bytes, as it knows no size.
 UNKNOWN_BYTES = 0x7F00_0000
 # Read past the cut, so that the resampler's edge falls outside the clip.
 MARGIN_SECONDS = 0.1
@@ -31,6 +33,10 @@ MARGIN_SECONDS = 0.1
 LOUDEST = 2.0**32
 # A WAV file and its FLAC copy have other bytes, and the same content.
 FACTS = np.dtype([("bytes", "<u8"), ("content", "<u8"), ("seconds", "<f8")])
+
+SILENCE = ""  # in place of a file's name
+NOISE_FOLDER = "_background_noise_"
+NOISE_SECONDS = 600  # of all recordings together
 
 
 class UnreadableClip(Unreadable):
@@ -50,7 +56,7 @@ def require_libraries() -> tuple[Any, Any]:
 
 
 def list_clips(folder: Path) -> tuple[list[str], list[str]]:
-    """The sorted paths of the audio files below it, and a note if other files are left out."""
+    """Return the sorted paths of the audio files, and a note if other files are left out."""
     others = sorted(map(os.fsdecode, scan(folder).skipped))  # all that is not an image
     clips = [name for name in others if suffix_of(name) in SUFFIXES]
     unknown = [name for name in others if suffix_of(name) not in SUFFIXES and "." in name]
@@ -60,7 +66,7 @@ def list_clips(folder: Path) -> tuple[list[str], list[str]]:
 
 
 def read_clip(path: Path, seconds: float) -> np.ndarray:
-    """Its start, at most `seconds` long: the channels' mean, as float32."""
+    """Return at most the first `seconds` of the channels' mean, as float32."""
     _, soxr = require_libraries()
     wave, rate, _ = _decode(path, seconds)
     return (wave if rate == RATE else soxr.resample(wave, rate, RATE))[: round(seconds * RATE)]
@@ -85,7 +91,8 @@ def _decode(path: Path, seconds: float) -> tuple[np.ndarray, int, float]:
             rate, log, duration = file.samplerate, file.extra_info, file.frames / file.samplerate
             wanted = min(file.frames, math.ceil((seconds + MARGIN_SECONDS) * rate))
             channels = file.read(wanted, dtype="float32", always_2d=True)
-            is_short = len(channels) < wanted and file.format != "MP3"  # whose length is a guess
+            # The length of an MP3 file is only an estimate.
+            is_short = len(channels) < wanted and file.format != "MP3"
     except OSError as error:
         raise UnreadableClip.at(path, str(error.strerror).lower()) from error
     except (soundfile.SoundFileError, TypeError) as error:  # TypeError: a .raw file has no rate
@@ -105,7 +112,7 @@ def padded(wave: np.ndarray, length: int) -> np.ndarray:
 
 
 def cut_notes(paths: Sequence[Path], durations: np.ndarray, seconds: float) -> list[str]:
-    """A note if clips lose their ends."""
+    """Return a note if any clip is longer than `seconds`."""
     if not (count := int((durations > seconds + MARGIN_SECONDS).sum())):
         return []
     longest = paths[int(durations.argmax())]
@@ -116,8 +123,74 @@ def cut_notes(paths: Sequence[Path], durations: np.ndarray, seconds: float) -> l
 
 
 def duration_of(path: Path) -> float:
-    """0 for an unreadable file, which `read_clip` reports."""
+    """Return 0 for an unreadable file, which `read_clip` reports."""
     try:
         return _decode(path, 0)[2]
     except UnreadableClip:
         return 0
+
+
+@dataclass(eq=False)
+class ClipSet(SampleSet):
+    noun = "clip"
+    on_disk = True
+
+    root: Path
+    names: list[str]
+    labels: np.ndarray
+    seconds: float
+    noise: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    _facts: np.ndarray | None = None
+
+    def name(self, index: int) -> str:
+        return self.names[index] or "silence"
+
+    def load(self, index: int) -> np.ndarray:
+        """Not padded."""
+        if self.names[index] == SILENCE:
+            return np.empty(0, np.float32)
+        return read_clip(self.root / self.names[index], self.seconds)
+
+    def subset(self, indices: np.ndarray) -> "ClipSet":
+        names = [self.names[index] for index in indices]
+        facts = None if self._facts is None else self._facts[indices]
+        return replace(self, names=names, labels=self.labels[indices], _facts=facts)
+
+    def fingerprint(self) -> str:
+        for index in np.flatnonzero(self.digests() == UNKNOWN).tolist():
+            self.load(index)  # so that a damaged file is named before training
+        digests = self.facts()["bytes"][self._is_file()]
+        parts = (self.labels.astype("<i8"), digests, self.noise.astype("<f4"))
+        return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()[:16]
+
+    def digests(self) -> np.ndarray:
+        return self.facts()["content"]
+
+    def facts(self) -> np.ndarray:
+        if self._facts is None:
+            facts = np.zeros(len(self), FACTS)
+            facts[self._is_file()] = facts_of(self.root, [n for n in self.names if n != SILENCE])
+            self._facts = facts
+        return self._facts
+
+    def _is_file(self) -> np.ndarray:
+        return np.array([name != SILENCE for name in self.names], dtype=bool)
+
+
+def facts_of(root: Path, names: Sequence[str]) -> np.ndarray:
+    return read_cached("clip-facts", root, pack(names), read_facts, FACTS)
+
+
+def is_noise(name: str) -> bool:
+    return name.startswith(f"{NOISE_FOLDER}/")
+
+
+def read_noise(root: Path, names: Sequence[str], faults: list[Unreadable]) -> np.ndarray:
+    """Join the background recordings among `names`. Unreadable ones are added to `faults`."""
+    recordings, waves = list(filter(is_noise, names)), [np.empty(0, np.float32)]
+    for name in recordings:
+        try:
+            waves.append(read_clip(root / name, NOISE_SECONDS / len(recordings)))
+        except Unreadable as error:
+            faults.append(error)
+    return np.concatenate(waves)
