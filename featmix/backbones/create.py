@@ -1,20 +1,17 @@
-"""Any backbone by name."""
+"""Builds any backbone by name, and gives a run's backbone its starting weights."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from featmix.backbones.foreign import StateDict
+from featmix.backbones.foreign import Weights, find_network, weights_from
 from featmix.backbones.settings import FAMILIES, BackboneSettings, own_networks
 from featmix.backbones.weights import (
-    Weights,
-    find_network,
     load_backbone,
     refuse_other_grid,
-    weights_from,
+    weights_fingerprint,
 )
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.registry import BACKBONES
@@ -24,12 +21,14 @@ from featmix.settings import height_and_width
 def create_backbone(
     name: str, num_classes: int, *, pretrained: bool = False, **options: Any
 ) -> nn.Module:
-    """A classifier, such as `create_backbone("pyramidnet", 100, depth=200, alpha=240)`.
+    """Build a classifier, as in `create_backbone("pyramidnet", 100, depth=200, alpha=240)`.
 
-    `name` is "pyramidnet" (depth, alpha), "cifar_resnet" (depth, shortcut), "wide_resnet" (depth,
-    width), "cifar_densenet" (depth, growth), "densenet265", another registered network, or any
-    timm model, whose options go to timm. As in timm, pretrained weights keep their classifier if it
-    fits `num_classes`.
+    Args:
+        name: "pyramidnet" (depth, alpha), "cifar_resnet" (depth, shortcut), "wide_resnet" (depth,
+            width), "cifar_densenet" (depth, growth), "densenet265", another registered network, or
+            any timm model.
+        pretrained: load timm's weights. As in timm, their classifier is kept if it fits.
+        options: the network's own arguments.
     """
     if pretrained and name in own_networks():
         raise FeatmixError(f"{name} has no pretrained weights. Use pretrained=False.")
@@ -42,13 +41,12 @@ def create_backbone(
             raise FeatmixError(f"backbone={name} must give an nn.Module, not {model!r:.80}.")
         return model
 
-    # timm takes seconds to import, and featmix's own networks do without it.
-    from featmix.backbones.timm_models import create_timm_model, pretrained_weights
+    from featmix.backbones import timm_models  # slow to import
 
-    model = create_timm_model(name, num_classes, options)
+    model = timm_models.create_model(name, num_classes, options)
     if pretrained:
-        weights = pretrained_weights(name, options)
-        load_backbone(model, weights.state_dict, name, keep_fitting_classifier=True)
+        state_dict, _, _ = timm_models.pretrained_weights(name, options)
+        load_backbone(model, state_dict, name, keep_fitting_classifier=True)
     return model
 
 
@@ -66,65 +64,74 @@ def _create_own(name: str, num_classes: int, options: dict[str, Any]) -> nn.Modu
 
 
 class Started(NamedTuple):
+    """A run's backbone before training, and what is known of its starting weights."""
+
     model: nn.Module
-    new_parameters: set[str]  # the names of those that were not loaded
-    mean: list[float] | None  # the input normalisation that the weights expect, if known
-    std: list[float] | None
-    fingerprint: str | None  # of the loaded tensors alone
+    new_parameters: set[str]  # the names of the parameters that were not loaded
+    mean: list[float] | None = None  # the input normalisation that the weights expect
+    std: list[float] | None = None
+    fingerprint: str | None = None  # of the loaded tensors alone
     foreign: Weights | None = None  # what another tool's file says, without its tensors
-    seen: Tensor | None = None  # as `Weights.seen`
-    classes: Sequence[str] = ()  # that the weights had, if featmix trained them
+    seen: Tensor | None = None  # the digests of the samples that the weights were trained on
+    classes: Sequence[str] = ()  # that featmix trained the weights on
 
 
 def start_backbone(
     settings: BackboneSettings, num_classes: int, image_size: int | Sequence[int], channels: int = 3
 ) -> Started:
-    """The classifier is always new. It is drawn from torch's global generator, and is the same
-    wherever the other weights come from. `channels` is 3 or 1."""
+    """Build the backbone for inputs of 3 channels or 1, and load its starting weights.
+
+    The classifier is always new. It is drawn from torch's global generator, and is the same
+    wherever the other weights come from.
+    """
     settings.check()
     options = network_options(settings, image_size)
     model = create_backbone(settings.name, num_classes, **options)
     if settings.name not in BACKBONES:
         _check_input_size(model, settings.name, image_size)
-    if channels == 1:
-        to_one_channel(model)
-
+    narrowed = _narrow_to_one_channel(model) if channels == 1 else ""
     parameters = {name for name, _ in model.named_parameters()}
-    if settings.weights is not None:
-        source = settings.weights
+    if (source := settings.weights) is not None:
         weights = weights_from(source).without(settings.ignore)
         weights = find_network(model, weights, source, new_head=True)
     elif settings.pretrained:
         from featmix.backbones.timm_models import pretrained_weights  # slow to import
 
-        source, weights = settings.name, pretrained_weights(settings.name, options)
+        source, weights = settings.name, Weights(*pretrained_weights(settings.name, options))
     else:
-        return Started(model, parameters, None, None, None)
+        return Started(model, parameters)
     refuse_other_grid(model, weights.patch_grid, source)
-    tensors = for_one_channel(model, weights.state_dict) if channels == 1 else weights.state_dict
-    loaded = load_backbone(model, tensors, source)
-    state_dict = model.state_dict()
-    fingerprint = weights_fingerprint({name: state_dict[name] for name in loaded})
-    foreign = weights._replace(state_dict={}) if weights.which else None
-    new = parameters - set(loaded)
-    record = weights.seen, weights.classes or ()
-    return Started(model, new, weights.mean, weights.std, fingerprint, foreign, *record)
+    tensors = dict(weights.state_dict)
+    if narrowed in tensors and tensors[narrowed].shape[1:2] == (3,):
+        # The RGB weights are summed, as timm does for grey images.
+        tensors[narrowed] = tensors[narrowed].float().sum(1, keepdim=True)
+    loaded, state_dict = load_backbone(model, tensors, source), model.state_dict()
+    return Started(
+        model,
+        parameters - set(loaded),
+        weights.mean,
+        weights.std,
+        fingerprint=weights_fingerprint({name: state_dict[name] for name in loaded}),
+        foreign=weights._replace(state_dict={}) if weights.which else None,
+        seen=weights.seen,
+        classes=weights.classes or (),
+    )
 
 
 def network_options(settings: BackboneSettings, image_size: int | Sequence[int]) -> dict[str, Any]:
-    """The options of `create_backbone`, for inputs of this size."""
+    """Return the options of `create_backbone` for inputs of this size."""
     options = settings.arguments()
-    if settings.name not in BACKBONES:
-        # timm takes seconds to import, and featmix's own networks do without it.
-        from featmix.backbones import timm_models
+    if settings.name in BACKBONES:
+        return options
+    if nulls := [option for option, value in options.items() if value is None]:
+        raise FeatmixError(
+            f"backbone.options.{nulls[0]}=null would have no effect: timm takes its default for "
+            f"null. Give a value, or leave it out; ~backbone.options.{nulls[0]} removes a file's."
+        )
+    from featmix.backbones.timm_models import has_fixed_input_size  # slow to import
 
-        for option in (option for option, value in options.items() if value is None):
-            raise FeatmixError(
-                f"backbone.options.{option}=null would have no effect: timm takes its default for "
-                f"null. Give a value, or leave it out; ~backbone.options.{option} removes a file's."
-            )
-        if timm_models.has_fixed_input_size(settings.name):
-            options.setdefault("img_size", height_and_width(image_size))
+    if has_fixed_input_size(settings.name):
+        options.setdefault("img_size", height_and_width(image_size))
     return options
 
 
@@ -141,30 +148,12 @@ def _check_input_size(model: nn.Module, name: str, image_size: int | Sequence[in
     model.train()
 
 
-def weights_fingerprint(state_dict: StateDict) -> str:
-    digest = hashlib.sha256()
-    for name, tensor in sorted(state_dict.items()):
-        digest.update(f"{name}{tuple(tensor.shape)}".encode())
-        digest.update(tensor.numpy().tobytes())
-    return digest.hexdigest()[:16]
-
-
-def to_one_channel(model: nn.Module) -> None:
-    """Its first convolution keeps one channel's initial weights, if it reads three."""
-    _, first = _first_convolution(model)
-    if first is not None and first.in_channels == 3 and first.groups == 1:
-        first.in_channels, first.weight = 1, nn.Parameter(first.weight.detach()[:, :1].clone())
-
-
-def for_one_channel(model: nn.Module, state_dict: StateDict) -> StateDict:
-    """With the first convolution's RGB weights summed, as timm does for grey images."""
-    path, _ = _first_convolution(model)
-    weight = state_dict.get(key := f"{path}.weight")
-    if weight is None or weight.ndim != 4 or weight.shape[1] != 3:
-        return state_dict
-    return {**state_dict, key: weight.float().sum(1, keepdim=True)}
-
-
-def _first_convolution(model: nn.Module) -> tuple[str, nn.Conv2d | None]:
-    found = ((path, each) for path, each in model.named_modules() if isinstance(each, nn.Conv2d))
-    return next(found, ("", None))
+def _narrow_to_one_channel(model: nn.Module) -> str:
+    """Keep one of the first convolution's three input channels. Return the name of its weight."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, nn.Conv2d):
+            if layer.in_channels == 3 and layer.groups == 1:
+                layer.in_channels = 1
+                layer.weight = nn.Parameter(layer.weight.detach()[:, :1].clone())
+            return f"{path}.weight"
+    return ""

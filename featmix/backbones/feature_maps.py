@@ -1,4 +1,4 @@
-"""A backbone's features as a map (B, C, h, w), whichever way it lays them out."""
+"""Gives a backbone's features as a map (B, C, h, w), whatever layout the backbone uses."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,17 +10,17 @@ from torch import Tensor, nn
 from featmix.errors import FeatmixError
 from featmix.settings import height_and_width
 
-# Those of timm's options that only the backbone's own head reads.
+# Only the backbone's own head reads these options of timm.
 HEAD_OPTIONS = ("drop_rate", "global_pool")
 
 
 def final_map(backbone: Any, images: Tensor) -> Tensor:
-    """What the backbone's head would read."""
+    """Return the features that the backbone's head would read."""
     return as_map(backbone, backbone.forward_features(images), images.shape[2:])
 
 
 def as_map(backbone: Any, features: Tensor, image_shape: Sequence[int]) -> Tensor:
-    """A transformer's patches are laid out as its image is, without class and register tokens."""
+    """Arrange a transformer's patches as in the image, without class and register tokens."""
     if features.ndim == 3:
         patches = features[:, getattr(backbone, "num_prefix_tokens", 0) :]
         return patches.unflatten(1, _patch_grid(backbone, image_shape)).permute(0, 3, 1, 2)
@@ -29,9 +29,9 @@ def as_map(backbone: Any, features: Tensor, image_shape: Sequence[int]) -> Tenso
 
 
 def final_channels(backbone: Any, image_size: int | Sequence[int], user: str) -> int:
-    """Of `final_map`. Refuses a backbone that has no such map, in the name of its `user`."""
+    """Count the channels of `final_map`. If there is no such map, say that `user` needs one."""
     name = type(backbone).__name__
-    if not all(hasattr(backbone, each) for each in ("forward_features", "reset_classifier")):
+    if not (hasattr(backbone, "forward_features") and hasattr(backbone, "reset_classifier")):
         raise FeatmixError(
             f"{user} needs timm's forward_features and reset_classifier, and {name} lacks them."
         )
@@ -69,14 +69,14 @@ def _is_map(backbone: nn.Module, features: Any, image_shape: Sequence[int]) -> b
 
 
 def _patch_grid(backbone: Any, image_shape: Sequence[int]) -> tuple[int, int]:
-    """Rows and columns; none if its patch embedding is not timm's usual one."""
+    """Return the rows and columns, or zeros if the patch embedding is not timm's usual one."""
     grid = getattr(getattr(backbone, "patch_embed", None), "dynamic_feat_size", None)
     return grid(tuple(image_shape)) if grid else (0, 0)
 
 
 def resize_and_normalise(maps: Tensor, size: Sequence[int]) -> Tensor:
-    """(B, 1, h, w) to (B, *size), each scaled from 0 to 1. A flat map gives 0."""
-    # Lowered first too: interpolation would turn a constant into rounding noise.
+    """Resize maps (B, 1, h, w) to (B, *size), and scale each from 0 to 1. A flat map gives 0."""
+    # Subtract the minimum first too, as interpolation would turn a constant into rounding noise.
     maps = maps - maps.amin((2, 3), keepdim=True)
     maps = F.interpolate(maps, tuple(size), mode="bilinear", align_corners=True)[:, 0]
     maps = maps - maps.amin((1, 2), keepdim=True)
@@ -84,7 +84,7 @@ def resize_and_normalise(maps: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def refuse_head_options(options: dict[str, Any], user: str) -> None:
-    """Called as a run is hashed, so that a stored run with these options still scores."""
+    """Call this while a run is hashed, so that a stored run with these options still loads."""
     if unused := list(filter(options.get, HEAD_OPTIONS)):
         raise FeatmixError(
             f"backbone.options.{unused[0]} would have no effect: it is for the backbone's own "

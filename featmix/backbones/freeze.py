@@ -1,4 +1,4 @@
-"""Freezing the first part of any model, in the order in which it runs."""
+"""Freezes the first part of any model, in the order in which its layers run."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,10 +18,10 @@ def freeze_through(
     within: nn.Module | None = None,
     passes: int = 1,
 ) -> list[nn.Module]:
-    """Turn off gradients for every parameter that is used until `module` first returns; or only
-    for those `within` a part of the model. The model may run `module` once or `passes` times.
+    """Turn off gradients for every parameter that is used until `module` first returns.
 
-    Returns the frozen layers with running statistics, which training must keep in evaluation mode.
+    `within` limits this to a part of the model. The model may run `module` once or `passes` times.
+    Return the frozen layers with running statistics, which training must keep in evaluation mode.
     """
     used, returns = _trace(model, module, example_input)
     if len(returns) not in (1, passes):
@@ -47,8 +47,7 @@ def freeze_through(
 
 
 def _trace(model: nn.Module, module: nn.Module, x: Tensor) -> tuple[list[int], list[int]]:
-    """The ids of the model's tensors as one pass uses them, and how many of these uses came before
-    each return of `module`."""
+    """Return the ids of the tensors in order of use, and their count at each return of `module`."""
     recorder = _UseRecorder({*map(id, model.parameters()), *map(id, model.buffers())})
     returns: list[int] = []
     modes = {layer: layer.training for layer in model.modules()}
@@ -77,7 +76,7 @@ class _UseRecorder(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if any(_tensor_ids(result)):  # reading a shape or a type is no use
+        if any(_tensor_ids(result)):  # Reading a shape or a type does not count as a use.
             self.used += [i for i in _tensor_ids([args, [*kwargs.values()]]) if i in self.watched]
         return result
 

@@ -1,4 +1,4 @@
-"""The `backbone` section of the config. Imports no torch."""
+"""The `backbone` section of the config."""
 
 import re
 from collections.abc import Callable
@@ -15,8 +15,10 @@ Factory = TypeVar("Factory")
 
 
 def register_backbone(name: str, task: str | None = None) -> Callable[[Factory], Factory]:
-    """Decorator for `(num_classes, **options) -> nn.Module`: makes it the option `backbone=NAME`.
-    With `task`, it is refused for tasks with other inputs."""
+    """Make a class or function `(num_classes, **options) -> nn.Module` the option `backbone=NAME`.
+
+    With `task`, the backbone is refused for tasks that have other inputs.
+    """
     return BACKBONES.decorator(name, task)
 
 
@@ -50,16 +52,16 @@ register_backbone("resnet18_cifar")("featmix.backbones.resnet18_cifar:resnet18_c
 
 
 def own_networks() -> list[str]:
-    """The names that timm does not know, and that have no pretrained weights."""
+    """Return the names that timm does not know. None of them has pretrained weights."""
     return [*BACKBONES, "densenet265"]
 
 
 def has_pretrained_weights(name: str) -> bool:
-    """For the fine-tuning recipes, which train featmix's and plugins' networks from scratch."""
+    """The fine-tuning recipes ask this, and train a network without such weights from scratch."""
     return name not in own_networks()
 
 
-# With these timm would load weights that the run's hash does not see, or return no classifier.
+# With these options, timm would load weights that the run's hash does not see, or return no classifier.
 RESERVED_OPTIONS = {
     "pretrained": "use backbone.pretrained",
     "pretrained_cfg": "put the tag in backbone.name",
@@ -102,7 +104,7 @@ class BackboneSettings(Settings):
         in_recipe=False,
         is_path=True,
     )
-    # The hash holds the tensors that were loaded, and the normalisation.
+    # This key is hashed indirectly, through the loaded tensors and the normalisation.
     ignore: list[str] = setting(
         [],
         "Layers, entries or test-time methods of a weights file to go without, as in `[teacher]`.",
@@ -125,7 +127,7 @@ class BackboneSettings(Settings):
         return re.sub(r"[^A-Za-z0-9_]", "_", architecture)[:64]
 
     def arguments(self) -> dict[str, Any]:
-        """The options of `create_backbone`."""
+        """Return the options of `create_backbone`."""
         if self.name in FAMILIES:
             return {key: getattr(self, key) for key in FAMILIES[self.name].shape_keys}
         return {} if "options" in self.inactive() else dict(self.options)

@@ -196,8 +196,8 @@ def _run_config(folder: RunFolder, overrides: list[str]) -> Config:
 
 
 def _weights_config(path: Path, options: argparse.Namespace) -> Config:
-    from featmix.backbones.weights import pyramidnet_shape, weights_from
-    from featmix.inference.weights_file import with_stated_view
+    from featmix.backbones.foreign import weights_from
+    from featmix.inference.weights_file import pyramidnet_shape, with_stated_view
 
     weights, overrides = weights_from(path, ema=not options.no_ema), options.overrides
     if weights.part_of_network:

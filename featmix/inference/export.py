@@ -15,12 +15,13 @@ from torch import Tensor
 from featmix.augment.hooks import main_logits
 from featmix.backbones.create import network_options
 from featmix.backbones.settings import BackboneSettings, own_networks
-from featmix.backbones.weights import FORMAT, ExportFolder
+from featmix.backbones.weights import ExportFolder
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.files import OUTPUT_RECORD, replacing, write_text, writing_outputs
 from featmix.inference.load import Trained, load_run
 from featmix.registry import DATASETS
+from featmix.runs.result import FORMAT
 from featmix.yaml_files import dump_settings
 
 CHECKED_IMAGES = 4
@@ -52,7 +53,7 @@ def export(trained: Trained, out: Path) -> Exported:
         if is_new:
             with suppress(OSError):  # unless it has files
                 out.rmdir()
-    return Exported(not_in_timm, difference, ExportFolder(out).read_card())
+    return Exported(not_in_timm, difference, ExportFolder(out).read())
 
 
 def _write(trained: Trained, folder: ExportFolder) -> list[str]:

@@ -84,7 +84,7 @@ def _read_run(path: Path, which: str, overrides: list[str]) -> tuple[Config, dic
 
 def _read_export(path: Path, which: str, overrides: list[str]) -> tuple[Config, dict[str, Any]]:
     folder = ExportFolder(path)
-    card = folder.read_card()
+    card = folder.read()
     if which != "last":
         raise FeatmixError(
             f"{path} is an export, and holds only {card['description']}. Leave the choice of "

@@ -2,26 +2,20 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from featmix.augment.hooks import main_logits
-from featmix.backbones.normalisation import normalisation_for
-from featmix.backbones.settings import own_networks
+from featmix.backbones.foreign import Weights, find_network, listed, normalisation_for, weights_from
+from featmix.backbones.pyramidnet import STEM_WIDTH, block_widths
+from featmix.backbones.settings import FAMILIES, own_networks
 from featmix.backbones.stated import stated_value
-from featmix.backbones.weights import (
-    Weights,
-    find_network,
-    listed,
-    load_backbone,
-    refuse_other_grid,
-    weights_from,
-)
+from featmix.backbones.weights import load_backbone, refuse_other_grid
 from featmix.config.schema import Config
 from featmix.console import complain
 from featmix.errors import FeatmixError
@@ -223,3 +217,20 @@ def _read_class_map(path: Path, classes: list[str]) -> list[str]:
             f"The class map {path} has {len(names)} names, and the dataset {len(classes)} classes."
         )
     return names
+
+
+def pyramidnet_shape(state_dict: Mapping[str, Tensor]) -> tuple[int, float, int] | None:
+    """(depth, α, classes) of a bottleneck PyramidNet for CIFAR; None for any other network."""
+    blocks = sum(bool(re.fullmatch(r"layer1\.\d+\.bn4\.weight", name)) for name in state_dict)
+    names = [f"layer{stage}.{b}.bn2.weight" for stage in (1, 2, 3) for b in range(blocks)]
+    if not blocks or not state_dict.keys() >= {*names, "bn_final.weight", "fc.weight"}:
+        return None
+    widths = [len(state_dict[name]) for name in names]
+    # Each rounded width bounds α. Any α within all the bounds builds the same network.
+    gains = [(width - STEM_WIDTH, len(widths) / b) for b, width in enumerate(widths, start=1)]
+    lowest = max((gain - 0.5) * scale for gain, scale in gains)
+    highest = min((gain + 0.5) * scale for gain, scale in gains)
+    for alpha in (float(widths[-1] - STEM_WIDTH), (lowest + highest) / 2):
+        if block_widths(blocks, alpha) == widths:
+            return FAMILIES["pyramidnet"].depth(blocks), alpha, len(state_dict["fc.weight"])
+    return None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from featmix.backbones.normalisation import normalisation_for
+from featmix.backbones.foreign import normalisation_for
 from featmix.config.schema import Config
 from featmix.console import complain_once
 from featmix.data.catalog import open_dataset

@@ -10,7 +10,8 @@ import torch
 
 from featmix import rng
 from featmix.augment.method import pastes_twice
-from featmix.backbones.create import Started, start_backbone, weights_fingerprint
+from featmix.backbones.create import Started, start_backbone
+from featmix.backbones.weights import weights_fingerprint
 from featmix.config.schema import Config
 from featmix.config.training import TrainSettings
 from featmix.console import say

@@ -7,7 +7,8 @@ from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 from featmix import FeatmixError, create_backbone
-from featmix.backbones.weights import find_network, load_backbone, weights_from
+from featmix.backbones.foreign import find_network, weights_from
+from featmix.backbones.weights import load_backbone
 from featmix.config.compose import config_from
 from featmix.training.prepare import prepare_run
 

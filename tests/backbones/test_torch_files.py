@@ -6,7 +6,7 @@ import torch
 from omegaconf import OmegaConf
 
 from featmix import FeatmixError
-from featmix.backbones.weights import weights_from
+from featmix.backbones.foreign import weights_from
 from featmix.training.checkpoint import read_checkpoint
 
 TENSOR = torch.arange(1000.0)

@@ -4,8 +4,10 @@ import safetensors.torch
 import torch
 
 from featmix import FeatmixError, create_backbone
+from featmix.backbones.foreign import weights_from
 from featmix.backbones.pyramidnet import block_widths
-from featmix.backbones.weights import load_backbone, pyramidnet_shape, weights_from
+from featmix.backbones.weights import load_backbone
+from featmix.inference.weights_file import pyramidnet_shape
 
 STATE = {"conv.weight": torch.arange(4.0), "fc.bias": torch.ones(2)}
 RUN = {"format": 1, "model": STATE, "mean": [0.1, 0.2, 0.3], "std": [0.4, 0.5, 0.6], "classes": []}

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from featmix import FeatmixError
-from featmix.backbones.weights import Weights
+from featmix.backbones.foreign import Weights
 from featmix.cli.main import main
 from featmix.data.dataset import Dataset
 from featmix.inference.weights_file import class_order

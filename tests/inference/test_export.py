@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import featmix
 from featmix.backbones.create import start_backbone
+from featmix.backbones.foreign import weights_from
 from featmix.backbones.settings import BackboneSettings
-from featmix.backbones.weights import weights_from
 from featmix.cli.main import main
 from featmix.data.settings import DatasetSettings
 from featmix.inference.export import export as exporting

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from featmix.backbones.create import weights_fingerprint
+from featmix.backbones.weights import weights_fingerprint
 from featmix.console import say, warn
 from featmix.data.dataset import Annotation, Dataset, annotations
 from featmix.data.image_set import ImageSet

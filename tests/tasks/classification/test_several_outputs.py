@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from featmix import Augmented, FeatmixError, Mixup, SnapMix
-from featmix.backbones.weights import Weights, find_network, load_backbone
+from featmix.backbones.foreign import Weights, find_network
+from featmix.backbones.weights import load_backbone
 from featmix.data.batch import Batch
 from featmix.tasks.classification.task import Classification
 
