@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from featmix.backbones.settings import FAMILIES, register_backbone
+
 
 def conv(inputs: int, outputs: int, kernel: int, stride: int = 1) -> nn.Conv2d:
     """A convolution without bias, with normal weights of variance 2 / (kernel area · outputs)."""
@@ -100,11 +102,13 @@ class BasicBlock(nn.Module):
         return F.relu(branch + shortcut, inplace=True)
 
 
+@register_backbone("cifar_resnet")
 class CifarResNet(CifarNet):
     """He et al., 2016."""
 
-    def __init__(self, num_classes: int, blocks: int, shortcut: str = "projection") -> None:
+    def __init__(self, num_classes: int, depth: int, shortcut: str = "projection") -> None:
         super().__init__()
+        blocks = FAMILIES["cifar_resnet"].blocks(depth)
         block = partial(BasicBlock, shortcut=shortcut)
         self.conv1 = conv(3, 16, 3)
         self.bn1 = nn.BatchNorm2d(16)
@@ -136,11 +140,13 @@ class WideBlock(nn.Module):
         return branch + (x if self.downsample is None else self.downsample(activated))
 
 
+@register_backbone("wide_resnet")
 class WideResNet(CifarNet):
     """Zagoruyko and Komodakis, 2016, without dropout."""
 
-    def __init__(self, num_classes: int, blocks: int, width: int) -> None:
+    def __init__(self, num_classes: int, depth: int, width: int) -> None:
         super().__init__()
+        blocks = FAMILIES["wide_resnet"].blocks(depth)
         channels = [16, 16 * width, 32 * width, 64 * width]
         self.conv1 = conv(3, channels[0], 3)
         self.layer1 = _residual_stage(WideBlock, channels[0], channels[1], blocks, stride=1)
@@ -182,11 +188,13 @@ def _dense_stage(inputs: int, blocks: int, growth: int) -> nn.Sequential:
     return nn.Sequential(*(DenseLayer(inputs + b * growth, growth) for b in range(blocks)))
 
 
+@register_backbone("cifar_densenet")
 class CifarDenseNet(CifarNet):
     """DenseNet-BC (Huang et al., 2017): bottlenecks, and transitions that halve the width."""
 
-    def __init__(self, num_classes: int, blocks: int, growth: int) -> None:
+    def __init__(self, num_classes: int, depth: int, growth: int) -> None:
         super().__init__()
+        blocks = FAMILIES["cifar_densenet"].blocks(depth)
         stem, gain = 2 * growth, blocks * growth
         first = stem + gain
         second = first // 2 + gain
@@ -205,3 +213,20 @@ class CifarDenseNet(CifarNet):
         x = self.layer2(self.transition1(x))
         x = self.layer3(self.transition2(x))
         return F.relu(self.bn_final(x), inplace=True)
+
+
+@register_backbone("resnet18_cifar")
+def resnet18_cifar(num_classes: int) -> nn.Module:
+    """timm's ResNet-18, with the stem that mixing benchmarks use for 32-pixel images.
+
+    The first convolution is 3 × 3 with stride 1, and there is no max-pool. timm has no option for
+    either. Each block's last BatchNorm scale starts at zero, in timm as in OpenMixup.
+    """
+    from timm.models import resnet  # slow to import
+
+    model = resnet.ResNet(resnet.BasicBlock, (2, 2, 2, 2), num_classes)  # type: ignore[arg-type]
+    model.conv1 = conv(3, 64, 3)  # type: ignore[assignment]
+    model.maxpool = nn.Identity()  # type: ignore[assignment]
+    for entry, reduction in zip(model.feature_info, (1, 1, 2, 4, 8), strict=True):
+        entry["reduction"] = reduction
+    return model

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from featmix.backbones import cifar, pyramidnet  # noqa: F401  # They register themselves.
 from featmix.backbones.foreign import Weights, find_network, weights_from
 from featmix.backbones.settings import FAMILIES, BackboneSettings, own_networks
 from featmix.backbones.weights import (
@@ -13,7 +14,7 @@ from featmix.backbones.weights import (
     refuse_other_grid,
     weights_fingerprint,
 )
-from featmix.errors import FeatmixError, did_you_mean
+from featmix.errors import FeatmixError
 from featmix.registry import BACKBONES
 from featmix.settings import height_and_width
 
@@ -32,11 +33,11 @@ def create_backbone(
     """
     if pretrained and name in own_networks():
         raise FeatmixError(f"{name} has no pretrained weights. Use pretrained=False.")
-    if name in FAMILIES:
-        return _create_own(name, num_classes, options)
     if name in BACKBONES:
         BACKBONES[name].check_options(options)
-        model = BACKBONES[name].load()(num_classes, **options)
+        if name in FAMILIES:
+            BackboneSettings(name=name, **options).check()
+        model = BACKBONES[name].target(num_classes, **options)
         if not isinstance(model, nn.Module):
             raise FeatmixError(f"backbone={name} must give an nn.Module, not {model!r:.80}.")
         return model
@@ -48,19 +49,6 @@ def create_backbone(
         state_dict, _, _ = timm_models.pretrained_weights(name, options)
         load_backbone(model, state_dict, name, keep_fitting_classifier=True)
     return model
-
-
-def _create_own(name: str, num_classes: int, options: dict[str, Any]) -> nn.Module:
-    family = FAMILIES[name]
-    for option in options:
-        if option not in family.shape_keys:
-            raise FeatmixError(
-                f"{name} has no option {option}: it takes {' and '.join(family.shape_keys)}."
-                + did_you_mean(option, family.shape_keys)
-            )
-    BackboneSettings(name=name, **options).check()
-    blocks = family.blocks(options.pop("depth"))
-    return BACKBONES[name].load()(num_classes, blocks, **options)
 
 
 class Started(NamedTuple):

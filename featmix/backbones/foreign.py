@@ -121,7 +121,7 @@ def _finished_checkpoint(path: Path) -> Path:
     if not (folder := RunFolder(path)).finished:
         raise FeatmixError(
             f"{path} is not a run folder, or its run has not finished: it has no "
-            f"{folder.result.name}. Finish the run by repeating its command, or give a weights file."
+            f"{folder.result.name}. Repeat the run's command, or give a weights file."
         )
     return folder.checkpoint
 
@@ -218,7 +218,7 @@ def find_network(
         layers = dict.fromkeys(re.sub(suffix, "", name) for name in unexplained)
         raise FeatmixError(
             f"Beside this network, {source} holds {listed(unexplained)}, which featmix would not "
-            f"apply. If the network is to go without them, set backbone.ignore=[{','.join(layers)}]."
+            f"apply. To go without them, set backbone.ignore=[{','.join(layers)}]."
         )
     which = f" named {prefix}*" if prefix else ""
     which += " (the EMA)" if EMA.search(prefix) else ""

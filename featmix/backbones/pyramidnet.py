@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from featmix.backbones.cifar import CifarNet, conv
+from featmix.backbones.settings import FAMILIES, register_backbone
 
 STEM_WIDTH = 16
 EXPANSION = 4
@@ -71,9 +72,11 @@ class PyramidBlock(nn.Module):
         return _as_map(_AddToFirstColumns.apply(branch, _as_rows(self.shortcut(x))), narrow)
 
 
+@register_backbone("pyramidnet")
 class PyramidNet(CifarNet):
-    def __init__(self, num_classes: int, blocks: int, alpha: float) -> None:
+    def __init__(self, num_classes: int, depth: int, alpha: float) -> None:
         super().__init__()
+        blocks = FAMILIES["pyramidnet"].blocks(depth)
         widths = block_widths(blocks, alpha)
         channels = [STEM_WIDTH, *(EXPANSION * width for width in widths)]
         self.conv1 = conv(3, STEM_WIDTH, 3)

@@ -44,11 +44,6 @@ FAMILIES = {
     "wide_resnet": Family(("depth", "width"), 6, 4, "wrn{depth}_{width}"),
     "cifar_densenet": Family(("depth", "growth"), 6, 4, "densenet{depth}"),
 }
-register_backbone("pyramidnet")("featmix.backbones.pyramidnet:PyramidNet")
-register_backbone("cifar_resnet")("featmix.backbones.cifar:CifarResNet")
-register_backbone("wide_resnet")("featmix.backbones.cifar:WideResNet")
-register_backbone("cifar_densenet")("featmix.backbones.cifar:CifarDenseNet")
-register_backbone("resnet18_cifar")("featmix.backbones.resnet18_cifar:resnet18_cifar")
 
 
 def own_networks() -> list[str]:
@@ -61,7 +56,7 @@ def has_pretrained_weights(name: str) -> bool:
     return name not in own_networks()
 
 
-# With these options, timm would load weights that the run's hash does not see, or return no classifier.
+# These options make timm load weights that the run's hash does not see, or drop the classifier.
 RESERVED_OPTIONS = {
     "pretrained": "use backbone.pretrained",
     "pretrained_cfg": "put the tag in backbone.name",

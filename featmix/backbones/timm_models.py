@@ -84,7 +84,7 @@ def published_normalisations(name: str, model: Any) -> list[tuple[list[float], l
 
 
 def architecture_of(model: Any) -> dict[str, Any]:
-    """Return the name and options that rebuild an hf-hub: or local-dir: model without its source."""
+    """Return the name and options that rebuild a model without its hf-hub: or local-dir:."""
     config = model.pretrained_cfg
     options = dict(getattr(model, "pretrained_model_args", {}))
     if config.get("fixed_input_size"):

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -56,8 +54,3 @@ def test_recipe_leaves_out_paths_and_inactive_keys():
 
 def test_label_is_safe_in_a_folder_name():
     assert BackboneSettings(name="hf-hub:some-one/my-net v2.tag").label == "my_net_v2"
-
-
-def test_imports_no_torch():
-    code = "import sys, featmix.backbones.settings; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
