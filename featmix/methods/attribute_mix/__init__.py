@@ -8,7 +8,7 @@ from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.registry import TASKS
 from featmix.settings import setting
-from featmix.tasks.classification import ClassificationSettings
+from featmix.tasks.classification.task import Classification
 
 if TYPE_CHECKING:
     from featmix.config.schema import Config
@@ -59,7 +59,7 @@ class AttributeMixSettings(Augmentation):
 
     def check_config(self, config: "Config") -> None:
         task = TASKS[name := str(config.task.name)].target
-        if not issubclass(task, ClassificationSettings) or task.samples != "images":
+        if not issubclass(task, Classification) or task.samples != "images":
             raise FeatmixError(
                 f"Attribute Mix needs a subclass of Classification for images, so it cannot serve "
                 f"task={name}."

@@ -23,7 +23,6 @@ from featmix.errors import FeatmixError
 from featmix.inference.eval_sets import EvalSet
 from featmix.registry import BACKBONES
 from featmix.settings import is_builtin
-from featmix.tasks.classification import ClassificationSettings
 from featmix.tasks.classification.eval_sets.classified import predictions_in
 from featmix.tasks.classification.predict import (
     Classifier,
@@ -33,6 +32,7 @@ from featmix.tasks.classification.predict import (
 )
 from featmix.training.context import RunContext
 from featmix.training.task import Metric, StepOutput, Task
+from featmix.training.task_settings import register_task
 
 CALIBRATION_BINS = 15
 # The weight of each auxiliary head's loss, as is usual for Inception v3.
@@ -41,10 +41,13 @@ AUXILIARY_WEIGHT = 0.4
 SMALL_IMAGE_SIDE, SMALL_IMAGE_BATCH = 64, 256
 
 
-class Classification(ClassificationSettings, Task):
+@register_task("classification")
+class Classification(Task):
     """Its batches have `images`, `labels` and `indices`. Subclass it for another loss or head."""
 
     metric = Metric("top1_error", "min")
+    metric_titles = {"mce": "mCE (%)"}
+    provides = frozenset({"grid", "labels", "eval_hooks"})
     # (C,) bool, for a test set on which only some classes may be predicted. Not a setting.
     absent_classes = cast(Tensor | None, None)
 
