@@ -38,4 +38,4 @@ from .tasks.classification.task import Classification as Classification
 from .training.task import Metric as Metric
 from .training.task import StepOutput as StepOutput
 from .training.task import Task as Task
-from .training.task_settings import register_task as register_task
+from .training.task import register_task as register_task

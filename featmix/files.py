@@ -1,4 +1,4 @@
-"""Writes that leave nothing half done and spare the user's files, and where caches go."""
+"""Writes that leave nothing half done and spare the user's files; featmix's own folders."""
 
 import errno
 import hashlib
@@ -16,6 +16,11 @@ from filelock import FileLock
 
 from featmix.console import warn
 from featmix.errors import FeatmixError
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel carries these folders inside the package; a checkout has them beside it.
+_HOME = _PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent
+CONF_DIR, RESULTS_DIR = _HOME / "conf", _HOME / "results"
 
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # Beside a command's outputs, this file has a line with the digest and the name of each.

@@ -36,12 +36,12 @@ HARMLESS = rf"(sys|os|warnings|logging|matplotlib|print)\b|(\w+\.)*({REGISTERS}|
 PATCHES = r"\bsetattr\((?!self\b)|\bmock\.patch\b|@patch|register_module_\w+_hook"
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     path: str
     text: str
 
 
-_sources: dict[str, Source] = {}  # by module name
+_sources: dict[str, SourceFile] = {}  # by module name
 _plugins: dict[str, str] = {}  # each plugin's module, and what the user calls it
 _is_acting: dict[str, bool] = {}  # by a plugin's top-level module, whether its import has effects
 # By file name, digests of the user's code that no `import` statement of a plugin leads to.
@@ -64,7 +64,7 @@ def load_plugins() -> None:
     paths = [Path(path) for path in os.environ.get(VARIABLE, "").split(os.pathsep) if path]
     if paths and paths[0].name == SNAPSHOT:
         stored = json.loads(Path(unquote(str(paths.pop(0)))).read_bytes())
-        _sources.update({name: Source(*each) for name, each in stored["sources"].items()})
+        _sources.update({name: SourceFile(*source) for name, source in stored["sources"].items()})
         _plugins.update(stored["plugins"])
     else:
         for point in metadata.entry_points(group=ENTRY_POINTS):
@@ -207,8 +207,8 @@ def _read_module(name: str, only_own: bool = False) -> None:
     else:
         spec = find_spec(name)
         folders, file = spec and spec.submodule_search_locations, spec and spec.origin
-    places = [Path(each) for each in folders or filter(None, [file])]
-    _read(name, [each for each in places if not (only_own and _is_installed(each))])
+    places = [Path(place) for place in folders or filter(None, [file])]
+    _read(name, [place for place in places if not (only_own and _is_installed(place))])
 
 
 def _is_installed(path: Path) -> bool:
@@ -232,14 +232,14 @@ def _read(root: str, places: Iterable[Path]) -> None:
             _sources[name] = _parsed(path)
 
 
-def _parsed(path: Path) -> Source:
-    source = Source(str(path), decode_source(path.read_bytes()))
+def _parsed(path: Path) -> SourceFile:
+    source = SourceFile(str(path), decode_source(path.read_bytes()))
     _imports(source)  # raises a syntax error
     return source
 
 
 @cache
-def _imports(source: Source) -> list[str]:
+def _imports(source: SourceFile) -> list[str]:
     """The top-level names, from anywhere in it."""
     names = []
     for node in ast.walk(ast.parse(source.text, source.path)):

@@ -11,14 +11,11 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, get_type_hints
+from typing import Any, ClassVar, TypeVar, get_type_hints
 
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.plugins import source_digest
-from featmix.settings import Settings, check_type, is_builtin
-
-if TYPE_CHECKING:
-    from featmix.config.schema import Config
+from featmix.settings import Settings, is_builtin, validated
 
 T = TypeVar("T")
 
@@ -34,13 +31,6 @@ class Component(Settings):
     sections: ClassVar[Mapping[str, type[Settings]]] = {}
     # "module:Class" of the subclass that does the work, so that the settings load without torch.
     implementation: ClassVar[str] = ""
-
-    def inactive_beside(self, config: "Config") -> dict[str, str]:
-        """As `inactive`, for the fields that other sections leave without effect."""
-        return {}
-
-    def check_config(self, config: "Config") -> None:
-        """Refuse a config that it cannot work with."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +67,9 @@ class Entry:
 
     def create(self, settings: Settings) -> Any:
         """A method or task. Inactive settings are dropped, since a sweep sets them for all jobs."""
-        cls, inactive = self.load(), settings.inactive()
-        hints = cls.type_hints()
+        inactive = settings.inactive()
         values = {name: value for name, value, _ in settings.entries() if name not in inactive}
-        for name, value in values.items():
-            if isinstance(value, list) and "tuple" in str(hints[name]).lower():
-                values[name] = tuple(value)  # YAML has only lists
-        return cls(**values)
+        return self.load()(**values)
 
     def options(self) -> dict[str, inspect.Parameter]:
         """The keywords that a backbone's or dataset's function takes after its first argument."""
@@ -93,16 +79,17 @@ class Entry:
 
     def check_options(self, given: dict[str, Any]) -> None:
         known, key = self.options(), f"{self.group}.options"
-        takes_any = any(each.kind == each.VAR_KEYWORD for each in known.values())
-        for name in () if takes_any else given.keys() - known.keys():
+        kinds = {parameter.kind for parameter in known.values()}
+        if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := given.keys() - known.keys()):
+            name = min(unknown)
             raise FeatmixError(f"{self.name} has no option {name}.{did_you_mean(name, known)}")
         function = getattr(self.target, "func", self.target)  # of a functools.partial
-        for name, each in known.items():
-            is_starred = each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        for name, parameter in known.items():
+            is_starred = parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
             if name in given:
                 hints = get_type_hints(function.__init__ if inspect.isclass(function) else function)
-                check_type(f"{key}.{name}", given[name], hints.get(name, Any))
-            elif each.default is each.empty and not is_starred:
+                validated(f"{key}.{name}", given[name], hints.get(name, Any))
+            elif parameter.default is parameter.empty and not is_starred:
                 raise FeatmixError(f"{self.group}={self.name} needs +{key}.{name}=VALUE.")
 
 

@@ -7,8 +7,11 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 from copy import copy
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, dataclass_transform, get_origin, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from featmix.errors import FeatmixError
 
@@ -83,7 +86,7 @@ def height_and_width(size: int | Sequence[int]) -> tuple[int, int]:
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """Return nested settings by dotted keys, with hashable values. None is left out."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict):
             flat |= flatten(value, f"{prefix}{key}.")
@@ -113,15 +116,24 @@ def is_builtin(defined: Any) -> bool:
     return defined.__module__.startswith("featmix.")
 
 
-def check_type(path: str, value: Any, hint: Any) -> None:
-    import typeguard  # slow to import, and a config without plugins is typed by OmegaConf
-
-    every_item = typeguard.CollectionCheckStrategy.ALL_ITEMS
+def validated(key: str, value: Any, hint: Any, convert: bool = False) -> Any:
+    """Return `value` as the type `hint`. With `convert`, "3" may become 3 and a list a tuple."""
+    # YAML reads `no` and `off` as False, which must never pass for the number 0.
+    entries = value if isinstance(value, list) else [value]
+    is_strict = not convert or any(isinstance(entry, bool) for entry in entries)
     try:
-        typeguard.check_type(value, hint, collection_check_strategy=every_item)
-    except typeguard.TypeCheckError:
+        return _validator(hint).validate_python(value, strict=is_strict)
+    except ValidationError:
         expected = hint if get_origin(hint) else hint.__name__
-        raise FeatmixError(f"{path}={value!r} must be of type {expected}.") from None
+        raise FeatmixError(
+            f"{key}={value!r:.200} has the wrong type: it must be of type {expected}."
+        ) from None
+
+
+@cache
+def _validator(hint: Any) -> TypeAdapter[Any]:
+    config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    return TypeAdapter(hint, config=config)
 
 
 @dataclass_transform(kw_only_default=True)
@@ -135,14 +147,16 @@ class Settings:
         if not is_builtin(cls):
             _complete_fields(cls)
         own = {
-            name: each for name, each in vars(cls).items() if isinstance(each, dataclasses.Field)
+            name: field for name, field in vars(cls).items() if isinstance(field, dataclasses.Field)
         }
         dataclasses.dataclass(cls, kw_only=True)
-        # Users may add @dataclass themselves, and it must find the same fields.
-        for name, each in () if is_builtin(cls) else own.items():
-            setattr(cls, name, each)
+        if not is_builtin(cls):
+            # Users may add @dataclass themselves, and it must find the same fields.
+            for name, field in own.items():
+                setattr(cls, name, field)
 
     @classmethod
+    @cache
     def type_hints(cls) -> dict[str, Any]:
         return get_type_hints(cls)
 
@@ -200,7 +214,7 @@ class Settings:
 def _complete_fields(cls: type[Settings]) -> None:
     """In an outside class, no value may be silently ignored or left out of the hash."""
     annotations, inherited = inspect.get_annotations(cls), cls.__dataclass_fields__
-    fields = {each.name: each for each in dataclasses.fields(cls)}
+    fields = {field.name: field for field in dataclasses.fields(cls)}
     for name in [*annotations, *(name for name in fields if name in vars(cls))]:
         value = vars(cls).get(name, dataclasses.MISSING)
         is_field = isinstance(value, dataclasses.Field)

@@ -47,7 +47,7 @@ def _draws_are_computed(method: Augmentation, size: int) -> None:
         _assert_equal(net.draw((step,), shape, 0.0).draws, draw)
     _require(_global_states() == states, "it used a global generator")
     forms = [
-        [(key, each.shape, each.dtype) for d in draw.values() for key, each in d.items()]
+        [(key, value.shape, value.dtype) for d in draw.values() for key, value in d.items()]
         for draw in draws
     ]
     _require(all(form == forms[0] for form in forms), "its keys, shapes or types vary")

@@ -10,10 +10,10 @@ import yaml
 
 from featmix.errors import FeatmixError
 
-MOST_BYTES = 2**20
-MOST_LEVELS = 20
+MAX_BYTES = 2**20
+MAX_LEVELS = 20
 # Names count too, and so does each use of an alias. A long text counts once for every 100 letters.
-MOST_VALUES = 10_000
+MAX_VALUES = 10_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -29,28 +29,28 @@ class _Loader(yaml.SafeLoader):
         assert node is not None
         left = [(node, self.level)]
         while left:
-            each, level = left.pop()
-            is_text = isinstance(each, yaml.ScalarNode)
-            self._count(level, 1 + is_text * len(each.value) // 100, line)
-            if is_alias and each.end_mark is None:
+            item, level = left.pop()
+            is_text = isinstance(item, yaml.ScalarNode)
+            self._count(level, 1 + len(item.value) // 100 if is_text else 1, line)
+            if is_alias and item.end_mark is None:
                 raise FeatmixError(f"{self.name}, line {line}: this alias contains itself.")
             if is_alias and not is_text:
-                pairs = each.value if isinstance(each, yaml.MappingNode) else [each.value]
+                pairs = item.value if isinstance(item, yaml.MappingNode) else [item.value]
                 left += [(child, level + 1) for pair in pairs for child in pair]
         self.level -= 1
         return node
 
     def _count(self, level: int, values: int, line: int) -> None:
         self.values += values
-        if level > MOST_LEVELS:
+        if level > MAX_LEVELS:
             raise FeatmixError(
                 f"{self.name}, line {line}: this is nested too deeply. The limit is "
-                f"{MOST_LEVELS} levels."
+                f"{MAX_LEVELS} levels."
             )
-        if self.values > MOST_VALUES:
+        if self.values > MAX_VALUES:
             raise FeatmixError(
                 f"{self.name}, line {line}: too many values, counting each use of an alias. The "
-                f"limit is {MOST_VALUES:,}."
+                f"limit is {MAX_VALUES:,}."
             )
 
 
@@ -80,8 +80,8 @@ def read_nodes(path: Path) -> yaml.Node | None:
     """The file's tree of nodes, which is safe to expand; None if the file is empty."""
     try:
         with path.open("rb") as file:
-            stream = io.BytesIO(content := file.read(MOST_BYTES + 1))
-        if len(content) > MOST_BYTES:
+            stream = io.BytesIO(content := file.read(MAX_BYTES + 1))
+        if len(content) > MAX_BYTES:
             raise FeatmixError(f"{path} is too large. The limit for a YAML file is 1 MiB.")
         stream.name = str(path)
         return yaml.compose(stream, _Loader)
@@ -117,7 +117,7 @@ def read_settings(path: Path) -> yaml.Node | None:
                 left.append(value)
                 first = firsts.setdefault(str(key.value), key)
                 if first is not key and key.value != "<<":
-                    lines = " and ".join(str(each.start_mark.line + 1) for each in (first, key))
+                    lines = " and ".join(str(twin.start_mark.line + 1) for twin in (first, key))
                     raise FeatmixError(
                         f"{path}, lines {lines}: duplicate key {key.value}. Keep one."
                     )

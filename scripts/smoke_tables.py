@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from featmix.cli.main import main as featmix
-from featmix.config.locations import CONF_DIR
+from featmix.files import CONF_DIR
 from featmix.report.catalog import table_files
 
 TINY = ("dataset.test_size=2", "train.epochs=1", "seed=0", "wandb.mode=disabled")

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from featmix.config.assembly import default_config
+from featmix.config.options import default_config
 from featmix.settings import Settings
 
 PAGE = Path(__file__).parents[1] / "docs" / "config.md"

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from featmix.config.compose import composing
-from featmix.config.locations import CONF_DIR, RESULTS_DIR
+from featmix.files import CONF_DIR, RESULTS_DIR
 from featmix.report.catalog import find_spec
 from featmix.report.cells import compose_cells
 from featmix.report.fill import fill_from_stored

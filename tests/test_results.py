@@ -7,7 +7,7 @@ import pytest
 
 from featmix.cli.main import main
 from featmix.config.compose import composing
-from featmix.config.locations import CONF_DIR, RESULTS_DIR
+from featmix.files import CONF_DIR, RESULTS_DIR
 from featmix.report.catalog import find_spec
 from featmix.report.cells import compose_cells
 from featmix.report.results import read_runs

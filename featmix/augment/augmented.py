@@ -298,7 +298,7 @@ class Augmented(nn.Module):
 
     def edited_paths(self) -> set[str]:
         """The model's modules whose outputs a method replaces."""
-        layers = (layer for each in self.method_layers.values() for layer in each)
+        layers = (layer for listed in self.method_layers.values() for layer in listed)
         return {path for layer in layers for path in (layer.path, *layer.twins)}
 
     def get_extra_state(self) -> Tensor:

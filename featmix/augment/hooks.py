@@ -87,7 +87,7 @@ def run_edited(
     passes: int | None = None,
 ) -> Any:
     """The model's output. `axes` are the layers' channel axes, from `dry_run`."""
-    of_twins = {replace(each, path=path): axes[each] for each in axes for path in each.twins}
+    of_twins = {replace(layer, path=path): axes[layer] for layer in axes for path in layer.twins}
     axes = {**of_twins, **axes}
     with Hooks(model, edits, passes).attached(len(images), lambda layer, _: axes[layer]):
         return model(images)
@@ -186,7 +186,7 @@ def main_logits(output: Any, num_classes: int) -> Any:
 
 
 def output_tensors(output: Any) -> list[Tensor]:
-    return [each for each in tree_leaves(output) if isinstance(each, Tensor)]
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
 
 
 # Measured in timm's networks and ours: the effect is below 0.0001 where an exchange is undone, as

@@ -7,7 +7,7 @@ from torch import nn
 
 from featmix.errors import FeatmixError, did_you_mean
 
-MOST_PATHS_LISTED = 30
+MAX_PATHS_LISTED = 30
 
 # Patterns of (stem, stage ends). They go before timm's feature_info, which puts the stem of a
 # ResNet or DenseNet ahead of the max-pool; the MoEx authors exchange behind it.
@@ -95,7 +95,7 @@ def layer_names(model: nn.Module) -> dict[str, str]:
 def describe_layers(model: nn.Module) -> str:
     """The aliases, and the outermost module paths."""
     paths = _paths(model)
-    outermost = set(sorted(paths, key=lambda path: path.count("."))[:MOST_PATHS_LISTED])
+    outermost = set(sorted(paths, key=lambda path: path.count("."))[:MAX_PATHS_LISTED])
     listed = ", ".join(path for path in paths if path in outermost) or "none"
     if len(paths) > len(outermost):
         listed += f" and {len(paths) - len(outermost)} more, as in model.named_modules()"

@@ -14,7 +14,7 @@ from featmix.augment.layers import Layer, find_layer
 from featmix.augment.tiles import Tile
 from featmix.errors import FeatmixError
 from featmix.registry import METHODS, Component
-from featmix.settings import check_type
+from featmix.settings import validated
 
 MIXING_PROBABILITY = "probability that a batch is mixed"
 # A grid of pixels; one class for each sample; a network that may change at test time too.
@@ -89,7 +89,7 @@ class Augmentation(Component):
     def __post_init__(self) -> None:
         fields, hints = {field.name: field for field in dataclasses.fields(self)}, self.type_hints()
         for name in fields:
-            check_type(self.path(name), getattr(self, name), hints[name])
+            validated(self.path(name), getattr(self, name), hints[name])
         self.check()
         for name, reason in self.inactive().items():
             if getattr(self, name) != fields[name].default:

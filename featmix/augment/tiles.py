@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 CAPTION_WIDTH = 28
-MOST_LABELS = 3
-LEAST_WEIGHT = 0.005
-MOST_LINES = 3  # of one label
+MAX_LABELS = 3
+MIN_WEIGHT = 0.005
+MAX_LINES = 3  # of one label
 MASK_COLOURS = ("red", "yellow", "cyan", "magenta", "lime", "blue", "orange", "white")
 MASK_OPACITY = 0.25
 # An outline is a pixel wide for every so many pixels of the image's side.
@@ -33,16 +33,16 @@ def label_lines(target: Tensor, classes: Sequence[str]) -> str:
     """The heaviest classes; for targets (C, k), with each of the k weights if they differ."""
     weights = target.reshape(len(target), -1).cpu()
     lines = []
-    for mean, index in zip(*weights.mean(1).topk(min(MOST_LABELS, len(weights))), strict=True):
+    for mean, index in zip(*weights.mean(1).topk(min(MAX_LABELS, len(weights))), strict=True):
         texts = [f"{weight:.2f}" for weight in weights[index]]
         shown = texts[0] if len(set(texts)) == 1 else "/".join(texts)
-        if mean >= LEAST_WEIGHT:
+        if mean >= MIN_WEIGHT:
             lines.append(wrapped(f"{shown} {classes[index]}"))
     return "\n".join(lines)
 
 
 def wrapped(line: str) -> str:
-    return textwrap.fill(line, CAPTION_WIDTH, max_lines=MOST_LINES, placeholder="…")
+    return textwrap.fill(line, CAPTION_WIDTH, max_lines=MAX_LINES, placeholder="…")
 
 
 def with_range(name: str, values: np.ndarray) -> str:
@@ -78,8 +78,8 @@ def with_outlines(pixels: np.ndarray, mask: np.ndarray, colours: Sequence[str]) 
     pixels = pixels.repeat(scale, 0).repeat(scale, 1)
     stretched, width = _stretched(mask, pixels), round(max(pixels.shape[:2]) / PIXELS_PER_LINE)
     cells, least, greatest = (
-        np.asarray(each)
-        for each in (
+        np.asarray(image)
+        for image in (
             stretched,
             stretched.filter(ImageFilter.MinFilter(2 * width + 1)),
             stretched.filter(ImageFilter.MaxFilter(2 * width + 1)),

@@ -12,9 +12,9 @@ from pathlib import Path
 from featmix.cli.arguments import parse_with_overrides
 from featmix.cli.table_options import add_table_options, typed_view
 from featmix.config.compose import compose_job, composing
-from featmix.config.locations import CONF_DIR, RESULTS_DIR
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
+from featmix.files import CONF_DIR, RESULTS_DIR
 from featmix.launch.job import SUCCESSES
 from featmix.launch.launchers import under_torchrun
 from featmix.launch.sweep import Sweep

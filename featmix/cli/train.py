@@ -12,9 +12,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from featmix.cli.arguments import parse_with_overrides
-from featmix.config.assembly import describe_plugins
 from featmix.config.compose import compose_job, compose_shared, compose_whole, composing
-from featmix.config.messages import GROUPS, options_of, plain_config_errors
+from featmix.config.errors import GROUPS, options_of, plain_config_errors
+from featmix.config.options import describe_plugins
 from featmix.config.overrides import parse, quoted, refuse_unused
 from featmix.console import say
 from featmix.data.settings import DatasetSettings

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
-from dataclasses import asdict
-from functools import cache, lru_cache
+from dataclasses import fields, is_dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,7 +19,8 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 
 from featmix import plugins
 from featmix.config import defaults
-from featmix.config.assembly import (
+from featmix.config.errors import plain_config_errors, unknown_key
+from featmix.config.options import (
     OPTION_GROUPS,
     OPTIONS_ALONE,
     config_class,
@@ -27,8 +28,6 @@ from featmix.config.assembly import (
     register_options,
     registered,
 )
-from featmix.config.locations import CONF_DIR
-from featmix.config.messages import plain_config_errors, unknown_key
 from featmix.config.overrides import keeping_text, parse, refuse_added_option, refuse_unused
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
@@ -36,11 +35,13 @@ from featmix.config.sources import PRIMARY, UserFolder, load_file, plain, upgrad
 from featmix.config.training import refuse_overlong
 from featmix.console import progress, say
 from featmix.errors import FeatmixError
+from featmix.files import CONF_DIR
 from featmix.registry import BACKBONES, DATASETS
+from featmix.settings import validated
 
 MANY_JOBS = 100
 
-Job = TypeVar("Job")
+T = TypeVar("T")
 
 defaults.register_resolvers()
 
@@ -49,7 +50,7 @@ defaults.register_resolvers()
 def composing(
     config_dirs: Sequence[str | Path] = (), primary_dir: Path | None = None
 ) -> Iterator[None]:
-    """Within this, configs are composed from featmix's files, the plugins' and the user's."""
+    """Set Hydra up to compose from featmix's config files, the plugins' and the user's."""
     folders = [(PRIMARY, primary_dir)] if primary_dir else []
     folders += [("plugin", folder) for folder in plugins.config_dirs()]
     for typed in config_dirs:
@@ -79,9 +80,11 @@ def config_from(overrides: Sequence[str], config_dirs: Sequence[str | Path] = ()
 def compose_job(overrides: Sequence[str], config_name: str = "config") -> Config:
     """Return a job's checked config. Hydra must be `composing`."""
     composed = compose_whole(overrides, config_name)
-    config = to_config({key: value for key, value in plain(composed).items() if key != "hydra"})
+    with open_dict(composed):
+        choices = composed.pop("hydra").runtime.choices
+    config = to_config(composed)
     refuse_overlong(config.train, config.optim)
-    choices, name = composed.hydra.runtime.choices, config.dataset.name
+    name = config.dataset.name
     if choices.get("dataset") in DATASETS and choices.dataset != name:
         raise FeatmixError(
             f"dataset.name={name} would train with the recipe of dataset={choices.dataset}. "
@@ -203,9 +206,7 @@ def _recipe_for_images(composed: DictConfig) -> list[str]:
     name = composed.hydra.runtime.choices.get("dataset")
     if not defaults.follows_its_images(name):
         return []
-    with plain_config_errors():
-        values = OmegaConf.to_container(composed.dataset, resolve=True)
-        settings: Any = OmegaConf.to_object(OmegaConf.merge(default_config().dataset, values))
+    settings = _typed(type(default_config().dataset), composed.dataset, "dataset")
     size = defaults.input_size_for(settings)
     lines = [f"dataset=[folder,{name}]"] if size > defaults.LARGEST_SMALL_INPUT else []
     if settings.image_size == defaults.FROM_IMAGES:
@@ -213,14 +214,11 @@ def _recipe_for_images(composed: DictConfig) -> list[str]:
     return lines
 
 
-def to_config(values: dict[str, Any]) -> Config:
-    """Paths become absolute, so that config.yaml works from any folder."""
+def to_config(values: DictConfig | dict[str, Any]) -> Config:
+    """Return the checked config. Paths become absolute, so config.yaml works from any folder."""
     with plain_config_errors():
-        schema, unchanged = _schema(config_class())
-        # The schema refuses a key that was forced in with `+` as well.
-        typed = OmegaConf.merge(schema, _changed(values, unchanged))
-        config = OmegaConf.to_object(typed)
-    assert isinstance(config, Config)
+        node = values if isinstance(values, DictConfig) else OmegaConf.create(values)
+    config: Config = _typed(config_class(), node, "")
     config.task.name = config.task.name or config.dataset.task
     config.pretraining = _resolved(config)
     config.check()
@@ -228,20 +226,28 @@ def to_config(values: dict[str, Any]) -> Config:
     return config
 
 
-@cache
-def _schema(kind: Any) -> tuple[DictConfig, dict[str, Any]]:
-    return OmegaConf.structured(kind()), asdict(kind())
-
-
-def _changed(values: Any, defaults: Any) -> Any:
-    """Merging is slow, and most values are the defaults. `repr` tells 1 from 1.0 and True."""
-    if not (isinstance(values, dict) and isinstance(defaults, dict)):
-        return values
-    return {
-        key: _changed(value, defaults.get(key))
-        for key, value in values.items()
-        if key not in defaults or repr(value) != repr(defaults[key])
-    }
+def _typed(kind: Any, node: Any, section: str) -> Any:
+    """Build the settings class `kind` from a section of the config, resolving each `${...}`."""
+    if not isinstance(node, DictConfig):
+        raise FeatmixError(
+            f"In a config file, {section} holds keys. Choose an option under `defaults:`, with the "
+            f"line `- override /{section}: {node}`."
+        )
+    hints, values = kind.type_hints(), {}
+    prefix = f"{section}." if section else ""
+    if unknown := set(node) - {field.name for field in fields(kind)}:
+        raise FeatmixError(unknown_key(prefix + min(map(str, unknown))))
+    with plain_config_errors():
+        # In the fields' order, so that a wrong value is named before a default that follows it.
+        for name in filter(set(node).__contains__, kind.__dataclass_fields__):
+            value = node[name]
+            if is_dataclass(hints[name]):
+                values[name] = _typed(hints[name], value, prefix + name)
+                continue
+            if OmegaConf.is_config(value):
+                value = OmegaConf.to_container(value, resolve=True)
+            values[name] = validated(prefix + name, value, hints[name], convert=True)
+    return kind(**values)
 
 
 def _resolved(config: Config) -> PretrainingSettings:
@@ -295,7 +301,7 @@ def stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
         _drop_unregistered(stored)
         for override in parse(keeping_text(overrides)):
             OmegaConf.update(stored, override.key_or_group, override.value())
-        config = to_config(plain(stored))
+        config = to_config(stored)
     refuse_unused(overrides, [config])
     return config
 
@@ -312,7 +318,7 @@ def _drop_unregistered(stored: DictConfig) -> None:
         _drop_unregistered(stored.pretraining.resolved)
 
 
-def checking(jobs: Sequence[Job], noun: str) -> Iterator[Job]:
+def checking(jobs: Sequence[T], noun: str) -> Iterator[T]:
     """The jobs, with progress if there are enough to keep the user waiting."""
     description = f"Checking {len(jobs):,} {noun}" if len(jobs) >= MANY_JOBS else None
     if description:

@@ -66,25 +66,27 @@ def _has_start(*, _root_: Any) -> bool:
 
 def _warmup(length: float, *, _root_: Any) -> float:
     """A warm-up that would take the whole run takes a fifth of it."""
-    return length if length < _root_.train.epochs else _root_.train.epochs / 5
+    epochs = int(_root_.train.epochs)
+    return length if length < epochs else epochs / 5
 
 
 def _averaged(count: int, *, _root_: Any) -> int:
-    """Likewise for the epochs that are averaged. In a run of one epoch, any count is the same."""
-    return math.ceil(_root_.train.epochs / 5) if 1 < _root_.train.epochs <= count else count
+    """An average that would span the whole run spans a fifth of it."""
+    epochs = int(_root_.train.epochs)
+    return math.ceil(epochs / 5) if 1 < epochs <= count else count
 
 
-def _micro_batches(most_images: int, *, _root_: Any) -> int:
-    """As many as put at most `most_images` on a device at once."""
+def _micro_batches(max_images: int, *, _root_: Any) -> int:
+    """The number of micro-batches that puts at most `max_images` on a device at once."""
     devices = _root_.runtime.devices
     if not str(devices).isdecimal():  # auto: as many as torchrun or submitit has started
         variable = "SLURM_NTASKS" if "SUBMITIT_EXECUTOR" in os.environ else "WORLD_SIZE"
         devices = os.environ.get(variable, 1)
-    return math.ceil(_root_.train.batch_size / max(int(devices), 1) / most_images)
+    return math.ceil(int(_root_.train.batch_size) / max(int(devices), 1) / max_images)
 
 
 def _slurm_memory(gb_per_cpu: int, *, _parent_: Any) -> int | None:
-    """For a node. Slurm refuses two ways of asking for memory at once."""
+    """The memory for a node. Slurm refuses two ways of asking for memory at once."""
     further = _parent_.additional_parameters
     if _parent_.mem_per_cpu or _parent_.mem_per_gpu or any(k.startswith("mem") for k in further):
         return None
@@ -96,7 +98,7 @@ def register_resolvers() -> None:
         "if": lambda condition, value, otherwise: value if condition else otherwise,
         "has_pretrained_weights": has_pretrained_weights,
         "has_starting_weights": _has_start,
-        "scaled_rate": lambda lr, batch, base_batch: round(lr * batch / base_batch, 12),
+        "scaled_rate": lambda lr, batch, base_batch: round(lr * int(batch) / base_batch, 12),
         "warmup_epochs": _warmup,
         "averaged_epochs": _averaged,
         "micro_batches": _micro_batches,

@@ -12,11 +12,11 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from featmix.config.assembly import text_keys
+from featmix.config.options import text_keys
 from featmix.errors import FeatmixError
 from featmix.yaml_files import leaves, read_settings
 
-MOST_INCLUDES, MOST_LOOKUPS = 100, 1000
+MAX_INCLUDES, MAX_LOOKUPS = 100, 1000
 # The provider of the folder that --config-path names. Its files may stand in for featmix's.
 PRIMARY = "--config-path"
 # In `${..a.b}` or `${oc.select:..a.b}`: the dots that make the key relative, and the key.
@@ -41,10 +41,10 @@ class UserFolder(FileConfigSource):
         path = Path(self.path, self._normalize_file_name(config_path))
         config = load_file(path)
         _refuse_changed_text(path, config)
-        if _multiplies([path], self._included_by, MOST_INCLUDES):
+        if _multiplies([path], self._included_by, MAX_INCLUDES):
             raise FeatmixError(
                 f"{path}: the `defaults:` lists multiply or include each other. The limit is "
-                f"{MOST_INCLUDES} files."
+                f"{MAX_INCLUDES} files."
             )
         is_whole = {"dataset", "aug", "runtime"} <= set(config) and "defaults" not in config
         if self.provider == PRIMARY and is_whole and "/" not in config_path:
@@ -116,10 +116,10 @@ def _refuse_multiplying_values(path: Path, config: DictConfig) -> None:
         targets = references[key]
         return [other for to in targets for other in references if other[: len(to)] == to]
 
-    if _multiplies(references, referred_to, MOST_LOOKUPS):
+    if _multiplies(references, referred_to, MAX_LOOKUPS):
         raise FeatmixError(
             f"{path}: the ${{...}} values multiply or contain each other. The limit is "
-            f"{MOST_LOOKUPS:,} look-ups."
+            f"{MAX_LOOKUPS:,} look-ups."
         )
 
 

@@ -18,9 +18,15 @@ from omegaconf import OmegaConf
 
 from featmix import plugins
 from featmix.config.compose import checking, compose_job, compose_shared
-from featmix.config.grid import grid_jobs, refuse_too_many, search_jobs
-from featmix.config.messages import plain_config_errors
-from featmix.config.overrides import keeping_text, quoted, refuse_unused
+from featmix.config.errors import plain_config_errors
+from featmix.config.overrides import (
+    grid_jobs,
+    keeping_text,
+    quoted,
+    refuse_too_many,
+    refuse_unused,
+    search_jobs,
+)
 from featmix.config.schema import Config
 from featmix.config.sources import plain
 from featmix.console import say

@@ -17,7 +17,7 @@ from featmix.errors import FeatmixError
 from featmix.settings import setting
 
 EPS = 1e-5
-LEAST_AREA = 0.1
+MIN_AREA = 0.1
 WHOLE_MAP = (0.0, 1.0, 0.0, 1.0)
 
 
@@ -86,7 +86,7 @@ def _draw_box(rng: np.random.Generator) -> np.ndarray:
         reach = math.sqrt(rng.random()) / 2
         y, x = rng.random(2)
         box = np.clip([y - reach, y + reach, x - reach, x + reach], 0, 1)
-        if (box[1] - box[0]) * (box[3] - box[2]) > LEAST_AREA:
+        if (box[1] - box[0]) * (box[3] - box[2]) > MIN_AREA:
             return box
 
 

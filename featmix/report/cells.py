@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 
 from featmix.config.compose import checking, compose_job
-from featmix.config.grid import count_values
-from featmix.config.overrides import parse, refuse_unused
+from featmix.config.overrides import count_values, parse, refuse_unused
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError
 from featmix.report.fill import (

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import yaml
 
-from featmix.config.grid import MOST_JOBS
+from featmix.config.overrides import MAX_JOBS
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.report.measures import MEDIAN
 from featmix.report.published import STANDINGS, PublishedResult
@@ -98,8 +98,8 @@ def _spec(root: yaml.Node, name: str) -> Spec:
     if len(factors) > (2 if len(columns) > 1 else 1):
         _refuse(given["factors"], "factors names what the rows vary, and what the columns do.")
     seeds = _seeds(given["seeds"]) if "seeds" in given else [0, 1, 2]
-    if (runs := len(seeds) * sum(len(row.columns) for row in rows.values())) > MOST_JOBS:
-        _refuse(given["seeds"], f"this table has {runs:,} runs, and the limit is {MOST_JOBS:,}.")
+    if (runs := len(seeds) * sum(len(row.columns) for row in rows.values())) > MAX_JOBS:
+        _refuse(given["seeds"], f"this table has {runs:,} runs, and the limit is {MAX_JOBS:,}.")
     return Spec(
         name=name,
         title=_text(given.get("title")) or name,

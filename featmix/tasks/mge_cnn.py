@@ -20,8 +20,7 @@ from featmix.errors import FeatmixError
 from featmix.settings import setting
 from featmix.tasks.classification.task import at_least_float32
 from featmix.tasks.classification.views import WithViews
-from featmix.training.task import StepOutput
-from featmix.training.task_settings import register_task
+from featmix.training.task import StepOutput, register_task
 
 EXPERTS = 3
 PARTS_PER_CLASS = 10

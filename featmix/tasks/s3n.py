@@ -18,8 +18,7 @@ from featmix.data.batch import Batch
 from featmix.settings import setting
 from featmix.tasks.classification.task import at_least_float32
 from featmix.tasks.classification.views import WithViews
-from featmix.training.task import StepOutput
-from featmix.training.task_settings import register_task
+from featmix.training.task import StepOutput, register_task
 from featmix.upload import send
 
 TRUE_CLASS_SHARE = 0.85

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,12 +14,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from featmix.augment.augmented import Augmented, Plan
 from featmix.backbones.settings import BackboneSettings
 from featmix.backbones.weights import patch_grid
+from featmix.config.schema import TaskSettings
 from featmix.data.batch import BatchSource
 from featmix.data.samples import SampleSet
 from featmix.errors import FeatmixError
+from featmix.registry import TASKS
 from featmix.training.context import RunContext
 from featmix.training.optim import shuffled_batches
-from featmix.training.task_settings import TaskSettings
 
 REQUIRED = ("build_loader", "example_batch", "train_step", "eval_step", "compute_metrics")
 
@@ -216,3 +217,11 @@ def inputs_of(batch: Any) -> Tensor:
 def signature(batch: Any) -> list[Any]:
     """Equal for batches that can share a CUDA graph."""
     return [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(batch)]
+
+
+AnyTask = TypeVar("AnyTask", bound=TaskSettings)
+
+
+def register_task(name: str) -> Callable[[type[AnyTask]], type[AnyTask]]:
+    """Class decorator: makes a subclass of `Task` the option `task=NAME`."""
+    return TASKS.decorator(name)

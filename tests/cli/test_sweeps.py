@@ -8,7 +8,7 @@ import yaml
 
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.config.grid import search_jobs
+from featmix.config.overrides import search_jobs
 from featmix.errors import did_you_mean
 from tests.running import command, folders, result
 

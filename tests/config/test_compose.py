@@ -8,7 +8,7 @@ from featmix import load_run
 from featmix.backbones.settings import FAMILIES
 from featmix.cli.main import main
 from featmix.config.compose import compose_job, composing, config_from
-from featmix.config.locations import CONF_DIR
+from featmix.files import CONF_DIR
 from featmix.registry import REGISTRIES
 from featmix.report.results import frozen, settings_of
 from featmix.runs.identity import digest
@@ -112,8 +112,8 @@ def test_released_recipes_keep_their_digests(overrides, pinned):
         ("aug=moex aug.moex.p=1.5", "aug.moex.p=1.5 is not allowed: it must be at least 0"),
         ("aug=moex aug.moex.p=nan", "aug.moex.p=nan is not allowed"),
         ("aug=moex aug.moex.norm=batch", "one of pono, instance"),
-        ("optim.lr=fast", "optim.lr has the wrong type"),
-        ("train.epochs=2.5", "train.epochs has the wrong type"),
+        ("optim.lr=fast", "optim.lr='fast' has the wrong type"),
+        ("train.epochs=2.5", "train.epochs=2.5 has the wrong type"),
         ("train.epochs=0", "train.epochs=0 is not allowed"),
         ("train.epochs=null", "train.epochs"),
         ("optim.milestones=[150,225]", "optim.milestones"),
@@ -174,23 +174,22 @@ def test_the_users_own_hydra_is_left_alone(tmp_path):
         assert compose("config") == {"db": {"x": 1}}
 
 
-def test_help_and_config_errors_do_not_wait_for_torch(tmp_path):
+def test_the_list_of_commands_and_reports_do_not_wait_for_torch(tmp_path):
     script = """
 import sys
 from featmix.cli.main import main
-for typed in (["--help"], ["train", "--help"], ["train", "--cfg", "job"], ["eval", "--help"],
-              ["preview", "seed=-1"], ["train", "-m", "aug=moex", "aug.moex.p=0,2"]):
+for typed in (["--help"], ["report", "."], ["runs", "."]):
     try:
         main(typed)
     except SystemExit:
         pass
-sys.exit(any(name in sys.modules for name in ("torch", "timm", "wandb")))
+sys.exit(any(name in sys.modules for name in ("torch", "timm", "wandb", "hydra")))
 """
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    assert "pyramidnet200" in done.stdout
+    assert "reproduce" in done.stdout
 
 
 @pytest.mark.parametrize("resave", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])

@@ -7,8 +7,8 @@ import yaml
 
 from featmix.cli.main import main
 from featmix.config.compose import config_from, stored_config
-from featmix.config.locations import CONF_DIR
 from featmix.errors import FeatmixError
+from featmix.files import CONF_DIR
 from featmix.report.spec import read_spec
 
 HEADER = b"# @package _global_\n"

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from featmix.config.assembly import default_config
+from featmix.config.options import default_config
 from featmix.data.catalog import open_dataset
 from featmix.datasets.cifar_archives import CLASSES
 

@@ -5,6 +5,7 @@ import pytest
 from featmix import CutMix, Cutout, FeatmixError, LabelSmoothing, Mixup, MoEx, registry
 from featmix.augment.method import in_order
 from featmix.config.compose import config_from
+from featmix.config.options import default_config
 from tests.augment.nets import METHODS, defaults
 
 ROOT = Path(__file__).parents[2]
@@ -46,7 +47,8 @@ def test_bad_options_are_refused_on_construction(method, options, message):
 
 
 def test_a_sweep_may_set_an_option_that_one_job_does_not_use():
-    settings = MoEx(norm="instance", groups=4)
+    settings = default_config().aug.moex
+    settings.norm, settings.groups = "instance", 4
     assert registry.METHODS["moex"].create(settings) == MoEx(norm="instance")
     assert settings.recipe() == MoEx(norm="instance").recipe()
 

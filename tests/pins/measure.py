@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from featmix.config.compose import compose_job, composing
-from featmix.config.locations import CONF_DIR
+from featmix.files import CONF_DIR
 from featmix.registry import DATASETS, METHODS
 from featmix.report.catalog import find_spec, table_files
 from featmix.report.cells import compose_cells

@@ -9,8 +9,8 @@ import pytest
 
 from featmix.backbones.create import start_backbone
 from featmix.config.compose import composing
-from featmix.config.locations import CONF_DIR
 from featmix.config.pretraining import PretrainingSettings
+from featmix.files import CONF_DIR
 from featmix.report.catalog import find_spec, table_files
 from featmix.report.cells import compose_cells
 from featmix.training.optim import Schedule

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from featmix.augment.method import Augmentation, Phase, register_method
+from featmix.config.schema import Config, ConfigHooks
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.settings import MiningSettings
 from featmix.registry import TASKS
@@ -11,7 +12,6 @@ from featmix.settings import setting
 from featmix.tasks.classification.task import Classification
 
 if TYPE_CHECKING:
-    from featmix.config.schema import Config
     from featmix.training.run import Run
 
 
@@ -21,7 +21,7 @@ def has_attribute_head(config: "Config") -> bool:
 
 
 @register_method("attribute_mix")
-class AttributeMixSettings(Augmentation):
+class AttributeMixSettings(Augmentation, ConfigHooks):
     implementation = "featmix.methods.attribute_mix.method:AttributeMix"
     phase, order = Phase.SALIENCY, 10
     sections = {"mining": MiningSettings}
@@ -94,7 +94,7 @@ class AttributeMixSettings(Augmentation):
 
 
 @register_method("attribute_mix_plus")
-class PoolSettings(Augmentation):
+class PoolSettings(Augmentation, ConfigHooks):
     extends = "attribute_mix"
     phase, order = Phase.SALIENCY, 0
     stage_revisions = {"pool": 1}

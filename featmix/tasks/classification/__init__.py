@@ -1,7 +1,6 @@
 """One class for each image."""
 
 from featmix.data.settings import register_dataset
-from featmix.tasks.classification import task  # noqa: F401 - It registers itself.
 
 for _name in ("digits", "cifar10", "cifar100", "imagenet", "cub", "aircraft", "cars", "folder"):
     register_dataset(_name)(f"featmix.datasets.{_name.rstrip('01')}:read")

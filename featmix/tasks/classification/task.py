@@ -31,8 +31,7 @@ from featmix.tasks.classification.predict import (
     stored_decoding,
 )
 from featmix.training.context import RunContext
-from featmix.training.task import Metric, StepOutput, Task
-from featmix.training.task_settings import register_task
+from featmix.training.task import Metric, StepOutput, Task, register_task
 
 CALIBRATION_BINS = 15
 # The weight of each auxiliary head's loss, as is usual for Inception v3.

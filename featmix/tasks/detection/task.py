@@ -28,8 +28,7 @@ from featmix.tasks.detection.average_precision import Detections, Objects, avera
 from featmix.tasks.detection.faster_rcnn import DetectorSettings, FasterRCNN, Overflow
 from featmix.tasks.detection.voc import BoxedImages, Boxes, VocSettings
 from featmix.training.context import RunContext
-from featmix.training.task import Metric, StepOutput, Task
-from featmix.training.task_settings import register_task
+from featmix.training.task import Metric, StepOutput, Task, register_task
 
 # The long side may be this many times the short side, as with the usual 800 and 1,333 pixels.
 LONG_SIDE = 5 / 3

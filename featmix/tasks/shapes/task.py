@@ -17,7 +17,7 @@ from featmix.rng import seed_for
 from featmix.settings import setting
 from featmix.tasks.classification.task import Classification
 from featmix.tasks.shapes.modelnet import ShapeSet
-from featmix.training.task_settings import register_task
+from featmix.training.task import register_task
 
 SIDE, DOT = 380, 3.5
 TURN, TILT = np.radians(35), np.radians(20)

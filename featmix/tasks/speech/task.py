@@ -39,7 +39,7 @@ from featmix.tasks.speech.features import (
     augmented_power,
     spectrograms,
 )
-from featmix.training.task_settings import register_task
+from featmix.training.task import register_task
 
 GAIN = (0.7, 1.1)
 

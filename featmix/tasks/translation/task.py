@@ -32,8 +32,7 @@ from featmix.tasks.translation.text import (
 from featmix.tasks.translation.translator import Translator, beam_search
 from featmix.training.context import RunContext
 from featmix.training.run import Run
-from featmix.training.task import Metric, StepOutput, Task
-from featmix.training.task_settings import register_task
+from featmix.training.task import Metric, StepOutput, Task, register_task
 from featmix.upload import send
 
 # A new file gets a warning if more than this fraction of its subwords is unknown.

@@ -9,11 +9,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from featmix.backbones.settings import FAMILIES
-from featmix.config.choices import AugChoice, TaskChoice
 from featmix.config.defaults import FROM_IMAGES, follows_its_images
-from featmix.config.locations import CONF_DIR
-from featmix.config.schema import Config
+from featmix.config.schema import AugChoice, Config, TaskChoice
 from featmix.errors import FeatmixError
+from featmix.files import CONF_DIR
 from featmix.registry import BACKBONES, DATASETS, METHODS, REGISTRIES, TASKS, Entry
 from featmix.settings import Settings
 
@@ -73,7 +72,7 @@ def describe_plugins() -> str:
     for entry in (entry for entry in registered() if not entry.is_builtin):
         lines.append(f"  {entry.group}={entry.name}")
         if entry.group in (BACKBONES.group, DATASETS.group):
-            lines += [f"    +{entry.group}.options.{each}" for each in entry.options().values()]
+            lines += [f"    +{entry.group}.options.{option}" for option in entry.options().values()]
             continue
         section = getattr(getattr(default_config(), entry.group), entry.name)
         for name, value, rule in section.entries():
@@ -102,7 +101,7 @@ def _option(entry: Entry) -> dict[str, Any]:
 def _config_class(entries: tuple[Entry, ...]) -> type[Config]:
     sections: dict[str, type[Settings]] = {}
     for base in (AugChoice, TaskChoice):
-        own = {each.name: _section(each, base) for each in entries if each.group == base.key}
+        own = {entry.name: _section(entry, base) for entry in entries if entry.group == base.key}
         sections[base.key] = _extended(base, own)
     for entry in entries:
         for name, added in entry.target.sections.items():
@@ -128,15 +127,14 @@ def _section(entry: Entry, parent: type[Settings]) -> type[Settings]:
         )
     # A method checks itself when it is made. As a section it is checked only if it is in use.
     section = _extended(entry.target, {}, __post_init__=lambda self: None)
-    if entry.is_builtin:
-        return section
-    try:
-        OmegaConf.structured(section())
-    except (OmegaConfBaseException, NameError, TypeError) as error:
-        raise FeatmixError(
-            f"The settings of {entry.group}={entry.name} do not fit a config: "
-            f"{str(error).splitlines()[0]}. Use numbers, text, lists and None, with choices=."
-        ) from error
+    if not entry.is_builtin:
+        try:
+            OmegaConf.structured(section())
+        except (OmegaConfBaseException, NameError, TypeError) as error:
+            raise FeatmixError(
+                f"The settings of {entry.group}={entry.name} do not fit a config: "
+                f"{str(error).splitlines()[0]}. Use numbers, text, lists and None, with choices=."
+            ) from error
     return section
 
 

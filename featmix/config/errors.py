@@ -12,10 +12,9 @@ from omegaconf.errors import (
     ConfigAttributeError,
     ConfigKeyError,
     OmegaConfBaseException,
-    ValidationError,
 )
 
-from featmix.config.assembly import default_config
+from featmix.config.options import default_config
 from featmix.config.schema import rules_of
 from featmix.errors import FeatmixError, did_you_mean
 
@@ -61,22 +60,13 @@ def _explain(error: BaseException) -> str:
         return NO_PACKAGE_LINE
     if typed := re.match(r"Could not override '(.*?)'\.", text):
         return unknown_key(typed[1])
-    if typed := re.match(r"Multiple values for (\w+)\.", text):
-        return f"Choose it without the +: {typed[1]}=NAME."
     # An error in a config file reaches us as text alone.
     if typed := re.search(r"ConfigKeyError raised while.*full_key: (\S+)", text, re.DOTALL):
         return unknown_key(typed[1])
-    if typed := re.search(r"str is not a subclass of (\w+)(?:Settings|Choice). value: (\S+)", text):
-        return (
-            f"In a config file, choose {typed[1].lower()} under `defaults:`, with the line "
-            f"`- override /{typed[1].lower()}: {typed[2]}`."
-        )
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__
     if isinstance(cause, OmegaConfBaseException) and cause.full_key:
         if isinstance(cause, ConfigKeyError | ConfigAttributeError):
             return unknown_key(cause.full_key)
-        if isinstance(cause, ValidationError):
-            return f"{cause.full_key} has the wrong type: {str(cause).splitlines()[0]}."
         return f"{cause.full_key}: {str(cause).splitlines()[0]}."
     lines = text.partition("Config search path")[0].splitlines()
     if cause is not None and cause is not error:
