@@ -9,7 +9,7 @@ from .augment.tiles import Tile as Tile
 from .backbones.create import create_backbone as create_backbone
 from .backbones.settings import register_backbone as register_backbone
 from .data.dataset import Dataset as Dataset
-from .data.file_images import FileImages as FileImages
+from .data.images import FileImages as FileImages
 from .data.samples import SampleSet as SampleSet
 from .data.settings import register_dataset as register_dataset
 from .errors import FeatmixError as FeatmixError

@@ -20,7 +20,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from featmix.data.catalog import open_dataset
-from featmix.data.loaders import make_loader
+from featmix.data.image_loader import make_loader
 from featmix.data.settings import DatasetSettings
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -13,7 +13,7 @@ import torch
 from made_up_data import CLASSES, write_imagenet
 
 from featmix.config.compose import config_from
-from featmix.data.batch import Batch
+from featmix.data.loader import Batch
 from featmix.training.prepare import prepare_run
 from featmix.training.trainer import Trainer
 

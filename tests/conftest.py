@@ -26,7 +26,7 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_real_downloads(monkeypatch):
     """Every source points at a loopback port that is ours and accepts nothing."""
-    from featmix.datasets.sources import SOURCES
+    from featmix.data.download import SOURCES
     from featmix.tasks.speech.datasets import SOURCES as SPEECH_SOURCES
 
     monkeypatch.setenv("no_proxy", "127.0.0.1")

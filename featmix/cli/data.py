@@ -17,7 +17,7 @@ def main(arguments: list[str]) -> int:
     options = parse_with_overrides(parser, arguments)
     config = config_from(options.overrides, options.config_dir)
     if options.action == "download":
-        from featmix.data.download import download_dataset
+        from featmix.data.catalog import download_dataset
 
         download_dataset(config.dataset)
         return 0

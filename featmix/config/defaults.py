@@ -46,13 +46,13 @@ def input_size_for(settings: DatasetSettings) -> int:
 
 
 def _typical_side(settings: DatasetSettings) -> int:
-    from featmix.data.image_set import ImageSet  # these import NumPy and Pillow
-    from featmix.data.reading import read_dataset
+    from featmix.data.catalog import read_dataset
+    from featmix.data.images import ArrayImages, FileImages, TorchImages
     from featmix.data.samples import Unreadable
 
     dataset = read_dataset(settings, needs_train=False)
     images, sides = dataset.train or dataset.test, []
-    if isinstance(images, ImageSet):
+    if isinstance(images, FileImages | ArrayImages | TorchImages):
         for index in range(0, len(images), math.ceil(len(images) / MEASURED_IMAGES)):
             with suppress(Unreadable):  # `featmix data check` must get as far as listing these
                 sides.append(min(images.load(index).size))

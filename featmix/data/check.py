@@ -1,31 +1,24 @@
 """`featmix data check`: read every file of a copy, and report all that is wrong with it."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from featmix import console
-from featmix.data import index
+from featmix.data.catalog import read_dataset, scale_deep_images
 from featmix.data.dataset import Dataset
-from featmix.data.file_cache import UNKNOWN
-from featmix.data.file_images import FileImages, list_images
-from featmix.data.pixel_range import scale_deep_images
-from featmix.data.reading import read_dataset
-from featmix.data.samples import SampleSet, Unreadable
+from featmix.data.images import FileImages, list_images
+from featmix.data.listing import rebuilding
+from featmix.data.samples import UNKNOWN, SampleSet, Unreadable
 from featmix.data.settings import DatasetSettings
 from featmix.data.splits import describe_left_out, without_seen
-from featmix.data.threads import batches, in_threads
+from featmix.data.threads import in_threads
 from featmix.errors import FeatmixError
 
 
-@dataclass
-class CheckReport:
-    dataset: Dataset | None  # None when not even its layout could be read
-    problems: list[str] = field(default_factory=list)
-    further_images: dict[str, int] = field(default_factory=dict)  # by their folder's title
-    notes: list[str] = field(default_factory=list)
+class CheckReport(NamedTuple):
+    summary: list[str]  # This is empty if not even the layout could be read.
+    problems: list[str]
 
     @property
     def ok(self) -> bool:
@@ -33,81 +26,70 @@ class CheckReport:
         return not self.problems
 
     def lines(self) -> list[str]:
-        dataset = self.dataset
-        if dataset is None:
-            return list(self.problems)
-        lines = [f"Dataset: {dataset.name}"]
-        if dataset.folder:
-            lines.append(f"Folder: {dataset.folder}")
-        lines.append(f"Layout: {dataset.layout}")
-        sample = dataset.train.noun
-        nouns = (f"Training {sample}s", f"Test {sample}s", *["Classes"] * bool(dataset.classes))
-        for place, noun in enumerate(nouns):
-            official = f" (official: {dataset.official[place]:,})" if dataset.official else ""
-            lines.append(f"{noun}: {dataset.counts()[place]:,}{official}")
-        if dataset.val is not None:
-            lines.append(f"Validation {sample}s: {len(dataset.val):,}")
-        lines += [f"{title} images: {count:,}" for title, count in self.further_images.items()]
-        if dataset.shortfalls:
-            lines.append("Results on this copy are not comparable with published ones.")
-        lines += dataset.notes + self.notes
-        if self.ok:
-            return [*lines, f"Every {sample} is readable."]
-        return [*lines, *self.problems, f"Problems: {len(self.problems):,}"]
+        if self.summary and self.problems:
+            return [*self.summary, *self.problems, f"Problems: {len(self.problems):,}"]
+        return self.summary or self.problems
 
 
 def check_dataset(settings: DatasetSettings, folders: dict[str, str] | None = None) -> CheckReport:
-    """Checks the whole copy, whatever subset the settings ask for. Never downloads."""
+    """Check the whole copy, whatever subset the settings ask for. Nothing is downloaded.
+
+    `folders` are further folders of images to check, by their titles, such as a method's pool.
+    """
     settings.check()
-    try:
-        with index.rebuilding():
-            dataset = read_dataset(settings)
-    except FeatmixError as error:
-        return CheckReport(None, str(error).splitlines())
-    report = CheckReport(dataset)
-    further = []
-    for title, folder in (folders or {}).items():
-        with index.rebuilding():
-            further.append(list_images(folder, unchecked=True))
-        report.further_images[title] = len(further[-1])
-    report.problems = [error.summary for error in dataset.faults]
-    # Samples in memory were checked as they were read.
-    on_disk = [samples for samples in dataset.splits().values() if samples.on_disk]
-    report.problems += unreadable_files([*on_disk, *further])
-    if report.ok:
+    with rebuilding():
         try:
-            scale_deep_images(dataset, settings.pixel_range, may_measure=True)
-            scored = without_seen(dataset)
+            dataset = read_dataset(settings)
         except FeatmixError as error:
-            report.problems.append(str(error))
-        else:
-            for name, count in scored.left_out.items():
-                report.notes.append(describe_left_out(name, scored.splits()[name], count))
-    return report
+            return CheckReport([], str(error).splitlines())
+        further = {title: list_images(path, True) for title, path in (folders or {}).items()}
+    summary, problems = _summary(dataset, further), [error.summary for error in dataset.faults]
+    for samples in (*dataset.splits().values(), *further.values()):
+        problems += _unreadable_files(samples)
+    if problems:
+        return CheckReport(summary, problems)
+    try:
+        scale_deep_images(dataset, settings, may_measure=True)
+        scored = without_seen(dataset)
+    except FeatmixError as error:
+        return CheckReport(summary, [str(error)])
+    for name, count in scored.left_out.items():
+        summary.append(describe_left_out(name, scored.splits()[name], count))
+    return CheckReport([*summary, f"Every {dataset.train.noun} is readable."], [])
 
 
-def unreadable_files(on_disk: Sequence[SampleSet]) -> list[str]:
-    """Each such file's path, with the reason."""
-    return [problem for samples in on_disk for problem in _problems(samples)]
+def _summary(dataset: Dataset, further: dict[str, FileImages]) -> list[str]:
+    lines, noun = [f"Dataset: {dataset.name}"], dataset.train.noun
+    if dataset.folder:
+        lines.append(f"Folder: {dataset.folder}")
+    lines.append(f"Layout: {dataset.layout}")
+    titles = [f"Training {noun}s", f"Test {noun}s", "Classes"]
+    for place, title in enumerate(titles if dataset.classes else titles[:2]):
+        official = f" (official: {dataset.official[place]:,})" if dataset.official else ""
+        lines.append(f"{title}: {dataset.counts()[place]:,}{official}")
+    if dataset.val is not None:
+        lines.append(f"Validation {noun}s: {len(dataset.val):,}")
+    lines += [f"{title} images: {len(images):,}" for title, images in further.items()]
+    if dataset.shortfalls:
+        lines.append("Results on this copy are not comparable with published ones.")
+    return lines + dataset.notes
 
 
-def _problems(samples: SampleSet) -> list[str]:
+def _unreadable_files(samples: SampleSet) -> list[str]:
+    """Return a line for each unreadable file, with the reason."""
+    indices = np.arange(len(samples))
+    # Inspecting has decoded the other files already. A subclass may check more as it loads.
     if type(samples) is FileImages and (digests := samples.digests()) is not None:
-        samples = samples.subset(np.flatnonzero(digests == UNKNOWN))  # The others were decoded.
+        indices = indices[digests == UNKNOWN]
 
-    def read(indices: range) -> list[str]:
-        problems = []
-        for at in indices:
-            try:
-                samples.load(at)
-            except Unreadable as error:
-                problems.append(error.summary)
-        return problems
+    def problem_of(index: int) -> str:
+        try:
+            samples.load(index)
+        except Unreadable as error:
+            return error.summary
+        return ""
 
-    found, work = [], batches(len(samples), 64)
-    threads = min(32, (os.cpu_count() or 1) + 2)
-    with console.progress("Checking files", len(samples)) as advance:
-        for batch, problems in zip(work, in_threads(read, work, threads), strict=True):
-            found += problems
-            advance(len(batch))
-    return found
+    # Only featmix's own sets of files are known to be safe in threads.
+    threads = min(32, (os.cpu_count() or 1) + 2) if samples.files() else 1
+    found = in_threads(problem_of, indices.tolist(), threads, chunk_size=64, title="Checking files")
+    return [problem for problem in found if problem]

@@ -1,4 +1,4 @@
-"""What a reader returns: the splits, their one class map, and how complete the copy is."""
+"""What a reader returns: the splits, their classes, and how complete the copy is."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from featmix import console
-from featmix.data.file_images import FileImages
+from featmix.data.images import FileImages
 from featmix.data.samples import SampleSet, Unreadable
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -24,20 +24,23 @@ class Counts(NamedTuple):
 
 
 class Annotation(NamedTuple):
-    """Places in one image; None where the dataset, or this copy, has none."""
+    """Positions in one image. A field is None if this copy of the dataset lacks it."""
 
     box: np.ndarray | None  # (4,) left, top, right, bottom
     parts: np.ndarray | None  # (P, 2) x, y of the visible parts
-    part_ids: np.ndarray | None = None  # (P,) which part each is, alike in all images
+    part_ids: np.ndarray | None = None  # (P,) which part each is, numbered alike in all images
 
 
 @dataclass(kw_only=True)
 class Dataset(Generic[Samples]):
+    """What a function under `@register_dataset` returns. Only the first four fields are needed."""
+
     name: str
     classes: list[str]
     train: Samples
     test: Samples
     val: Samples | None = None
+    # How the copy is laid out, for `featmix data check` to print.
     layout: str = ""
     # Whether the reader chose a split or a column, so that a run should state the layout.
     announces_layout: bool = False
@@ -53,11 +56,11 @@ class Dataset(Generic[Samples]):
     tolerated_overlap: float = 0.0
     # By split, how many samples are not scored because they were seen.
     left_out: dict[str, int] = field(default_factory=dict)
-    # What else its owner should know about the copy.
+    # Warnings about the copy.
     notes: list[str] = field(default_factory=list)
     # Files that the reader could not use, and left out. No run starts while there are any.
     faults: list[Unreadable] = field(default_factory=list)
-    # By training image's name, in pixels. Deferred, so that training never depends on it.
+    # Positions in pixels, by training image. They are read late, so training never needs them.
     read_annotations: Callable[[], dict[str, Annotation]] = dict
 
     def splits(self) -> dict[str, Samples]:
@@ -72,22 +75,22 @@ class Dataset(Generic[Samples]):
         return {name: images.fingerprint() for name, images in self.splits().items()}
 
     def contents(self) -> dict[str, str]:
-        """The digest of each split's files, where it is known."""
+        """Return the digest of each split's files, where it is known."""
         digests = {name: images.contents() for name, images in self.splits().items()}
         return {name: digest for name, digest in digests.items() if digest}
 
 
 def annotations(dataset: Dataset) -> dict[str, Annotation] | None:
-    """Each training image's box and visible parts, as fractions of the loaded image, by name."""
+    """Return each training image's box and parts, by name, as fractions of the loaded image."""
     in_pixels, images = dataset.read_annotations(), dataset.train
     if not in_pixels or not isinstance(images, FileImages):
         return None
-    fractions, misfits = {}, 0
+    fractions, misfits, cut_bottom = {}, 0, images.decode.cut_bottom
     for index in range(len(images)):
         box, parts, part_ids = Annotation(*in_pixels.get(images.name(index), (None, None)))
         width, height = images.size(index)
         if box is not None:
-            misfits += bool(box[2] > 1.1 * width or box[3] > 1.1 * (height + images.cut_bottom))
+            misfits += bool(box[2] > 1.1 * width or box[3] > 1.1 * (height + cut_bottom))
             box = np.clip(box / (width, height, width, height), 0, 1)
         if parts is not None:
             parts = np.clip(parts / (width, height), 0, 1)

@@ -6,20 +6,57 @@ import shutil
 import tarfile
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
 from featmix import console
-from featmix.data.locate import DatasetAbsent, Source, root_of
-from featmix.data.reading import read_dataset
-from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 
 TIMEOUT_SECONDS = 30
 CHUNK_BYTES = 1 << 20
+
+
+class DownloadSource(NamedTuple):
+    url: str
+    md5: tuple[str, ...]  # Any of these is accepted.
+    folder: str  # This is the archive's top folder.
+    is_automatic: bool = False  # The archive is small enough to fetch without being asked.
+    is_flat: bool = False  # The archive has no top folder, and is unpacked into `folder`.
+
+    @property
+    def archive(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+SOURCES = {
+    "cifar10": DownloadSource(
+        "https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz",
+        ("c58f30108f718f92721af3b95e74349a",),
+        "cifar-10-batches-py",
+        is_automatic=True,
+    ),
+    "cifar100": DownloadSource(
+        "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz",
+        ("eb9058c3a382ffc7106e4002c42a8d85",),
+        "cifar-100-python",
+        is_automatic=True,
+    ),
+    "cub": DownloadSource(
+        "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz",
+        ("97eceeb196236b17998738112f37df78",),
+        "CUB_200_2011",
+    ),
+    "aircraft": DownloadSource(
+        "https://www.robots.ox.ac.uk/~vgg/data/fgvc-aircraft/archives/fgvc-aircraft-2013b.tar.gz",
+        ("d4acdd33327262359767eeaa97a4f732", "32eca553f897e747706144f3bb444df0"),
+        "fgvc-aircraft-2013b",
+    ),
+}
 # Users measure about 80 kB/s from Toronto (pytorch/vision#9536). The Ray project keeps a copy
 # with the same md5 (anyscale/templates#927), which is tried first.
 MIRRORS = {
@@ -29,46 +66,27 @@ MIRRORS = {
 }
 
 
-def download_dataset(settings: DatasetSettings) -> None:
-    """Does nothing where a copy exists. A damaged copy is an error, and is left as it is."""
-    if (absent := _why_absent(settings)) is None:
-        return
-    if (source := absent.source) is None:
-        raise FeatmixError(f"dataset={settings.name} cannot be downloaded. {absent}")
-    root = root_of(settings)
+def install(source: DownloadSource, root: Path, is_absent: Callable[[], object]) -> None:
+    """Fetch the archive and unpack it into `root`, unless another job has done so meanwhile."""
     try:
         root.mkdir(parents=True, exist_ok=True)
         lock = FileLock(root / f".{source.archive}.lock")
         try:
-            lock.acquire(timeout=0)
+            held = lock.acquire(timeout=0)
         except Timeout:
-            console.say(f"Waiting for another job that is fetching {settings.name}.")
-            lock.acquire()
-        try:
-            if _why_absent(settings):
+            console.say(f"Waiting for another job that is fetching {source.archive}.")
+            held = lock.acquire()
+        with held:
+            if is_absent():
                 _install(source, root)
-        finally:
-            lock.release()
     except OSError as error:
         raise FeatmixError(
-            f"Cannot put {settings.name} into {root}: {error.strerror or error}. Set dataset.root "
+            f"Cannot put {source.folder} into {root}: {error.strerror or error}. Set dataset.root "
             "to a folder that holds the unpacked set, or to a writable one with room for it."
         ) from error
 
 
-def _why_absent(settings: DatasetSettings) -> DatasetAbsent | None:
-    try:
-        dataset = read_dataset(settings)
-    except DatasetAbsent as absent:
-        return absent
-    for images in dataset.splits().values():
-        images.require_files()
-    found = f"is already in {dataset.folder}" if dataset.folder else "needs no download"
-    console.say(" ".join([f"{settings.name} {found}.", *dataset.shortfalls]))
-    return None
-
-
-def _install(source: Source, root: Path) -> None:
+def _install(source: DownloadSource, root: Path) -> None:
     archive, target = root / source.archive, root / source.folder
     if target.exists() and any(target.iterdir()):
         raise FeatmixError(
@@ -80,7 +98,10 @@ def _install(source: Source, root: Path) -> None:
     work.mkdir()
     try:
         if not archive.exists():
-            if not _fetch_from_mirror(source, archive):
+            if source.url in MIRRORS:
+                with suppress(FeatmixError):
+                    _fetch(source._replace(url=MIRRORS[source.url]), archive)
+            if not archive.exists():
                 _fetch(source, archive)
         elif _md5(archive) not in source.md5:
             raise FeatmixError(
@@ -97,15 +118,8 @@ def _install(source: Source, root: Path) -> None:
     console.say(f"Unpacked into {target}.")
 
 
-def _fetch_from_mirror(source: Source, archive: Path) -> bool:
-    if source.url in MIRRORS:
-        with suppress(FeatmixError):
-            _fetch(source._replace(url=MIRRORS[source.url]), archive)
-    return archive.exists()
-
-
-def _fetch(source: Source, archive: Path) -> None:
-    """Goes on from what an earlier attempt left. The checksum decides whether that was right."""
+def _fetch(source: DownloadSource, archive: Path) -> None:
+    """Continue an earlier attempt, if there was one. Start again if the checksum then fails."""
     part = archive.with_name(f".{archive.name}.download")
     remedy = f"fetch {archive.name} on another machine and put it in {archive.parent}."
     while True:
@@ -128,8 +142,8 @@ def _fetch(source: Source, archive: Path) -> None:
         console.say("The earlier part does not fit the server's file.")
 
 
-def _fetch_rest(source: Source, part: Path) -> bool:
-    """Completes `part`, and returns whether its earlier bytes were kept."""
+def _fetch_rest(source: DownloadSource, part: Path) -> bool:
+    """Complete `part`, and return whether its earlier bytes were kept."""
     done = part.stat().st_size if part.exists() else 0
     console.say(f"Downloading {source.url}" + (f" from byte {done:,}" if done else ""))
     # Some of these hosts turn away urllib's default agent.
@@ -140,9 +154,9 @@ def _fetch_rest(source: Source, part: Path) -> bool:
     except urllib.error.HTTPError as error:
         error.close()
         if done and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return True  # there is no more
+            return True  # The part is already whole.
         raise
-    if response.status != HTTPStatus.PARTIAL_CONTENT:  # the server ignores Range
+    if response.status != HTTPStatus.PARTIAL_CONTENT:  # The server ignores Range.
         done = 0
     total = None if response.length is None else done + response.length
     with (
@@ -165,7 +179,7 @@ def _md5(path: Path) -> str:
 
 
 def _unpack(archive: Path, folder: str, into: Path) -> None:
-    """Takes only the plain files below `folder`: no links, devices, owners or modes."""
+    """Take only the plain files below `folder`: no links, devices, owners or modes."""
     with (
         archive.open("rb") as packed,
         tarfile.open(fileobj=packed, mode="r|*") as tar,

@@ -1,25 +1,32 @@
-"""The image files of a folder tree, in an order that is the same on every file system."""
+"""The image files of a folder tree, in an order that is the same on every file system.
+
+Listings are cached between runs, so that ImageNet's 1.28 million files are visited once.
+"""
 
 import os
-import stat
-from collections.abc import Iterable
-from dataclasses import dataclass
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from featmix import console
-from featmix.data.threads import batches, in_threads
+from featmix.data.cache import SETTLED_AFTER_NS, file_stamp, file_stamps, load_arrays, store_arrays
+from featmix.data.threads import in_threads
 from featmix.errors import FeatmixError
 
-MISSING = -1  # in place of a file's size
+# Raise the number when a tree would be listed differently.
+CACHE_KIND = "listings-3"
+# Rewriting a file does not change its folder's dates, so this many sizes are checked again.
+SPOT_CHECKS = 5000
 
 USUAL_SUFFIXES = frozenset(
     "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm pnm jp2 avif heic heif".split()  # noqa: SIM905
 )
-# These are listed all the same, to be refused and not skipped.
+# These files are listed too, so that they cause an error instead of being skipped.
 UNREADABLE_SUFFIXES = {
     suffix: kind
     for kind, suffixes in {
@@ -37,7 +44,7 @@ IMAGE_SUFFIXES = USUAL_SUFFIXES.union(
     "apng avifs blp dds dib fits hif icns ico j2c j2k jpc jpf jpx jxl mpo pcx".split(),  # noqa: SIM905
     "pfm pjpeg psd qoi ras sgi tga xbm xpm".split(),  # noqa: SIM905
 )
-# Files that often lie beside images, and are left out without a word.
+# These files often lie beside images, and are left out without a warning.
 COMPANION_SUFFIXES = frozenset(
     "txt xml json csv md yaml html db ini identifier sh py ipynb mat tar zip".split()  # noqa: SIM905
 )
@@ -45,28 +52,21 @@ SYSTEM_NAMES = frozenset(
     {"__MACOSX", "__pycache__", "@eaDir", "lost+found", "$RECYCLE.BIN", "System Volume Information"}
 )
 
+_trust_cache = ContextVar("trust_cache", default=True)
 
-@dataclass
-class Listing:
-    """Paths are relative to the root and held as bytes in arrays, not as Python objects."""
+
+class Listing(NamedTuple):
+    """Paths are relative to the root, and held as bytes in arrays."""
 
     folders: np.ndarray  # (F,) every folder, sorted; the root is b""
-    stamps: np.ndarray  # (F, 2) each folder's times when it was read
-    counts: np.ndarray  # (F,) images directly in each folder
+    stamps: np.ndarray  # (F, 2) each folder's dates when it was read
+    counts: np.ndarray  # (F,) the number of images directly in each folder
     names: np.ndarray  # (N,) the images, folder by folder
     sizes: np.ndarray  # (N,) in bytes, or MISSING
-    skipped: np.ndarray  # files that are left out, other than images' usual companions
+    skipped: np.ndarray  # the other files, except for the usual companions of images
 
     def folder_names(self) -> list[str]:
         return [os.fsdecode(folder) for folder in self.folders]
-
-
-class _Folder(NamedTuple):
-    stamp: tuple[int, int]
-    names: np.ndarray
-    sizes: np.ndarray
-    skipped: list[str]
-    subfolders: list[str]
 
 
 def is_junk(name: str) -> bool:
@@ -77,93 +77,131 @@ def suffix_of(name: str) -> str:
     return name.rpartition(".")[2].lower()
 
 
-def pack(names: Iterable[str]) -> np.ndarray:
+def pack(names: Iterable[str] | np.ndarray) -> np.ndarray:
+    """Return the names as bytes in one array.
+
+    Reading a list of strings writes their reference counts, so a forked worker would copy the list.
+    """
+    if isinstance(names, np.ndarray) and names.dtype.kind == "S":
+        return names
     return np.array([os.fsencode(name) for name in names], dtype=np.bytes_)
 
 
-def stamp(folder: Path) -> tuple[int, int]:
-    """Moves when an entry is added, removed or renamed. rsync and tar set back only the first."""
+def spread(count: int, limit: int) -> np.ndarray:
+    """Return at most `limit` indices, evenly spread over `range(count)`."""
+    taken = min(count, limit)
+    return np.arange(taken) * count // max(taken, 1)
+
+
+def skipped_notes(root: Path, listing: Listing) -> list[str]:
+    if not len(listing.skipped):
+        return []
+    example = root / os.fsdecode(listing.skipped[0])
+    is_image = suffix_of(example.name) in IMAGE_SUFFIXES
+    why = "beside an image of the same name" if is_image else "without an image suffix"
+    return [f"Left out {len(listing.skipped):,} files {why}, such as {example}."]
+
+
+def listing_of(root: Path) -> Listing:
+    """Return `scan(root)`, from the cache if the tree has not changed."""
+    stored = load_arrays(CACHE_KIND, root) if _trust_cache.get() else {}
+    with suppress(OSError):  # A folder may have been removed.
+        if stored and _is_current(root, listing := Listing(**stored)):
+            return listing
+    began, listing = time.time_ns(), scan(root)
+    # A folder that has only just changed gets dates that never match, so it is listed again.
+    changed = listing.stamps[:, :1]
+    is_recent = (changed > began - SETTLED_AFTER_NS) & (changed <= time.time_ns())
+    stamps = np.where(is_recent, -1, listing.stamps)
+    store_arrays(CACHE_KIND, root, **listing._replace(stamps=stamps)._asdict())
+    return listing
+
+
+@contextmanager
+def rebuilding() -> Iterator[None]:
+    """Within this block, every tree is listed again, and its cached listing is replaced."""
+    token = _trust_cache.set(False)
+    try:
+        yield
+    finally:
+        _trust_cache.reset(token)
+
+
+def _is_current(root: Path, listing: Listing) -> bool:
+    stamps = [_folder_stamp(root / folder) for folder in listing.folder_names()]
+    if not np.array_equal(stamps, listing.stamps):
+        return False
+    # Missing or empty files are the ones most likely to have been repaired in place.
+    invalid = np.flatnonzero(listing.sizes <= 0)
+    checked = np.union1d(spread(len(listing.names), SPOT_CHECKS), invalid)
+    return np.array_equal(file_stamps(root, listing.names[checked])[:, 0], listing.sizes[checked])
+
+
+def _folder_stamp(folder: Path) -> tuple[int, int]:
+    """Adding, removing or renaming an entry changes both dates. rsync and tar reset the first."""
     status = folder.stat()
     return status.st_mtime_ns, status.st_ctime_ns
 
 
-def file_sizes(root: Path, names: np.ndarray) -> np.ndarray:
-    prefix = os.fsencode(root) + b"/"
-
-    def sizes(batch: range) -> list[int]:
-        return [_size(prefix + names[index]) for index in batch]
-
-    found = in_threads(sizes, batches(len(names), 1000))
-    return np.fromiter((size for batch in found for size in batch), np.int64, len(names))
-
-
-def _size(path: str | bytes) -> int:
-    try:
-        status = os.stat(path)  # noqa: PTH116
-    except (OSError, ValueError):
-        return MISSING
-    return status.st_size if stat.S_ISREG(status.st_mode) else MISSING
-
-
 def scan(root: Path) -> Listing:
-    found: dict[str, _Folder] = {}
+    found: dict[str, Listing] = {}
     level = [""]
     while level:
-        with console.progress(f"Listing {root}", len(level)) as advance:
-            for index, folder in enumerate(in_threads(partial(_read_folder, root), level)):
-                found[level[index]] = folder
-                advance(1)
-        level = [child for parent in level for child in found[parent].subfolders]
-    order = sorted(found, key=lambda name: name.split("/"))
-    folders = [found[name] for name in order]
-    return Listing(
-        folders=pack(order),
-        stamps=np.array([folder.stamp for folder in folders], dtype=np.int64),
-        counts=np.array([len(folder.names) for folder in folders], dtype=np.int64),
-        names=np.concatenate([folder.names for folder in folders]),
-        sizes=np.concatenate([folder.sizes for folder in folders]),
-        skipped=pack(name for folder in folders for name in folder.skipped),
-    )
+        read = list(in_threads(partial(_read_folder, root), level, title=f"Listing {root}"))
+        found.update(zip(level, (listing for listing, _ in read), strict=True))
+        level = [subfolder for _, subfolders in read for subfolder in subfolders]
+    listings = [found[name] for name in sorted(found, key=lambda name: name.split("/"))]
+    return Listing(*map(np.concatenate, zip(*listings, strict=True)))
 
 
-def _read_folder(root: Path, relative: str) -> _Folder:
+def _read_folder(root: Path, relative: str) -> tuple[Listing, list[str]]:
+    """Return the listing of one folder's own files, and its subfolders."""
     folder, prefix = root / relative, f"{relative}/" if relative else ""
-    names, sizes, skipped, subfolders = [], [], [], []
+    sizes, skipped, subfolders = {}, [], []
 
     @cache
     def usual_stems() -> set[str]:
         parts = (entry.name.rpartition(".") for entry in entries)
         return {stem for stem, _, suffix in parts if suffix.lower() in USUAL_SUFFIXES}
 
-    def is_twin(name: str) -> bool:
-        """As a camera's RAW file beside its JPEG: the same image again."""
-        return name.rpartition(".")[0] in usual_stems()
+    def is_image(name: str) -> bool:
+        # A rarer format beside a usual one, such as RAW beside JPEG, is the same image again.
+        stem, _, suffix = name.rpartition(".")
+        return suffix.lower() in USUAL_SUFFIXES or (
+            suffix.lower() in IMAGE_SUFFIXES and stem not in usual_stems()
+        )
 
     try:
-        before = stamp(folder)
+        stamp = _folder_stamp(folder)
         with os.scandir(folder) as unsorted:
             entries = sorted(unsorted, key=lambda entry: entry.name)
         for entry in entries:
             if is_junk(entry.name):
                 continue
-            suffix = suffix_of(entry.name)
             if entry.is_dir():
                 if not (entry.is_symlink() and _leads_back(root, prefix + entry.name)):
                     subfolders.append(prefix + entry.name)
-            elif suffix in USUAL_SUFFIXES or (suffix in IMAGE_SUFFIXES and not is_twin(entry.name)):
-                names.append(prefix + entry.name)
-                sizes.append(_size(entry.path))
-            elif suffix not in COMPANION_SUFFIXES:
+            elif is_image(entry.name):
+                sizes[prefix + entry.name] = file_stamp(entry.path)[0]
+            elif suffix_of(entry.name) not in COMPANION_SUFFIXES:
                 if entry.is_symlink() and not Path(entry).exists():
-                    # It may stand for a whole class, on a disk that is not mounted.
+                    # The link may stand for a whole class, on a disk that is not mounted.
                     raise FeatmixError(f"The link {entry.path} leads nowhere. Repair or remove it.")
                 skipped.append(prefix + entry.name)
     except OSError as error:
         raise FeatmixError(f"Cannot list {folder}: {error.strerror}.") from error
-    return _Folder(before, pack(names), np.array(sizes, dtype=np.int64), skipped, subfolders)
+    listing = Listing(
+        folders=pack([relative]),
+        stamps=np.array([stamp], dtype=np.int64),
+        counts=np.array([len(sizes)], dtype=np.int64),
+        names=pack(sizes),
+        sizes=np.fromiter(sizes.values(), np.int64),
+        skipped=pack(skipped),
+    )
+    return listing, subfolders
 
 
 def _leads_back(root: Path, link: str) -> bool:
-    """Whether the link's target holds a folder that was passed on the way to it."""
+    """Return True if the link's target contains a folder that was passed on the way to the link."""
     target = (root / link).resolve()
     return any((root / passed).resolve().is_relative_to(target) for passed in Path(link).parents)

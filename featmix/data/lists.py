@@ -1,4 +1,4 @@
-"""The text lists that come with datasets: one record a line, in fields parted by white space."""
+"""The text lists that come with datasets: one record a line, in fields separated by white space."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,12 +20,12 @@ def read_lines(path: Path) -> list[str]:
 
 
 def words(text: str) -> str:
-    """A name whose spaces may have become tabs."""
+    """Normalise the spaces in a name, which an editor may have turned into tabs."""
     return " ".join(text.split())
 
 
 def records(path: Path, /, **fields: Callable[[str], Any]) -> Iterator[tuple[str, list[Any]]]:
-    """Each line's place, for messages, and its converted fields. The last may hold spaces."""
+    """Yield each line's place, for messages, and its fields. The last field may hold spaces."""
     for number, line in enumerate(read_lines(path), start=1):
         if not line.strip():
             continue
@@ -39,20 +39,16 @@ def records(path: Path, /, **fields: Callable[[str], Any]) -> Iterator[tuple[str
 
 
 def read_table(path: Path, /, **fields: Callable[[str], Any]) -> dict[Any, Any]:
-    """The second field by the first, in the file's order."""
+    """Return the last field by the first, in the file's order."""
     table = {}
-    for place, (key, value) in records(path, **fields):
+    for place, values in records(path, **fields):
+        key = values[0]
         if key in table:
             raise FeatmixError(f"{place}: {key} is listed twice. Remove one of the lines.")
-        table[key] = value
+        table[key] = values[-1]
     return table
 
 
 def read_names(path: Path) -> list[str]:
-    """One name a line."""
-    names: dict[str, None] = {}
-    for place, (name,) in records(path, name=words):
-        if name in names:
-            raise FeatmixError(f"{place}: {name} is listed twice. Remove one of the lines.")
-        names[name] = None
-    return list(names)
+    """Read one name from each line."""
+    return list(read_table(path, name=words))

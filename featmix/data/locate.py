@@ -1,13 +1,14 @@
 """Finding a dataset's folder from `dataset.root`, under the names that people give it."""
 
 import filecmp
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
+from featmix.data.download import DownloadSource
 from featmix.data.listing import COMPANION_SUFFIXES, is_junk
-from featmix.data.packed import packed_hint
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 
@@ -15,23 +16,28 @@ from featmix.errors import FeatmixError
 MAX_DEPTH = 5
 ONE_COPY = "Set dataset.root to the one that you mean, or move the other away."
 
-
-class Source(NamedTuple):
-    url: str
-    md5: tuple[str, ...]  # any of these
-    folder: str  # the archive's top folder
-    is_automatic: bool = False  # small enough to fetch without being asked
-    is_flat: bool = False  # the archive has no top folder, and is unpacked into `folder`
-
-    @property
-    def archive(self) -> str:
-        return self.url.rpartition("/")[2]
+SEARCHED_FOLDERS = 200
+EXPORT = "Export the images to train/CLASS/ and test/CLASS/, or read them with a dataset plugin."
+# featmix does not open these containers of images, but an error can name them.
+PACKED_FILES = (
+    (r".*\.parquet", "a Parquet file", EXPORT),
+    (r".*\.arrow", "an Arrow file", EXPORT),
+    (r".*\.tfrec.*|(train|validation|test)-\d+-of-\d+", "a TFRecord shard", EXPORT),
+    (r".*\.(mdb|lmdb)", "an LMDB database", EXPORT),
+    (r".*\.(rec|beton|mds|h5|hdf5|npz)|.*-ubyte(\.gz)?", "a file of packed images", EXPORT),
+    (r"(.*[-_.])?\d{3,}\.tar(\.gz)?", "a WebDataset shard or another tar archive", EXPORT),
+    (
+        r".*\.(tar|tgz|tar\.\w+|zip|7z|rar)",
+        "an archive (or a WebDataset shard)",
+        "Unpack it first.",
+    ),
+)
 
 
 class DatasetAbsent(FeatmixError):
-    """No trace of the dataset, as opposed to a damaged copy."""
+    """There is no copy of the dataset at all, as opposed to a damaged copy."""
 
-    source: Source | None = None
+    source: DownloadSource | None = None
 
 
 def root_of(settings: DatasetSettings) -> Path:
@@ -44,12 +50,12 @@ def root_of(settings: DatasetSettings) -> Path:
 
 
 def plain(name: str) -> str:
-    """A name without its case and punctuation."""
+    """Return the name without its case and punctuation."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def subfolders(folder: Path, names: Sequence[str]) -> list[Path]:
-    """The subfolders whose plain name is that of one of `names`, in that order."""
+    """Return the subfolders with any of these names, however punctuated, in the names' order."""
     names = [plain(name) for name in names]
     if not folder.is_dir():
         return []
@@ -59,21 +65,24 @@ def subfolders(folder: Path, names: Sequence[str]) -> list[Path]:
 
 
 def candidates(root: Path, names: Sequence[str], depth: int = MAX_DEPTH) -> Iterator[Path]:
-    """Folders reached through `names`, innermost first, and lastly the root itself."""
+    """Yield the folders reached through `names`, innermost first, and lastly the root itself."""
     if depth:
         for folder in subfolders(root, names):
             yield from candidates(folder, names, depth - 1)
     yield root
 
 
-def is_shelved(name: str) -> bool:
-    """Whether it is marked as put aside, as in _test or test~."""
+def is_backup_name(name: str) -> bool:
+    """Return True for names that mark something as put aside, such as _test or test~."""
     return not (name[:1].isalnum() and name[-1:].isalnum())
 
 
 def choose(paths: Iterable[Path], names: Sequence[str], remedy: str) -> Path | None:
-    """The one path that is meant. A spelling in `names` beats other spellings of that name, and
-    shelved names. Links to one folder, and files with the same bytes, count once."""
+    """Return the one path that is meant, or None if there is none. Refuse a tie, with `remedy`.
+
+    A spelling in `names` beats other spellings of that name, and the names of backups. Links to one
+    folder, and files with the same bytes, count once.
+    """
     found = list(paths)
     # Only the parts in which the paths differ are compared.
     shared = set.intersection(*(set(enumerate(path.parts)) for path in found)) if found else set()
@@ -82,7 +91,7 @@ def choose(paths: Iterable[Path], names: Sequence[str], remedy: str) -> Path | N
     def beats(one: Path, other: Path) -> bool:
         if not own[one] or own[one][0] not in names or not own[other] or own[other][0] in names:
             return False
-        return is_shelved(own[other][0]) or plain(own[one][0]) == plain(own[other][0])
+        return is_backup_name(own[other][0]) or plain(own[one][0]) == plain(own[other][0])
 
     best: list[Path] = []
     for path in found:
@@ -99,21 +108,24 @@ def _is_same(one: Path, other: Path) -> bool:
 
 
 def choose_copy(folders: Sequence[Path], names: Sequence[str]) -> Path | None:
-    """For sets that are told by a mere train/: in a root of many datasets, that is another's."""
+    """Prefer a folder with the dataset's name, as a train/ in the root may be another set's."""
     named = [folder for folder in folders if plain(folder.name) in map(plain, names)]
     return choose(named or folders, names, ONE_COPY)
 
 
 def find_folder(
-    settings: DatasetSettings, names: Sequence[str], signs: Sequence[str], remedy: str | Source
+    settings: DatasetSettings,
+    names: Sequence[str],
+    signs: Sequence[str],
+    remedy: str | DownloadSource,
 ) -> Path:
-    """The candidate that holds any of the entries `signs`."""
+    """Return the candidate that holds any of the entries `signs`."""
     held = {
         folder: found
         for folder in candidates(root_of(settings), names)
         if (found := {sign for sign in signs if (folder / sign).exists()})
     }
-    # Stray lists above a copy are no second copy.
+    # Stray lists above a copy are not a second copy.
     copies = [
         folder
         for folder in held
@@ -126,9 +138,9 @@ def find_folder(
     raise absent(settings, signs[0], remedy)
 
 
-def absent(settings: DatasetSettings, sought: str, remedy: str | Source) -> DatasetAbsent:
-    """`remedy` says how to get the dataset, or is its archive."""
-    root, source = root_of(settings), remedy if isinstance(remedy, Source) else None
+def absent(settings: DatasetSettings, sought: str, remedy: str | DownloadSource) -> DatasetAbsent:
+    """Return the error for an absent dataset. `remedy` is advice, or the archive to download."""
+    root, source = root_of(settings), remedy if isinstance(remedy, DownloadSource) else None
     finding = f"no {sought} in {root}" if root.exists() else f"{root} does not exist"
     if source:
         download = f"featmix data download dataset={settings.name}"
@@ -144,10 +156,10 @@ def absent(settings: DatasetSettings, sought: str, remedy: str | Source) -> Data
 
 
 def subfolder(folder: Path, *names: str) -> Path | None:
-    """The one subfolder that goes by any of these names."""
+    """Return the one subfolder that has any of these names."""
     remedy = f"Name the one that you mean {names[0]}, and move or rename the other."
     found = choose(subfolders(folder, names), names, remedy)
-    if found and is_shelved(found.name):
+    if found and is_backup_name(found.name):
         raise FeatmixError(
             f"{found} seems to be put aside. Rename it to {names[0]}, or move it away."
         )
@@ -155,7 +167,7 @@ def subfolder(folder: Path, *names: str) -> Path | None:
 
 
 def image_folder(folder: Path, *names: str) -> Path | None:
-    """The subfolder of that name. Archives often double it, as in cars_train/cars_train/."""
+    """Return `subfolder`, which archives often double, as in cars_train/cars_train/."""
     if (found := subfolder(folder, *names)) is None:
         return None
     content = (path for path in found.iterdir() if _is_content(path))
@@ -168,3 +180,14 @@ def image_folder(folder: Path, *names: str) -> Path | None:
 def _is_content(path: Path) -> bool:
     is_companion = path.suffix[1:].lower() in COMPANION_SUFFIXES and not path.is_dir()
     return not (is_companion or is_junk(path.name))
+
+
+def packed_hint(folder: Path) -> str:
+    """Return sentences to append to a message if the folder holds packed images."""
+    walk = islice(os.walk(folder), SEARCHED_FOLDERS)
+    files = sorted((name, parent) for parent, _, names in walk for name in names[:1000])
+    for pattern, kind, remedy in PACKED_FILES:
+        for name, parent in files:
+            if re.fullmatch(pattern, name, re.IGNORECASE):
+                return f" {Path(parent, name)} is {kind}, which featmix does not read. {remedy}"
+    return ""

@@ -1,7 +1,7 @@
 """RandAugment, AutoAugment and TrivialAugment: timm's and torchvision's own code, with a seed.
 
 Both libraries draw from global generators, which other threads may use at any moment. Here each
-policy has generators of its own. A mask goes through a twin of the policy, with the same seed,
+policy has generators of its own. A mask goes through a copy of the policy, with the same seed,
 which skips the colour operations and resamples by nearest neighbour.
 """
 
@@ -15,21 +15,20 @@ import numpy as np
 import torch
 from PIL import Image
 from torch.overrides import TorchFunctionMode
-from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
 
 from featmix.data.policy_names import TORCHVISION_POLICIES
 from featmix.data.settings import DatasetSettings
 
-# How the names of the operations that move pixels begin, in both libraries.
+# In both libraries, the names of the operations that move pixels begin like this.
 GEOMETRIC = ("Rotate", "Shear", "Translate")
-# timm's longest shift, as a fraction of the short side.
+# This is timm's longest shift, as a fraction of the short side.
 TRANSLATION = 0.45
 
 Seeded = Callable[[Image.Image, int], Image.Image]
 
 
 class Policy:
-    """`dataset.auto_augment`, for an RGB image or, with `for_masks`, for its mask."""
+    """Applies `dataset.auto_augment` to an RGB image or, with `for_masks`, to its mask."""
 
     def __init__(self, settings: DatasetSettings, mean: Sequence[float], for_masks: bool) -> None:
         self._arguments = (settings, mean, for_masks)
@@ -40,21 +39,21 @@ class Policy:
         else:
             hparams = {
                 "translate_const": int(TRANSLATION * min(settings.image_shape)),
-                "img_mean": 0 if for_masks else tuple(round(255 * each) for each in mean),
+                "img_mean": 0 if for_masks else tuple(round(255 * channel) for channel in mean),
                 "interpolation": Image.Resampling[interpolation.upper()],
             }
             self._apply = _from_timm(name, hparams, for_masks)
 
     def __call__(self, pixels: np.ndarray, seed: int) -> np.ndarray:
-        """(H, W, 3) or (H, W) uint8, to the same shape."""
+        """Transform (H, W, 3) or (H, W) uint8, and keep that shape."""
         return np.asarray(self._apply(Image.fromarray(pixels), seed))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Policy, self._arguments  # for spawned workers
+        return Policy, self._arguments  # Spawned workers build the policy again.
 
 
 def _from_timm(name: str, hparams: dict[str, Any], for_masks: bool) -> Seeded:
-    # A private copy of the module, in which `random` and `np.random` can be replaced.
+    # Load a private copy of the module, in which `random` and `np.random` can be replaced.
     spec: Any = find_spec("timm.data.auto_augment")
     module: Any = module_from_spec(spec)
     spec.loader.exec_module(module)
@@ -79,6 +78,9 @@ def _from_timm(name: str, hparams: dict[str, Any], for_masks: bool) -> Seeded:
 
 
 def _from_torchvision(name: str, interpolation: str, for_masks: bool) -> Seeded:
+    # torchvision takes seconds to import, and most runs have no policy.
+    from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
+
     mode = InterpolationMode(interpolation)
     transform = (
         v2.TrivialAugmentWide(interpolation=mode)
@@ -101,7 +103,7 @@ def _from_torchvision(name: str, interpolation: str, for_masks: bool) -> Seeded:
 
 
 class _OwnGenerator(TorchFunctionMode):
-    """Within it, this thread's `torch.rand` and `torch.randint` draw from `generator`."""
+    """Within this mode, this thread's `torch.rand` and `torch.randint` draw from `generator`."""
 
     def __init__(self) -> None:
         super().__init__()

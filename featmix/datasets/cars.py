@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from featmix.data.dataset import Annotation, Counts, Dataset
-from featmix.data.file_images import FileImages
+from featmix.data.images import FileImages
 from featmix.data.locate import candidates, choose, find_folder, image_folder
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError

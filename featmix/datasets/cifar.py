@@ -7,11 +7,9 @@ import numpy as np
 from PIL import Image
 
 from featmix import console
-from featmix.data.array_images import ArrayImages
 from featmix.data.dataset import Counts, Dataset
-from featmix.data.decode import UnreadableImage
-from featmix.data.file_images import FileImages
-from featmix.data.image_set import ImageSet
+from featmix.data.download import SOURCES
+from featmix.data.images import ArrayImages, FileImages, ImageSet
 from featmix.data.locate import (
     absent,
     candidates,
@@ -21,6 +19,7 @@ from featmix.data.locate import (
     root_of,
     subfolders,
 )
+from featmix.data.samples import Unreadable
 from featmix.data.settings import DatasetSettings
 from featmix.datasets import cifar_archives
 from featmix.datasets.cifar_archives import ARCHIVES, CLASSES, SIDE, Archive
@@ -31,7 +30,6 @@ from featmix.datasets.class_folders import (
     ClassFolders,
     numbered,
 )
-from featmix.datasets.sources import SOURCES
 from featmix.errors import FeatmixError, did_you_mean
 
 MEAN = (125.3 / 255, 123.0 / 255, 113.9 / 255)
@@ -53,7 +51,7 @@ class CifarFiles(FileImages):
         image = super().load(index)
         if image.size != (SIDE, SIDE):
             reason = f"it has {image.width} × {image.height} pixels, not CIFAR's {SIDE} × {SIDE}"
-            raise UnreadableImage.at(self.path(index), reason)
+            raise Unreadable.at(self.path(index), reason)
         return image
 
     def prepared(self) -> ArrayImages:
@@ -172,7 +170,9 @@ def _read_folders(folder: Path, official: list[str], name: str) -> _Copy:
         tree = ClassFolders(root, level=-1)
         tree.require_classes()
         labels = tree.labels(_official_labels(tree, official, name))
-        splits.append(CifarFiles(root, tree.listing.names, labels, tree.listing.sizes))
+        splits.append(
+            CifarFiles.from_names(root, tree.listing.names, labels, sizes=tree.listing.sizes)
+        )
         notes += tree.notes
     train_images = splits[0] if train else splits[0].subset(np.arange(0))
     return _Copy("class folders", official, train_images, splits[-1], notes)

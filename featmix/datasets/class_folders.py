@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from featmix.data.file_images import FileImages, skipped_notes
-from featmix.data.index import listing_of
-from featmix.data.packed import packed_hint
+from featmix.data.images import FileImages
+from featmix.data.listing import listing_of, skipped_notes
+from featmix.data.locate import packed_hint
 from featmix.errors import FeatmixError
 
 TRAIN = ("train", "training")
@@ -54,7 +54,8 @@ class ClassFolders:
         return dict(zip(map(os.fsdecode, self.listing.names), owners, strict=True))
 
     def images(self, label_of: Mapping[str, int]) -> FileImages:
-        return FileImages(self.root, self.listing.names, self.labels(label_of), self.listing.sizes)
+        names, sizes = self.listing.names, self.listing.sizes
+        return FileImages.from_names(self.root, names, self.labels(label_of), sizes=sizes)
 
 
 def numbered(classes: list[str]) -> dict[str, int]:

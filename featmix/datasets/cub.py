@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from featmix.data.dataset import Annotation, Counts, Dataset
-from featmix.data.file_images import FileImages
+from featmix.data.download import SOURCES
+from featmix.data.images import FileImages
 from featmix.data.lists import read_table, records, words
 from featmix.data.locate import find_folder, image_folder
 from featmix.data.settings import DatasetSettings
-from featmix.datasets.sources import SOURCES
 from featmix.errors import FeatmixError
 
 FOLDERS = ("CUB_200_2011", "cub2011", "cub200", "cub")

@@ -4,10 +4,10 @@ from importlib.metadata import distribution
 
 import numpy as np
 
-from featmix.data.array_images import ArrayImages
 from featmix.data.dataset import Dataset
+from featmix.data.images import ArrayImages
 from featmix.data.settings import DatasetSettings
-from featmix.data.subsets import stratified
+from featmix.data.splits import stratified
 
 TEST_FRACTION = 0.25
 # The file behind sklearn.datasets.load_digits, whose import alone takes seconds.

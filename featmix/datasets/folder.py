@@ -6,10 +6,9 @@ from decimal import Decimal
 from pathlib import Path
 
 from featmix.data.dataset import Dataset
-from featmix.data.file_images import FileImages
-from featmix.data.index import listing_of
-from featmix.data.locate import MAX_DEPTH, DatasetAbsent, root_of, subfolders
-from featmix.data.packed import packed_hint
+from featmix.data.images import FileImages
+from featmix.data.listing import listing_of
+from featmix.data.locate import MAX_DEPTH, DatasetAbsent, packed_hint, root_of, subfolders
 from featmix.data.settings import TEST_FRACTION, DatasetSettings
 from featmix.data.splits import group_ids
 from featmix.datasets.class_folders import (

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from featmix.data.cache import MISSING
 from featmix.data.dataset import Counts, Dataset
-from featmix.data.file_images import FileImages
-from featmix.data.listing import MISSING, pack
+from featmix.data.images import FileImages
 from featmix.data.lists import read_lines
 from featmix.data.locate import (
     absent,
@@ -18,11 +18,11 @@ from featmix.data.locate import (
     choose,
     choose_copy,
     image_folder,
+    packed_hint,
     plain,
     root_of,
     subfolders,
 )
-from featmix.data.packed import packed_hint
 from featmix.data.settings import DatasetSettings
 from featmix.datasets.class_folders import TRAIN, VAL, ClassFolders, numbered
 from featmix.errors import FeatmixError
@@ -158,7 +158,7 @@ def _flat_images(
     names = sorted(wnids, key=lambda name: (wnids[name], name.rpartition("/")[2]))
     labels = np.array([label_of[wnids[name]] for name in names])
     sizes = np.array([size_of.get(name, MISSING) for name in names])
-    return FileImages(val.root, pack(names), labels, sizes)
+    return FileImages.from_names(val.root, names, labels, sizes=sizes)
 
 
 def _image_id(name: str) -> str:

@@ -9,11 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from featmix.data.decode import UnreadableImage, opened
-from featmix.data.file_images import FileImages
-from featmix.data.index import spread
-from featmix.data.listing import pack
-from featmix.data.locate import is_shelved, plain
+from featmix.data.decode import opened
+from featmix.data.images import FileImages
+from featmix.data.listing import pack, spread
+from featmix.data.locate import is_backup_name, plain
+from featmix.data.samples import Unreadable
 from featmix.datasets.class_folders import ClassFolders
 from featmix.datasets.listed import files
 from featmix.datasets.listed.splits import ImageList, ListReader
@@ -48,7 +48,7 @@ class Split:
         names = pack(path.removeprefix(prefix) for path in self.labels)
         labels = np.array([label_of[label] for label in self.labels.values()])
         sizes = np.array([self.sizes[path] for path in self.labels], dtype=np.int64)
-        return FileImages(folder / prefix, names, labels, sizes)
+        return FileImages.from_names(folder / prefix, names, labels, sizes=sizes)
 
 
 class Reading:
@@ -107,7 +107,7 @@ def _is_flat(path: Path) -> bool:
     try:
         with opened(path) as image:
             values = np.asarray(image)
-    except UnreadableImage:
+    except Unreadable:
         return True
     return bool((values[:, 1:] == values[:, :-1]).mean() > 0.75)
 
@@ -116,4 +116,4 @@ def is_put_aside(name: str, taken: Collection[str]) -> bool:
     """As _test, test_old, or Test beside test."""
     is_twin = name not in taken and name.lower() in taken
     is_old = not {"old", "copy", "backup", "bak"}.isdisjoint(words_of(name))
-    return is_twin or is_old or is_shelved(name.replace("_classes", "classes"))
+    return is_twin or is_old or is_backup_name(name.replace("_classes", "classes"))

@@ -14,7 +14,7 @@ from featmix.config.schema import Config
 from featmix.console import complain, warn
 from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
-from featmix.data.pixel_range import scale
+from featmix.data.images import set_pixel_range
 from featmix.data.samples import SampleSet
 from featmix.data.splits import has_uneven_classes
 from featmix.errors import FeatmixError
@@ -179,7 +179,7 @@ def _checked(eval_set: EvalSet) -> EvalSet:
     context, samples = eval_set.task.context, eval_set.samples
     if eval_set.name == OWN:
         return replace(eval_set, left_out=context.dataset.left_out.get("test", 0))
-    scale(samples, context.config.dataset.pixel_range or None)
+    set_pixel_range(samples, context.config.dataset.pixel_range or None)
     kept = unseen_part(samples, eval_set.name, context)
     return replace(eval_set, samples=kept, left_out=len(samples) - len(kept))
 

@@ -16,9 +16,9 @@ from featmix.config.compose import stored_config
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
 from featmix.console import warn
-from featmix.data.array_images import ArrayImages
 from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
+from featmix.data.images import ArrayImages
 from featmix.errors import FeatmixError
 from featmix.ranks import ALONE, Ranks
 from featmix.registry import BACKBONES, METHODS, TASKS

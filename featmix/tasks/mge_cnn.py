@@ -15,7 +15,7 @@ from featmix.augment.augmented import Augmented, Plan
 from featmix.augment.hooks import leaving_no_trace
 from featmix.augment.layers import layer_names
 from featmix.backbones.feature_maps import as_map, final_map, resize_and_normalise
-from featmix.data.batch import Batch
+from featmix.data.loader import Batch
 from featmix.errors import FeatmixError
 from featmix.settings import setting
 from featmix.tasks.classification.task import at_least_float32

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from featmix import rng
 from featmix.augment.augmented import Augmented, Plan
 from featmix.backbones.feature_maps import final_map, resize_and_normalise
-from featmix.data.batch import Batch
+from featmix.data.loader import Batch
 from featmix.settings import setting
 from featmix.tasks.classification.task import at_least_float32
 from featmix.tasks.classification.views import WithViews

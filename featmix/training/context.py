@@ -13,7 +13,7 @@ from featmix import rng
 from featmix.backbones.create import Started
 from featmix.console import complain, complain_once
 from featmix.data.dataset import Dataset
-from featmix.data.pixel_range import own_files
+from featmix.data.images import own_files
 from featmix.data.samples import SampleSet
 from featmix.data.splits import NOTHING, PUBLISHED_OVERLAP, describe_left_out, unseen, without_seen
 from featmix.errors import FeatmixError

@@ -9,7 +9,7 @@ import torch
 
 from featmix.augment.augmented import Augmented
 from featmix.console import progress
-from featmix.data.batch import BatchSource
+from featmix.data.loader import BatchSource
 from featmix.data.samples import SampleSet
 from featmix.errors import FeatmixError
 from featmix.ranks import ALONE, Ranks, T

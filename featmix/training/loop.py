@@ -14,7 +14,7 @@ from torch import Tensor, distributed
 
 from featmix.config.training import USUAL_WARMUP_STEPS
 from featmix.console import Advance, progress, say
-from featmix.data.batch import BatchSource
+from featmix.data.loader import BatchSource
 from featmix.errors import FeatmixError
 from featmix.rng import seed_for
 from featmix.runs.folder import Row, RunFolder, append_rows, rewind

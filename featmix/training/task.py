@@ -15,7 +15,7 @@ from featmix.augment.augmented import Augmented, Plan
 from featmix.backbones.settings import BackboneSettings
 from featmix.backbones.weights import patch_grid
 from featmix.config.schema import TaskSettings
-from featmix.data.batch import BatchSource
+from featmix.data.loader import BatchSource
 from featmix.data.samples import SampleSet
 from featmix.errors import FeatmixError
 from featmix.registry import TASKS

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from featmix.data import file_cache, file_images, survey
+from featmix.data.images import FileImages
 from tests.data import copies
 from tests.data.copies import opened
 
@@ -30,10 +30,10 @@ def swap(root):
 @pytest.fixture
 def reads(monkeypatch):
     """The files that were read for a digest. New files are trusted at once."""
-    paths = []
-    monkeypatch.setattr(file_cache, "SETTLED_AFTER_NS", 0)
+    paths, inspect = [], FileImages.inspect
+    monkeypatch.setattr("featmix.data.cache.SETTLED_AFTER_NS", 0)
     monkeypatch.setattr(
-        survey, "file_digest", lambda path: paths.append(path) or file_cache.file_digest(path)
+        FileImages, "inspect", lambda self, file: paths.append(file.name) or inspect(self, file)
     )
     return paths
 
@@ -69,7 +69,7 @@ def test_only_changed_files_are_read_again(tmp_path, reads):
 def test_a_damaged_or_unwritable_cache_changes_nothing(tmp_path, monkeypatch, reads):
     monkeypatch.setenv("FEATMIX_CACHE", str(tmp_path / "cache"))
     dataset = opened("folder", bitmaps(tmp_path / "set"))
-    before, records = dataset.contents(), list((tmp_path / "cache/files").iterdir())
+    before, records = dataset.contents(), list((tmp_path / "cache").rglob("*.npz"))
     for path in records:
         path.write_bytes(path.read_bytes()[:-30])
     assert opened("folder", tmp_path / "set").contents() == before
@@ -85,7 +85,7 @@ def test_detection_has_contents(task_data):
 
 
 def test_only_a_large_official_split_goes_unread(tmp_path, monkeypatch, reads):
-    monkeypatch.setattr(file_images, "MAX_OFFICIAL_FILES", 5)
+    monkeypatch.setattr("featmix.data.images.MAX_OFFICIAL_FILES", 5)
     assert opened("folder", bitmaps(tmp_path / "own")).contents().keys() == {"train", "test"}
     reads.clear()
     assert opened("cub", copies.cub(tmp_path / "cub")).contents().keys() == {"test"}

@@ -107,7 +107,8 @@ def test_the_pixel_limit_is_read_from_the_header(tmp_path, monkeypatch, height, 
 @pytest.mark.filterwarnings("error")
 def test_an_image_at_the_limit_is_admitted(tmp_path):
     size = (10_000, MAX_PIXELS // 10_000)
-    assert stored_size(png_that_claims(tmp_path / "a.png", *size)) == size
+    with png_that_claims(tmp_path / "a.png", *size).open("rb") as file:
+        assert stored_size(file) == size
 
 
 def test_imagenets_png_named_jpeg(real_data):

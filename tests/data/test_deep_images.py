@@ -65,7 +65,7 @@ def test_one_float_above_one_does_not_stop_an_epoch(tmp_path, index):
 
 def test_only_a_range_that_changes_pixels_changes_the_fingerprint(tmp_path):
     assert (
-        opened("folder", scans(tmp_path / "a", (LEVELS * 257).astype("u2"))).test.pixel_range
+        opened("folder", scans(tmp_path / "a", (LEVELS * 257).astype("u2"))).test.decode.pixel_range
         is None
     )
     root = scans(tmp_path / "b", (LEVELS * 4).astype(np.uint16))

@@ -4,10 +4,9 @@ import torch
 from scipy.stats import chisquare
 from torchvision.transforms.v2 import functional as TF
 
-from featmix.data.array_images import ArrayImages
-from featmix.data.device_loader import DeviceLoader
-from featmix.data.image_set import JoinedImages
-from featmix.data.loaders import make_loader
+from featmix.data.image_loader import DeviceLoader, make_loader
+from featmix.data.images import ArrayImages
+from featmix.data.samples import Concat
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 
@@ -108,7 +107,7 @@ def test_the_worker_loader_pads_alike(settings, mode):
     settings = settings | {"padding_mode": mode}
     oblong = ArrayImages(IMAGES.pixels[:, :, : 7 if "image_size" in settings else 8], IMAGES.labels)
     (ours,) = loader(oblong, masks=MASKS, **settings).batches(ALL, 0)
-    (theirs,) = loader(JoinedImages([oblong]), masks=MASKS, **settings).batches(ALL, 0)
+    (theirs,) = loader(Concat([oblong]), masks=MASKS, **settings).batches(ALL, 0)
     one_level = 1.01 / 255 / min(STD) if "image_size" in settings else 0
     torch.testing.assert_close(ours.images, theirs.images, rtol=0, atol=one_level)
     assert torch.equal(ours.masks, theirs.masks)

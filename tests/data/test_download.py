@@ -10,8 +10,9 @@ from pathlib import Path
 import pytest
 
 from featmix.data import download
+from featmix.data.catalog import download_dataset
+from featmix.data.download import SOURCES
 from featmix.data.settings import DatasetSettings
-from featmix.datasets.sources import SOURCES
 from featmix.errors import FeatmixError
 from tests.data import copies
 from tests.data.copies import opened
@@ -76,7 +77,7 @@ def root(tmp_path):
 
 
 def fetch(name, root):
-    download.download_dataset(DatasetSettings(name=name, root=str(root)))
+    download_dataset(DatasetSettings(name=name, root=str(root)))
 
 
 def contents(root):

@@ -6,7 +6,7 @@ import torch
 from scipy.stats import binomtest, ks_2samp, kstest
 from timm.data.random_erasing import RandomErasing
 
-from featmix.data.array_images import ArrayImages
+from featmix.data.images import ArrayImages
 from tests.data.test_device_loader import loader
 
 SHAPE = [24, 40]

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from featmix.data import index
+from featmix.data import listing
 from featmix.data.listing import scan
 from featmix.files import cache_folder
 from tests.data.copies import class_folders, settle, snapshot, write_image
@@ -22,19 +22,19 @@ def tree(tmp_path, monkeypatch):
 @pytest.fixture
 def scans(monkeypatch):
     roots = []
-    monkeypatch.setattr(index, "scan", lambda root: roots.append(root) or scan(root))
+    monkeypatch.setattr(listing, "scan", lambda root: roots.append(root) or scan(root))
     return roots
 
 
 def assert_current(root):
-    cached, fresh = vars(index.listing_of(root)), vars(scan(root))
+    cached, fresh = listing.listing_of(root)._asdict(), scan(root)._asdict()
     for field in fresh:
         np.testing.assert_array_equal(cached[field], fresh[field])
 
 
 def test_a_tree_is_walked_once_and_not_written_to(tree, scans):
     before = snapshot(tree)
-    index.listing_of(tree)
+    listing.listing_of(tree)
     (tree.parent / "link").symlink_to(tree)
     assert_current(tree.parent / "link")
     assert scans == [tree]
@@ -56,13 +56,13 @@ def test_a_tree_is_walked_once_and_not_written_to(tree, scans):
     ],
 )
 def test_a_change_is_noticed(tree, change):
-    index.listing_of(tree)
+    listing.listing_of(tree)
     change(tree)
     assert_current(tree)
 
 
 def test_a_change_is_noticed_though_the_folders_date_was_set_back(tree):
-    changed_at = index.listing_of(tree).stamps[:, 1].max()
+    changed_at = listing.listing_of(tree).stamps[:, 1].max()
     write_image(tree / "a" / "new.jpg")
     settle(tree)
     while (tree / "a").stat().st_ctime_ns <= changed_at:
@@ -71,28 +71,28 @@ def test_a_change_is_noticed_though_the_folders_date_was_set_back(tree):
 
 
 def test_a_file_repaired_in_place_is_noticed_outside_the_spot_checks(tree, monkeypatch):
-    monkeypatch.setattr(index, "SPOT_CHECKS", 1)
+    monkeypatch.setattr(listing, "SPOT_CHECKS", 1)
     (tree / "b" / "1.jpg").write_bytes(b"")
-    index.listing_of(tree)
+    listing.listing_of(tree)
     write_image(tree / "b" / "1.jpg")
     assert_current(tree)
 
 
 def test_rebuilding_replaces_the_index(tree, scans, monkeypatch):
-    monkeypatch.setattr(index, "SPOT_CHECKS", 1)
-    index.listing_of(tree)
+    monkeypatch.setattr(listing, "SPOT_CHECKS", 1)
+    listing.listing_of(tree)
     (tree / "b" / "1.jpg").write_bytes(b"shorter")
-    with index.rebuilding():
-        index.listing_of(tree)
+    with listing.rebuilding():
+        listing.listing_of(tree)
     assert_current(tree)
     assert len(scans) == 2
 
 
 def test_a_tree_that_is_still_being_written_is_not_cached(tree, scans, monkeypatch):
-    monkeypatch.setattr(index, "SETTLED_AFTER_NS", 10**12)
+    monkeypatch.setattr(listing, "SETTLED_AFTER_NS", 10**12)
     os.utime(tree / "a")
-    index.listing_of(tree)
-    index.listing_of(tree)
+    listing.listing_of(tree)
+    listing.listing_of(tree)
     assert len(scans) == 2
 
 
@@ -100,7 +100,7 @@ def test_a_tree_that_is_still_being_written_is_not_cached(tree, scans, monkeypat
     "damage", [lambda old: b"", lambda old: old[:-40], lambda old: old.replace(b"a/0", b"a/1")]
 )
 def test_a_damaged_index_is_rebuilt(tree, scans, damage):
-    index.listing_of(tree)
+    listing.listing_of(tree)
     (file,) = cache_folder().rglob("*.npz")
     file.write_bytes(damage(file.read_bytes()))
     assert_current(tree)

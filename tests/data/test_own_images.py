@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageCms, features
 
 from featmix.data.decode import decode
-from featmix.data.file_images import FileImages, list_images
+from featmix.data.images import FileImages, list_images
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.duplicates import find_duplicates
 from tests.data import copies
@@ -118,11 +118,11 @@ def test_transparency_erases_no_picture(tmp_path):
     ],
 )
 def test_the_fingerprint_changes_exactly_when_pixels_do(root, monkeypatch, save, changes):
-    monkeypatch.setattr("featmix.data.file_images.FINGERPRINTED_FILES", 1)
+    monkeypatch.setattr("featmix.data.images.FINGERPRINTED_FILES", 1)
     save(root / "test/b/last.png")
     shown = opened("folder", root).test
-    stored = FileImages(shown.root, shown.names, shown.labels, shown.sizes)
-    stored.as_stored = True
+    stored = FileImages.from_names(shown.root, shown.names, shown.labels)
+    stored.set_decoding(as_stored=True)
     assert (shown.fingerprint() != stored.fingerprint()) == changes
     assert np.array_equal(shown.load(4), stored.load(4)) != changes
     assert shown.subset(np.arange(4)).fingerprint() == stored.subset(np.arange(4)).fingerprint()
@@ -143,7 +143,7 @@ def test_a_pool_copy_is_found_however_it_is_turned(tmp_path):
     Image.fromarray(STORED[6]).save(tmp_path / "pool/untagged.png")
     for as_stored in (True, False):
         test = list_images(tmp_path / "test")
-        test.as_stored = as_stored
+        test.set_decoding(as_stored=as_stored)
         assert find_duplicates(list_images(tmp_path / "pool"), [test]).whole.all()
 
 

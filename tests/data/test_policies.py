@@ -10,9 +10,9 @@ from PIL import Image
 from timm.data import create_transform
 from torchvision.transforms import AutoAugmentPolicy, InterpolationMode, v2
 
-from featmix.data.array_images import ArrayImages
-from featmix.data.image_set import JoinedImages
+from featmix.data.images import ArrayImages
 from featmix.data.policies import Policy
+from featmix.data.samples import Concat
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from tests.data.test_device_loader import ALL, IMAGES, MASKS, MEAN, loader
@@ -114,7 +114,7 @@ def test_a_sample_depends_on_seed_epoch_and_index_alone(name):
     settings = {"auto_augment": name, "random_erasing": 0.5, "padding_mode": "reflect"}
     (whole,) = loader(masks=MASKS, **settings).batches(ALL, 1)
     order = [np.array([9, 0, 4]), np.arange(11, 1, -1)]
-    with closing(loader(JoinedImages([IMAGES]), masks=MASKS, workers=2, **settings)) as other:
+    with closing(loader(Concat([IMAGES]), masks=MASKS, workers=2, **settings)) as other:
         for batch in other.batches(order, 1):
             assert torch.equal(batch.images, whole.images[batch.indices])
             assert torch.equal(batch.masks, whole.masks[batch.indices])

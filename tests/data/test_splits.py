@@ -11,10 +11,9 @@ import torch
 from PIL import Image
 
 from featmix.cli.main import main
-from featmix.data.array_images import ArrayImages
 from featmix.data.dataset import Dataset
+from featmix.data.images import ArrayImages, TorchImages
 from featmix.data.splits import group_ids, hold_out, without_seen
-from featmix.data.torch_images import TorchImages
 from featmix.errors import FeatmixError
 from tests import running
 from tests.data import copies
@@ -22,18 +21,11 @@ from tests.pins.measure import FOLDER, draw_images
 from tests.running import result
 
 
-class Grouped(ArrayImages):
-    def subset(self, indices):
-        part = Grouped(self.pixels[indices], self.labels[indices], self.numbers[indices])
-        part.groups = self.groups[indices]
-        return part
-
-
 def made_up(generator, count):
     """With copies, and for some seeds with groups, which the copies may tie together."""
     originals = generator.integers(256, size=(3 * count, 2, 2, 3), dtype=np.uint8)
     chosen = generator.integers(len(originals), size=count)
-    samples = Grouped(originals[chosen], chosen % 3)
+    samples = ArrayImages(originals[chosen], chosen % 3)
     is_grouped = generator.random(count) < generator.choice([0, 0.5, 1])
     names = np.where(is_grouped, generator.integers(count // 2, size=count).astype(str), "")
     samples.groups = group_ids(names)
@@ -169,7 +161,7 @@ def test_a_published_set_keeps_its_few_duplicates_and_no_more():
 
 
 def test_a_set_whose_classes_are_all_one_group_is_refused():
-    samples = Grouped(np.arange(48, dtype=np.uint8).reshape(4, 2, 2, 3), np.arange(4) % 2)
+    samples = ArrayImages(np.arange(48, dtype=np.uint8).reshape(4, 2, 2, 3), np.arange(4) % 2)
     samples.groups = group_ids("aaaa")
     with pytest.raises(FeatmixError, match=r"dataset\.val_fraction"):
         hold_out(samples, 0.5, "val_fraction", True)
@@ -200,9 +192,7 @@ def test_every_image_of_a_torch_dataset_is_known_at_each_start():
     pixels = np.random.default_rng(0).integers(256, size=(600, 2, 2, 3), dtype=np.uint8)
 
     def opened():
-        train, test = (
-            TorchImages.of([(one, 0) for one in part], "") for part in np.split(pixels, 2)
-        )
+        train, test = (TorchImages([(one, 0) for one in part], "") for part in np.split(pixels, 2))
         return Dataset(name="", classes=[], train=train, test=test)
 
     before = opened()

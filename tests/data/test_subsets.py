@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from featmix.data.subsets import balanced, long_tailed, stratified
+from featmix.data.splits import balanced, long_tailed, stratified
 
 
 def uneven_labels(seed):

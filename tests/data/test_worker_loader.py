@@ -13,8 +13,8 @@ import torch
 from PIL import Image
 from torchvision.transforms import functional as classic
 
-from featmix.data.image_set import ImageSet
-from featmix.data.loaders import make_loader
+from featmix.data.image_loader import make_loader
+from featmix.data.images import ImageSet
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 
@@ -25,6 +25,8 @@ MASKS = np.random.default_rng(0).integers(1, 4, (len(SHAPES), 5, 3), np.uint8)
 
 
 class Pictures(ImageSet):
+    noun = "image"
+
     def __init__(self, pixels=None, on_last=None):
         random = np.random.default_rng(0)
         self.pixels = pixels or [random.integers(0, 256, (*s, 3), np.uint8) for s in SHAPES]

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from featmix.data.array_images import ArrayImages
+from featmix.data.images import ArrayImages
 from featmix.datasets.cifar_archives import ARCHIVES, CLASSES, read_class_names
 from featmix.errors import FeatmixError
 from tests.data import copies

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from featmix.data.catalog import read_dataset
 from featmix.data.dataset import annotations
-from featmix.data.reading import read_dataset
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from tests.data import copies

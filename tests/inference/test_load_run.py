@@ -48,6 +48,7 @@ def without_decoding(folder, copy):
     """As a run from before checkpoints stated it."""
     checkpoint = torch.load(shutil.copytree(folder, copy) / "checkpoint.pt")
     del checkpoint["decoding"]
+    checkpoint["provenance"]["modules"]["data.pixels"] = ""
     torch.save(checkpoint, copy / "checkpoint.pt")
     return copy
 

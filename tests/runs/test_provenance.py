@@ -55,7 +55,7 @@ def with_moex():
     ("module", "counts"),
     [
         *[(name, True) for name in ("methods.moex.method", "augment.moments", "training.loop")],
-        *[(name, True) for name in ("backbones.cifar_resnet", "data.transforms", "data.subsets")],
+        *[(name, True) for name in ("backbones.cifar_resnet", "data.transforms", "data.splits")],
         *[(f"tasks.classification.{name}", True) for name in ("task", "readers.digits")],
         *[(f"tasks.classification.{name}", False) for name in ("plots", "readers.cub")],
         *[(name, False) for name in ("methods.cutmix.method", "backbones.wide_resnet")],
@@ -192,7 +192,7 @@ def test_edited_files_with_the_same_fingerprint_are_trained_again(tmp_path, caps
 
 
 def test_another_copy_with_other_contents_does_not_push_a_run_aside(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("featmix.data.file_images.FINGERPRINTED_FILES", 1)
+    monkeypatch.setattr("featmix.data.images.FINGERPRINTED_FILES", 1)
     first, second, root = bitmaps(tmp_path / "a"), bitmaps(tmp_path / "b"), tmp_path / "runs"
     swap(second)
     base = ("dataset=folder", "backbone=resnet20", "backbone.depth=8", "dataset.image_size=8")

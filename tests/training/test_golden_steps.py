@@ -8,7 +8,7 @@ import torch
 
 import featmix
 from featmix.config.training import OptimSettings
-from featmix.data.batch import Batch
+from featmix.data.loader import Batch
 from featmix.tasks.classification.task import Classification
 from featmix.training.optim import make_optimizer
 from featmix.training.runtime import Runtime

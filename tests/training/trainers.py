@@ -6,7 +6,7 @@ import torch
 
 import featmix
 from featmix.config.training import OptimSettings
-from featmix.data.batch import Batch
+from featmix.data.loader import Batch
 from featmix.tasks.classification.task import Classification
 from featmix.training.cuda_graph import replay_step
 from featmix.training.optim import make_optimizer

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from featmix.data.listing import is_junk
-from featmix.data.locate import is_shelved
+from featmix.data.locate import is_backup_name
 from featmix.datasets.split_names import (
     IMAGE_FOLDERS,
     NAMES,
@@ -105,7 +105,7 @@ def has_usual_name(path: Path, root: Path, train_lists: list[Path]) -> bool:
     """test_v2.csv counts as such beside train_v2.csv."""
     words = {word for word in words_of(path.stem) if not split_of(word)}
     is_paired = any(words <= set(words_of(other.stem)) for other in train_lists)
-    return _rank(path, root) != UNUSUAL or (is_paired and not is_shelved(path.stem))
+    return _rank(path, root) != UNUSUAL or (is_paired and not is_backup_name(path.stem))
 
 
 def _is_usual(name: str) -> bool:
@@ -116,6 +116,6 @@ def _is_usual(name: str) -> bool:
 def _rank(path: Path, root: Path) -> int:
     """Lower is better: train.csv, then Train.csv, then _train.csv and train_old.csv."""
     names = [*path.relative_to(root).parent.parts, path.stem.replace("_classes", "classes")]
-    if not all(_is_usual(name) and not is_shelved(name) for name in names):
+    if not all(_is_usual(name) and not is_backup_name(name) for name in names):
         return UNUSUAL
     return 2 if "trainval" in path.stem.lower() else int(not "".join(names).islower())

@@ -8,8 +8,7 @@ from functools import cache
 from pathlib import Path
 from urllib.parse import unquote
 
-from featmix.data.index import listing_of
-from featmix.data.listing import IMAGE_SUFFIXES
+from featmix.data.listing import IMAGE_SUFFIXES, listing_of
 from featmix.datasets.split_names import IMAGE_FOLDERS, NAMES, split_of
 from featmix.errors import FeatmixError
 

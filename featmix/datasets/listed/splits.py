@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from featmix.data.decode import UnreadableImage
 from featmix.data.lists import read_lines
 from featmix.data.locate import choose, plain
 from featmix.data.samples import Unreadable
@@ -410,7 +409,7 @@ def _missing(entry: Entry, root: Path) -> Unreadable:
     reason = f"{entry.place} lists it, but it is missing from {root}"
     if re.fullmatch(r"\d[.,]?\d*E\+\d+", entry.path):
         reason += " (a spreadsheet has rounded the name; format its column as text)"
-    return UnreadableImage.at(entry.path or "without a name", reason)
+    return Unreadable.at(entry.path or "without a name", reason)
 
 
 def _require_one_spelling(entries: list[Entry]) -> None:

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from featmix.data.index import spread
-from featmix.data.listing import IMAGE_SUFFIXES
+from featmix.data.listing import IMAGE_SUFFIXES, spread
 from featmix.data.locate import plain
 from featmix.datasets.listed.paths import ImagePaths, image_suffix
 from featmix.errors import FeatmixError

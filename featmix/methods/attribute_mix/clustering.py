@@ -14,9 +14,9 @@ from torch import Tensor
 
 from featmix import rng
 from featmix.console import say
-from featmix.data.batch import Batch
-from featmix.data.image_set import ImageSet
-from featmix.data.loaders import make_loader
+from featmix.data.image_loader import make_loader
+from featmix.data.images import ImageSet
+from featmix.data.loader import Batch
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.masks import file_names, read_arrays, write_arrays

@@ -11,9 +11,9 @@ from PIL import Image, ImageOps
 from scipy import fft, ndimage, spatial
 
 from featmix.console import progress
-from featmix.data.file_images import FileImages
-from featmix.data.image_set import ImageSet, JoinedImages
-from featmix.data.survey import Finding
+from featmix.data.decode import Finding
+from featmix.data.images import FileImages, ImageSet
+from featmix.data.samples import Concat
 from featmix.data.threads import batches, in_threads
 from featmix.files import cache_folder, replacing
 from featmix.runs.identity import digest
@@ -47,7 +47,7 @@ def find_duplicates(pool: ImageSet, held_out: Sequence[ImageSet]) -> Duplicates:
     path = cache_folder() / "duplicates" / f"{key}.npy"
     with suppress(OSError, ValueError, EOFError):
         return Duplicates(*np.load(path))
-    found = _search(pool, JoinedImages([r for images in held_out for r in _readings(images)]))
+    found = _search(pool, Concat([r for images in held_out for r in _readings(images)]))
     with suppress(OSError):  # the cache may be read-only
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
@@ -86,10 +86,10 @@ def _readings(images: ImageSet) -> list[ImageSet]:
     if not isinstance(images, FileImages):
         return [images]
     whole = copy(images)
-    whole.cut_bottom = 0
+    whole.set_decoding(cut_bottom=0)
     other = whole.subset(whole.having(Finding.ALTERED))
-    other.as_stored = not images.as_stored
-    return [images, other, whole] if images.cut_bottom else [images, other]
+    other.set_decoding(as_stored=not images.decode.as_stored)
+    return [images, other, whole] if images.decode.cut_bottom else [images, other]
 
 
 def _map(work: Callable[[Image.Image], T], images: ImageSet, name: str) -> Iterator[T]:

@@ -11,7 +11,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from featmix.augment.augmented import Augmented
-from featmix.data.image_set import ImageSet
+from featmix.data.images import ImageSet
 from featmix.errors import FeatmixError
 from featmix.files import replacing
 from featmix.methods.attribute_mix.head import logits_and_maps

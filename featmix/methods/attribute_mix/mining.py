@@ -10,7 +10,7 @@ import torch
 
 from featmix import rng
 from featmix.augment.augmented import Augmented, Plan
-from featmix.data.batch import Batch, BatchSource
+from featmix.data.loader import Batch, BatchSource
 from featmix.methods.attribute_mix import AttributeMixSettings
 from featmix.methods.attribute_mix.masks import with_next_mask
 from featmix.methods.attribute_mix.method import erase

@@ -13,9 +13,8 @@ from PIL import Image, ImageOps
 
 from featmix.console import say
 from featmix.data.decode import opened
-from featmix.data.file_images import FileImages
-from featmix.data.image_set import ImageSet
-from featmix.data.index import listing_of
+from featmix.data.images import FileImages, ImageSet, image_files
+from featmix.data.listing import listing_of
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.masks import MASKS_FILE
 
@@ -75,9 +74,9 @@ class OwnMasks(ABC):
 
     def _sizes(self) -> Iterator[tuple[tuple[int, int], int]]:
         """Each image's width and height, and the rows that are cut off its bottom."""
-        if not (parts := self.images.files()):
+        if not (parts := image_files(self.images)):
             return (((0, 0), 0) for _ in range(len(self.images)))
-        return ((part.size(i), part.cut_bottom) for part in parts for i in range(len(part)))
+        return ((part.size(i), part.decode.cut_bottom) for part in parts for i in range(len(part)))
 
 
 def _is_scaled(shape: Sequence[int], height: int, width: int) -> bool:

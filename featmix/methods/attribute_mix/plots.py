@@ -16,7 +16,7 @@ from featmix.augment.tiles import (
     save_sheet,
     with_masks,
 )
-from featmix.data.image_set import ImageSet
+from featmix.data.images import ImageSet
 from featmix.files import replacing
 
 SIDE, COLUMNS, SAMPLES = 224, 6, 24

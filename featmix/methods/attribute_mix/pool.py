@@ -17,8 +17,8 @@ from torch import Tensor
 
 from featmix.augment.augmented import Augmented
 from featmix.console import say
-from featmix.data.batch import Batch
-from featmix.data.image_set import ImageSet
+from featmix.data.images import ImageSet
+from featmix.data.loader import Batch
 from featmix.errors import FeatmixError
 from featmix.files import replacing
 from featmix.methods.attribute_mix import PoolSettings

@@ -9,9 +9,8 @@ import torch
 
 from featmix.config.training import TrainSettings
 from featmix.console import say
-from featmix.data.file_images import FileImages, list_images
-from featmix.data.image_set import JoinedImages
-from featmix.data.pixel_range import pixel_range_of, scale
+from featmix.data.images import FileImages, list_images, pixel_range_of, set_pixel_range
+from featmix.data.samples import Concat
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix import AttributeMixSettings, PoolSettings
 from featmix.methods.attribute_mix.masks import MASKS_FILE, read_arrays
@@ -109,7 +108,7 @@ class StudentRun(AttributeRun):
     def task(self) -> Attributes:
         task, kept = super().task(), self._pool.subset(self._kept)
         kept.labels = self._choice.top_class[self._kept]
-        task.images = JoinedImages([task.images, kept])
+        task.images = Concat([task.images, kept])
         task.masks = np.concatenate([task.masks, self._labels["masks"][self._kept]])
         targets = torch.from_numpy(self._choice.targets[self._kept])
         task.pool_targets = targets.to(self.context.runtime.device)
@@ -138,7 +137,7 @@ class StudentRun(AttributeRun):
         if settings.pool is None or not Path(settings.pool).is_dir():
             raise FeatmixError(f"{settings.path('pool')}={settings.pool} is not a folder.")
         pool = list_images(settings.pool)
-        scale(pool, pixel_range_of(self.context.dataset.train))
+        set_pixel_range(pool, pixel_range_of(self.context.dataset.train))
         return pool
 
     @cached_property

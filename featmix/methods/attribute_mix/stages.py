@@ -11,7 +11,7 @@ from torch import Tensor
 from featmix.backbones.weights import weights_fingerprint
 from featmix.console import say, warn
 from featmix.data.dataset import Annotation, Dataset, annotations
-from featmix.data.image_set import ImageSet
+from featmix.data.images import ImageSet
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix import AttributeMixSettings, PoolSettings
 from featmix.methods.attribute_mix.clustering import (

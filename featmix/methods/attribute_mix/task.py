@@ -12,8 +12,8 @@ from featmix.augment.augmented import Augmented, Plan
 from featmix.backbones.create import start_backbone
 from featmix.backbones.feature_maps import HEAD_OPTIONS, refuse_head_options
 from featmix.backbones.settings import BackboneSettings
-from featmix.data.batch import Batch, BatchSource
-from featmix.data.image_set import ImageSet
+from featmix.data.images import ImageSet
+from featmix.data.loader import Batch, BatchSource
 from featmix.methods.attribute_mix import AttributeMixSettings
 from featmix.methods.attribute_mix.head import (
     AttributeNet,

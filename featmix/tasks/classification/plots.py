@@ -27,7 +27,7 @@ from featmix.augment.tiles import (
     with_range,
     wrapped,
 )
-from featmix.data.batch import Batch
+from featmix.data.loader import Batch
 
 STEPS_SEARCHED = 20
 

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from featmix.augment.augmented import Augmented
 from featmix.console import progress, warn
 from featmix.data.dataset import Dataset
-from featmix.data.file_images import skipped_notes
-from featmix.data.image_set import ImageSet
-from featmix.data.listing import scan
-from featmix.data.preprocess import Decoding, Preprocess
+from featmix.data.image_loader import Decoding, Preprocess
+from featmix.data.images import image_files
+from featmix.data.listing import scan, skipped_notes
 from featmix.data.settings import DatasetSettings
 from featmix.data.threads import batches, in_threads
 from featmix.datasets.aircraft import BANNER_ROWS
@@ -53,9 +52,8 @@ class Classifier(nn.Module):
 
 
 def decoding_of(dataset: Dataset) -> Decoding:
-    files = dataset.test.files() if isinstance(dataset.test, ImageSet) else []
-    if files:
-        return Decoding(files[0].as_stored, int(files[0].cut_bottom), files[0].pixel_range)
+    if files := image_files(dataset.test):
+        return files[0].decode
     return Decoding(dataset.official is not None, 0, None)
 
 

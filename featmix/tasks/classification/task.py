@@ -14,11 +14,10 @@ from featmix.augment.augmented import Augmented, Plan
 from featmix.augment.hooks import find_logits, leaving_no_trace
 from featmix.backbones.settings import BackboneSettings
 from featmix.console import say
-from featmix.data.array_images import ArrayImages
-from featmix.data.batch import Batch, BatchSource
-from featmix.data.loaders import make_loader
-from featmix.data.preprocess import Preprocess
-from featmix.data.transforms import View
+from featmix.data.image_loader import Preprocess, make_loader
+from featmix.data.images import ArrayImages
+from featmix.data.loader import Batch, BatchSource
+from featmix.data.transforms import ImageView
 from featmix.errors import FeatmixError
 from featmix.inference.eval_sets import EvalSet
 from featmix.registry import BACKBONES
@@ -72,7 +71,7 @@ class Classification(Task):
         return make_loader(
             samples,
             context.config.dataset,
-            view=cast(View, split),
+            view=cast(ImageView, split),
             mean=context.mean,
             std=context.std,
             seed=self.data_seed,

@@ -10,7 +10,7 @@ from torch import Tensor
 from featmix.augment.augmented import Augmented
 from featmix.augment.tiles import Tile, evenly_spread, wrapped
 from featmix.backbones.feature_maps import final_channels, refuse_head_options
-from featmix.data.batch import Batch
+from featmix.data.loader import Batch
 from featmix.tasks.classification.task import Classification
 
 PLOTTED_IMAGES = 8

@@ -19,9 +19,8 @@ from featmix.augment.layers import layer_names
 from featmix.augment.method import Augmentation, Phase
 from featmix.augment.tiles import save_figure
 from featmix.backbones.freeze import freeze_through
-from featmix.data.batch import BatchSource
+from featmix.data.loader import BatchSource, ThreadLoader
 from featmix.data.settings import PIXEL_KEYS
-from featmix.data.thread_loader import ThreadLoader
 from featmix.errors import FeatmixError
 from featmix.rng import generator
 from featmix.tasks.detection.average_precision import Detections, Objects, average_precisions, match

@@ -12,14 +12,12 @@ import numpy as np
 from PIL import Image
 
 from featmix.data.dataset import Counts, Dataset
-from featmix.data.decode import UnreadableImage, decode, stored_size
-from featmix.data.file_images import FileImages
-from featmix.data.image_set import ImageSet, JoinedImages
+from featmix.data.decode import Finding, decode, stored_size
+from featmix.data.images import FileImages, ImageSet
 from featmix.data.lists import read_names
 from featmix.data.locate import ONE_COPY, absent, candidates, choose, plain, root_of
-from featmix.data.samples import Unreadable
+from featmix.data.samples import Concat, FileSamples, Unreadable
 from featmix.data.settings import DatasetSettings, register_dataset
-from featmix.data.survey import Finding
 from featmix.errors import FeatmixError
 from featmix.settings import setting
 
@@ -100,12 +98,12 @@ class Boxes(NamedTuple):
 
 def drawn_as_stored(files: FileImages, boxes: Sequence[Boxes]) -> bool:
     """Whether the labelling tool ignored EXIF orientation, as the sizes that it wrote tell."""
-    sideways = [(boxes[at], stored_size(files.path(at))) for at in files.having(Finding.SIDEWAYS)]
+    sideways = [(boxes[at], files.read(at, stored_size)) for at in files.having(Finding.SIDEWAYS)]
     return any(drawn.fits(*size) and not drawn.fits(*size[::-1]) for drawn, size in sideways)
 
 
 class BoxedImages(ImageSet):
-    on_disk = True
+    noun = "image"
 
     def __init__(self, images: ImageSet, boxes: Sequence[Boxes]) -> None:
         self.images, self.boxes = images, list(boxes)
@@ -119,7 +117,7 @@ class BoxedImages(ImageSet):
         image, boxes = self.images.load(index), self.boxes[index]
         width, height = boxes.size
         if not boxes.fits(*image.size):
-            raise UnreadableImage.at(
+            raise Unreadable.at(
                 boxes.image,
                 f"it is {image.width} × {image.height} pixels, but its boxes were drawn on "
                 f"{width} × {height}",
@@ -139,11 +137,8 @@ class BoxedImages(ImageSet):
     def present_classes(self) -> np.ndarray:
         return np.unique(np.concatenate([self.labels[:0], *(each.classes for each in self.boxes)]))
 
-    def files(self) -> list[FileImages]:
+    def files(self) -> list[FileSamples]:
         return self.images.files()
-
-    def require_files(self) -> None:
-        self.images.require_files()
 
 
 @register_dataset("voc", task="detection")
@@ -226,9 +221,10 @@ def _split(years: list[Path], parts: list[str], errors: list[Unreadable]) -> Box
                 errors.append(error)
         files = FileImages.from_names(folder / "JPEGImages", names, np.zeros(len(names)))
         is_official = len(files) == OFFICIAL_IMAGES.get(part)
-        files.as_stored = is_official or drawn_as_stored(files, boxes[len(boxes) - len(files) :])
+        as_stored = is_official or drawn_as_stored(files, boxes[len(boxes) - len(files) :])
+        files.set_decoding(as_stored=as_stored)
         sets.append(files)
-    images = BoxedImages(JoinedImages(sets), boxes)
+    images = BoxedImages(Concat(sets), boxes)
     for name, count in Counter(map(images.name, range(len(images)))).most_common(1):
         if count > 1:
             raise FeatmixError(f"{name} is listed twice in {'+'.join(parts)}. List it once.")

@@ -163,7 +163,6 @@ def _stored(path: Path, *names: str) -> list[np.ndarray] | None:
 
 class ShapeSet(SampleSet):
     noun = "shape"
-    on_disk = True
 
     def __init__(self, root: Path, names: Sequence[str], labels: np.ndarray) -> None:
         self.root, self.names = root, list(names)

@@ -10,9 +10,8 @@ from PIL import Image, ImageDraw
 from featmix.augment.augmented import Augmented
 from featmix.augment.method import Augmentation
 from featmix.augment.tiles import Tile, in_rows, label_lines, save_sheet
-from featmix.data.batch import Batch, BatchSource
+from featmix.data.loader import Batch, BatchSource, ThreadLoader
 from featmix.data.settings import CLASS_KEYS, DatasetSettings
-from featmix.data.thread_loader import ThreadLoader
 from featmix.rng import seed_for
 from featmix.settings import setting
 from featmix.tasks.classification.task import Classification

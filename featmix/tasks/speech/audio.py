@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from featmix.data.file_cache import UNKNOWN, file_digest, read_cached
+from featmix.data.cache import cached_facts
 from featmix.data.listing import pack, scan, suffix_of
-from featmix.data.samples import SampleSet, Unreadable
+from featmix.data.samples import UNKNOWN, SampleSet, Unreadable, content_digest
 from featmix.errors import FeatmixError
 
 RATE = 16_000  # samples a second
@@ -77,8 +77,8 @@ def read_facts(path: str) -> tuple[int, int, float]:
     try:
         wave, _, seconds = _decode(Path(path), MAX_SECONDS)
     except UnreadableClip:  # `read_clip` reports it
-        return file_digest(path), UNKNOWN, 0
-    return file_digest(path), int.from_bytes(hashlib.sha256(wave.tobytes()).digest()[:8]), seconds
+        return UNKNOWN, UNKNOWN, 0
+    return content_digest(Path(path).read_bytes()), content_digest(wave.tobytes()), seconds
 
 
 def _decode(path: Path, seconds: float) -> tuple[np.ndarray, int, float]:
@@ -133,7 +133,6 @@ def duration_of(path: Path) -> float:
 @dataclass(eq=False)
 class ClipSet(SampleSet):
     noun = "clip"
-    on_disk = True
 
     root: Path
     names: list[str]
@@ -178,7 +177,8 @@ class ClipSet(SampleSet):
 
 
 def facts_of(root: Path, names: Sequence[str]) -> np.ndarray:
-    return read_cached("clip-facts", root, pack(names), read_facts, FACTS)
+    paths = [f"{root}/{name}" for name in names]
+    return cached_facts("clips", root, pack(names), FACTS, lambda i: read_facts(paths[i]))
 
 
 def is_noise(name: str) -> bool:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from featmix.data.dataset import Counts, Dataset
+from featmix.data.download import DownloadSource
 from featmix.data.listing import is_junk, suffix_of
 from featmix.data.lists import read_names
-from featmix.data.locate import ONE_COPY, Source, absent, candidates, choose, root_of
+from featmix.data.locate import ONE_COPY, absent, candidates, choose, root_of
 from featmix.data.samples import Unreadable
 from featmix.data.settings import TEST_FRACTION, DatasetSettings, register_dataset
 from featmix.datasets.split_names import split_of
@@ -39,7 +40,7 @@ LISTS = ("validation_list.txt", "testing_list.txt")
 OFFICIAL = {1: (51_088, 6_798, 6_835), 2: (84_843, 9_981, 11_005)}
 HOST = "https://storage.googleapis.com/download.tensorflow.org/data"
 SOURCES = {
-    version: Source(f"{HOST}/{name}.tar.gz", (md5,), name, is_flat=True)
+    version: DownloadSource(f"{HOST}/{name}.tar.gz", (md5,), name, is_flat=True)
     for version, name, md5 in (
         (1, "speech_commands_v0.01", "3cd23799cb2bbdec517f1cc028f8d43c"),
         (2, "speech_commands_v0.02", "6b74f3901214cb2c2934e98196829835"),

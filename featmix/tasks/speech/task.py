@@ -12,9 +12,8 @@ from featmix.augment.augmented import Augmented
 from featmix.augment.method import Augmentation
 from featmix.config.schema import Config
 from featmix.console import warn
-from featmix.data.batch import Batch, BatchSource
+from featmix.data.loader import Batch, BatchSource, ThreadLoader
 from featmix.data.settings import CLASS_KEYS
-from featmix.data.thread_loader import ThreadLoader
 from featmix.errors import FeatmixError
 from featmix.rng import generator
 from featmix.settings import height_and_width, setting

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from featmix.data.file_images import FileImages, list_images
+from featmix.data.images import FileImages, list_images
 from featmix.methods.attribute_mix.duplicates import find_duplicates
 from tests.data.copies import opened
 from tests.pins.measure import FOLDER

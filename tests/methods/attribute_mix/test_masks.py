@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from featmix.augment.tiles import with_masks
-from featmix.data.array_images import ArrayImages
 from featmix.data.dataset import Annotation
+from featmix.data.images import ArrayImages
 from featmix.methods.attribute_mix.mask_report import mask_report
 from featmix.methods.attribute_mix.masks import cut_mask
 from featmix.methods.attribute_mix.plots import parts_sheet

@@ -9,7 +9,7 @@ from PIL import Image
 
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.data.file_images import FileImages
+from featmix.data.images import FileImages
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.masks import file_names
 from featmix.methods.attribute_mix.own_masks import open_masks
@@ -124,7 +124,7 @@ def test_an_archive_is_matched_by_name_and_hashed_by_what_is_used(tmp_path, imag
 @pytest.mark.parametrize("scale", [1, 3])
 @pytest.mark.parametrize("banner", [0, 4])
 def test_a_mask_loses_the_banner_with_its_image(tmp_path, images, capsys, banner, scale):
-    images.cut_bottom = 4
+    images.set_decoding(cut_bottom=4)
     drawn_on = np.pad(MASKS.repeat(3, 2), [(0, 0), (0, banner), (0, 0)])
     folder = save(tmp_path / "masks", drawn_on.repeat(scale, 1).repeat(scale, 2))
     np.testing.assert_array_equal(open_masks(folder, images).read(3, 4), MASKS)

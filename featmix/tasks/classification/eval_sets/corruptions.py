@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from featmix.data.array_images import ArrayImages
-from featmix.data.image_set import ImageSet
-from featmix.data.locate import ONE_COPY, choose, subfolders
-from featmix.data.packed import packed_hint
+from featmix.data.images import ArrayImages, ImageSet
+from featmix.data.locate import ONE_COPY, choose, packed_hint, subfolders
 from featmix.datasets.cifar_archives import CLASSES, SIDE
 from featmix.datasets.class_folders import ClassFolders
 from featmix.errors import FeatmixError

@@ -12,10 +12,9 @@ import numpy as np
 import torch
 
 from featmix.console import complain
-from featmix.data import subsets
-from featmix.data.file_images import FileImages
-from featmix.data.image_set import ImageSet
+from featmix.data.images import FileImages, ImageSet
 from featmix.data.settings import DatasetSettings
+from featmix.data.splits import balanced
 from featmix.datasets.class_folders import ClassFolders
 from featmix.datasets.leftovers import require_explained
 from featmix.datasets.listed.splits import ListReader
@@ -97,7 +96,7 @@ def labelled_images(tree: ClassFolders, classes: list[str]) -> FileImages:
     """Of a benchmark, which is decoded as stored. Refuses damaged files as a run does."""
     tree.require_classes()
     images = tree.images(labels_by_name(tree.classes, classes, tree.root))
-    images.as_stored = True
+    images.set_decoding(as_stored=True)
     images.prepared()
     return images
 
@@ -130,7 +129,7 @@ def limited(images: ImageSet, overrides: Mapping[str, Any]) -> ImageSet:
         raise FeatmixError(
             f"dataset.test_size={size} is more than the {len(images):,} images that there are."
         )
-    return images.subset(subsets.balanced(images.labels, size))
+    return images.subset(balanced(images.labels, size))
 
 
 def shortfall(noun: str, found: int, official: int) -> list[str]:

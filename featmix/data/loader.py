@@ -1,25 +1,44 @@
-"""Loaders whose samples are made one by one, in threads, ahead of their step."""
+"""What a loader delivers, and a loader for samples that threads make one by one."""
 
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from featmix.data.samples import SampleSet
+from featmix.data.samples import Sample, SampleSet
 from featmix.upload import send
 
 BATCHES_AHEAD = 2
 
-Sample = TypeVar("Sample")
+
+class Batch(NamedTuple):
+    """Labelled inputs on the device."""
+
+    images: Tensor  # (B, 3, H, W) float32, normalised, channels-last; or any other input (B, ...)
+    labels: Tensor  # (B,) int64
+    indices: Tensor  # (B,) int64
+    masks: Tensor | None = None  # (B, H, W) uint8
+
+
+class BatchSource(Protocol):
+    """What a task's `build_loader` returns."""
+
+    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Any]:
+        """The caller may abandon the iterator. A new call ends the previous iterator."""
+
+    def close(self) -> None:
+        """End the workers, if there are any. They start again when they are needed."""
 
 
 class ThreadLoader(ABC, Generic[Sample]):
+    """Makes the samples of the next batches in threads, while the current step runs."""
+
     def __init__(self, samples: SampleSet, device: torch.device, workers: int) -> None:
         self.device = device
         self.labels, self._threads = samples.labels, max(1, workers)
@@ -27,16 +46,16 @@ class ThreadLoader(ABC, Generic[Sample]):
 
     @abstractmethod
     def make(self, index: int, epoch: int) -> Sample:
-        """Depends on its arguments and the seed alone, so that a resumed run gets the same."""
+        """Make a sample from the arguments and the seed alone, so that a resume is exact."""
 
     @abstractmethod
     def collate(self, samples: list[Sample], indices: np.ndarray) -> Any:
-        """The batch, on the device."""
+        """Return the batch, on the device."""
 
     def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Any]:
         self.close()
         pool = self._pool = ThreadPoolExecutor(self._threads)
-        ordered = ([pool.submit(self.make, int(i), epoch) for i in each] for each in index_batches)
+        ordered = ([pool.submit(self.make, int(i), epoch) for i in part] for part in index_batches)
         ahead: deque[list[Future[Sample]]] = deque(islice(ordered, BATCHES_AHEAD))
         for indices in index_batches:
             samples = [sample.result() for sample in ahead.popleft()]
