@@ -14,7 +14,7 @@ from made_up_data import CLASSES, write_imagenet
 
 from featmix.config.compose import config_from
 from featmix.data.loader import Batch
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 from featmix.training.trainer import Trainer
 
 PAIRS = {
@@ -49,7 +49,8 @@ def main() -> None:
         root = write_imagenet(Path(scratch), CLASSES)
         common = ["dataset=imagenet", f"dataset.root='{root}'", f"runtime.device={options.device}"]
         for name, pair in PAIRS.items():
-            trainers = [prepare_run(config_from(common + p.split())).blank_trainer() for p in pair]
+            runs = [prepare_run(config_from(common + typed.split())) for typed in pair]
+            trainers = [build_trainer(run.context) for run in runs]
             with trainers[0].runtime.configured():
                 for trainer in trainers:
                     trainer.enter_training_mode()

@@ -53,7 +53,7 @@ def start(root: str) -> None:
     from featmix.config.compose import config_from
     from featmix.training.prepare import prepare_run
 
-    prepare_run(config_from([*OVERRIDES, f"dataset.root='{root}'"])).job().contents()
+    _ = prepare_run(config_from([*OVERRIDES, f"dataset.root='{root}'"])).contents
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000)
 
 

@@ -11,11 +11,12 @@ import numpy as np
 from featmix.config.compose import config_from
 from featmix.methods.attribute_mix.masks import MASKS_FILE, read_arrays, write_arrays
 from featmix.training.prepare import prepare_run
+from featmix.training.run import run_stage
 
 
 def mined(overrides: list[str], method: str) -> Path:
-    stage = prepare_run(config_from([*overrides, f"mining.method={method}"])).stages["mining"]
-    stage.finish(uuid.uuid4().hex, wait=True)
+    stage = prepare_run(config_from([*overrides, f"mining.method={method}"])).needs["mining"]
+    run_stage(stage, uuid.uuid4().hex)
     return stage.folder.path / MASKS_FILE
 
 

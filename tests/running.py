@@ -109,9 +109,7 @@ def free_port():
 
 def _start(function, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["featmix.methods.attribute_mix.runs", "torch._dynamo", __name__]
-    )
+    context.set_forkserver_preload(["featmix.methods.attribute_mix", "torch._dynamo", __name__])
     process = context.Process(target=function, args=arguments)
     process.start()
     return process

@@ -18,7 +18,7 @@ from featmix import load_run, plugins
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.runs.identity import digest
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import prepare_run, with_seed
 from tests import running
 from tests.data.copies import write_image
 from tests.report.made_up import read_csv
@@ -407,7 +407,7 @@ def load(tmp_path, monkeypatch, forget_plugins):
 
 
 def job_of(*overrides, seed=0):
-    return prepare_run(config_from([*DIGITS, *overrides])).with_seed(seed).job()
+    return with_seed(prepare_run(config_from([*DIGITS, *overrides])), seed)
 
 
 TIMM_MODEL = """

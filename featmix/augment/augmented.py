@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -27,6 +27,8 @@ class Plan:
     draws: dict[str, Draw]  # by method name
     # Whether to leave out the methods that are off. A captured step must hold everything.
     skips: bool = True
+    # These become `batch.extras`. The plan carries them, since every task passes it on.
+    extras: dict[str, Tensor] = field(default_factory=dict)
 
     def forced(self, on: bool) -> "Plan":
         """The same draws, with every method on or off for all samples."""
@@ -250,10 +252,6 @@ class Augmented(nn.Module):
     ) -> tuple[Batch, list[Edit]]:
         if plan.perm.shape != images.shape[:1]:
             raise FeatmixError(f"The plan is for {len(plan.perm)} images, not {len(images)}.")
-        if masks is not None and masks.shape != (len(images), *images.shape[2:]):
-            raise FeatmixError(
-                f"masks {tuple(masks.shape)} must be (B, H, W) for images {tuple(images.shape)}."
-            )
         self._check_once(images)
         # Skipping a method that is off makes p = 0 the plain model, bit for bit.
         acting = {
@@ -263,7 +261,8 @@ class Augmented(nn.Module):
         }
         contexts = self._contexts(acting, plan.perm, images.device, padding)
         unmixed = torch.zeros(len(images), dtype=torch.bool, device=images.device)
-        batch = Batch(images, targets, unmixed, masks)
+        extras = {} if masks is None else {"masks": masks}
+        batch = Batch(images, targets, unmixed, extras | plan.extras)
         for name, context in contexts.items():
             batch = _checked(self.methods[name].apply(batch, context), batch, name)
         return batch, self._edits(contexts, plan)

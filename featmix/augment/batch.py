@@ -1,7 +1,7 @@
 """What passes from one method to the next, and the one way in which targets are mixed."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import torch
@@ -16,7 +16,8 @@ class Batch:
     images: Tensor  # (B, ...)
     targets: Tensor  # (B, C) or (B, C, k)
     mixed: Tensor  # (B,) bool: holds something of another sample
-    masks: Tensor | None = None  # (B, H, W) uint8
+    # Further tensors of the samples, such as Attribute Mix's "masks" (B, H, W).
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
     # After a paste, the terms of the targets. Each is a target and a map (H, W) of where its
     # pixels lie, and weighs the mean of that map.
     regions: tuple[tuple[Tensor, Tensor], ...] = ()

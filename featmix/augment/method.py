@@ -104,17 +104,9 @@ class Augmentation(Component):
         """Like `table_remark`, for any row, from its settings by their dotted keys."""
         return []
 
-    def wrap_run(self, run: Any) -> Any:
-        """A run with the method's stages, head or extra data."""
-        return run
-
     def image_folders(self) -> dict[str, str]:
         """By title, the folders of further images that `featmix data check` should read."""
         return {}
-
-    def in_run(self, config: Any) -> "Augmentation":
-        """The form that it takes in a run of `featmix train`."""
-        return self
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         """All random values for inputs of `shape`, as CPU tensors of the same keys and shapes in

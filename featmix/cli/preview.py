@@ -9,6 +9,14 @@ from featmix.config.compose import config_from
 from featmix.console import say
 from featmix.errors import FeatmixError
 from featmix.files import check_replaceable, writing_outputs
+from featmix.training.prepare import (
+    PRETRAINING,
+    build_trainer,
+    plot_samples,
+    prepare_run,
+    report_stages,
+)
+from featmix.training.run import run_stage
 
 
 def main(arguments: list[str]) -> int:
@@ -28,16 +36,22 @@ def main(arguments: list[str]) -> int:
     check_replaceable(out)
     config = config_from(options.overrides, options.config_dir)
 
-    from featmix.training.prepare import prepare_run  # imports torch
-
     run = prepare_run(config)
-    run.prepare_plots(uuid.uuid4().hex)
+    # A plot is not worth days of pre-training.
+    stages = {name: stage for name, stage in run.needs.items() if name != PRETRAINING}
+    command = uuid.uuid4().hex
+    for stage in stages.values():
+        run_stage(stage, command)
     with writing_outputs(out.parent) as scratch:
-        run.plot_inputs(scratch)
-        names = {plot: f"{out.stem}-{plot.stem}{out.suffix}" for plot in sorted(scratch.iterdir())}
-        for plot, name in names.items():
-            plot.rename(scratch / name)
-        run.plot_samples(scratch / out.name)
-    for name in (*names.values(), out.name):
+        report_stages(run.context, stages, scratch)
+        names = []
+        for file in sorted(scratch.iterdir()):
+            if file.suffix == ".png":
+                names.append(f"{out.stem}-{file.stem}{out.suffix}")
+                file.rename(scratch / names[-1])
+            else:
+                file.unlink()
+        plot_samples(build_trainer(run.context, stages), scratch / out.name)
+    for name in (*names, out.name):
         say(f"Wrote {out.with_name(name)}")
     return 0

@@ -31,7 +31,7 @@ from featmix.report.spec import Spec, read_spec
 from featmix.report.table import Cell, Table
 from featmix.report.terminal import print_grid
 from featmix.runs.folder import RunFolder, relabel
-from featmix.runs.job import refuse_other_code
+from featmix.runs.provenance import refuse_other_code
 from featmix.settings import flatten
 
 # By a cell's key and the seed, the folder of each run that is finished.

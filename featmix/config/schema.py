@@ -49,10 +49,6 @@ class TaskSettings(ConfigHooks):
     # How tables write its metrics' names.
     metric_titles: ClassVar[Mapping[str, str]] = {}
 
-    def wrap_run(self, run: Any) -> Any:
-        """A run with the task's stages."""
-        return run
-
     def suits(self, method: Augmentation) -> bool:
         """`method` may also be the class."""
         hooks_fit = "eval_hooks" in self.provides or not method.acts_in_eval

@@ -27,9 +27,9 @@ from featmix.runs.identity import digest
 from featmix.runs.provenance import changed_contents
 from featmix.runs.scores import FOLDER, scores_name
 from featmix.training.checkpoint import read_weights
-from featmix.training.context import having_seen, unseen_part
+from featmix.training.context import RunContext, having_seen, unseen_part
 from featmix.training.evaluation import eval_split, evaluate
-from featmix.training.run import Run
+from featmix.training.prepare import create_task
 from featmix.training.runtime import explaining_out_of_memory
 from featmix.training.task import Task
 from featmix.training.trainer import Trainer, augmentations, make_trainer
@@ -49,9 +49,9 @@ def score_run(
         whole: list[float] | None = None if "dataset.root" in request.overrides else []
         pixel_range = checkpoint.get("decoding", {}).get("pixel_range", whole)
         config = replace(config, dataset=replace(config.dataset, pixel_range=pixel_range))
-    run = rebuild_run(config, checkpoint, ranks, with_data=with_own)
-    run = replace(run, context=having_seen(run.context, checkpoint.get("seen")))
-    refuse_other_classes(classes, run, folder.path)
+    context = rebuild_run(config, checkpoint, ranks, with_data=with_own)
+    context = having_seen(context, checkpoint.get("seen"))
+    refuse_other_classes(classes, context, folder.path)
     provenance = folder.read_provenance()
     doubts = doubts_about(config, checkpoint, provenance, finished=result is not None)
     for doubt in doubts:
@@ -59,7 +59,7 @@ def score_run(
     keeper = Keeper(request.out, folder.path, which)
     if request.out is None and not doubts:
         keeper = Keeper(folder.path / FOLDER, folder.path, which, result)
-    dataset, changed, with_val = run.context.dataset, set(), True
+    dataset, changed, with_val = context.dataset, set(), True
     if with_own:
         changed = _changed_splits(dataset, config, provenance)
         if "train" in changed and "seen" not in checkpoint:
@@ -69,10 +69,10 @@ def score_run(
         tested = provenance and provenance["identity"]["data"]["test"]
         if "dataset.root" in request.overrides and tested != dataset.test.fingerprint():
             changed.add("test")
-    task = run.blank_task()
+    task = create_task(context)
     if task.needs_model_card or not len(dataset.train):
         task.load_model_card(checkpoint | {"provenance": provenance or {}})
-    trainer = make_trainer(task, augmentations(run.context.config))
+    trainer = make_trainer(task, augmentations(context.config))
     restore(trainer.net, task, checkpoint, folder.path)
     yield from score_sets(trainer, request, keeper, with_val, "test" in changed)
 
@@ -112,11 +112,11 @@ def _changed_splits(
     return changed
 
 
-def refuse_other_classes(classes: list[str], run: Run, source: Path) -> None:
-    if classes != run.context.dataset.classes:
+def refuse_other_classes(classes: list[str], context: RunContext, source: Path) -> None:
+    if classes != context.dataset.classes:
         raise FeatmixError(
             f"{source} was trained on other classes than those of "
-            f"{run.context.dataset.folder}. Point dataset.root at a copy with the same classes."
+            f"{context.dataset.folder}. Point dataset.root at a copy with the same classes."
         )
 
 

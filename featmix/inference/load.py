@@ -24,8 +24,8 @@ from featmix.ranks import ALONE, Ranks
 from featmix.registry import BACKBONES, METHODS, TASKS
 from featmix.runs.folder import RunFolder
 from featmix.training.checkpoint import read_weights, restore_net
-from featmix.training.prepare import open_context, wrapped_by_methods
-from featmix.training.run import Run
+from featmix.training.context import RunContext, open_context
+from featmix.training.prepare import create_task
 from featmix.training.task import Task
 from featmix.training.trainer import augmentations, make_net
 
@@ -59,7 +59,7 @@ def load_trained(path: Path, which: str, overrides: list[str]) -> Trained:
     if not any(line.startswith("dataset.cut_banner=") for line in overrides):
         config.dataset.cut_banner = False  # new photos do not have Aircraft's banner
     with rng.fork_global_generators(config.seed):
-        task = rebuild_run(config, checkpoint, with_data=False).blank_task()
+        task = create_task(rebuild_run(config, checkpoint, with_data=False))
         task.load_model_card(checkpoint)
         net = make_net(task, augmentations(config))
     restore(net, task, checkpoint, path)
@@ -99,7 +99,7 @@ def _read_export(path: Path, which: str, overrides: list[str]) -> tuple[Config, 
 
 def rebuild_run(
     config: Config, card: dict[str, Any], ranks: Ranks = ALONE, *, with_data: bool
-) -> Run:
+) -> RunContext:
     """Without its stages and starting weights, which would be overwritten and may be long gone.
 
     `card` is what `Task.model_card` gave. Without data, the dataset has only its classes.
@@ -119,7 +119,7 @@ def rebuild_run(
         dataset = Dataset(name=config.dataset.name, classes=classes or [], train=none, test=none)
     context = open_context(config, ranks, dataset)
     refuse_other_grid(context.start.model, card.get("patch_grid"), "this run")
-    return wrapped_by_methods(Run(context))
+    return context
 
 
 def restore(net: Augmented, task: Task, checkpoint: dict[str, Any], source: Path) -> None:

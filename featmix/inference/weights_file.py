@@ -25,6 +25,7 @@ from featmix.inference.load import rebuild_run
 from featmix.ranks import Ranks
 from featmix.settings import as_typed
 from featmix.training.context import having_seen
+from featmix.training.prepare import build_trainer
 
 VIEW_KEYS = ("image_size", "crop_fraction", "squash", "interpolation", "mean", "std")
 
@@ -49,8 +50,8 @@ def score_weights(
     lists = [one.value for one in weights.stated if one.setting == "classes"]
     known = weights.classes or max(lists, key=len, default=[])
     known = list(dict.fromkeys(class_names(class_map))) if class_map else known
-    run = rebuild_run(config, {"classes": known}, ranks, with_data=True)
-    context = having_seen(run.context, weights.seen)
+    context = rebuild_run(config, {"classes": known}, ranks, with_data=True)
+    context = having_seen(context, weights.seen)
     dataset = context.dataset
     is_drawn = dataset.is_test_drawn and len(dataset.train) and OWN in request.test_sets
     if is_drawn and weights.seen is None:
@@ -64,12 +65,12 @@ def score_weights(
     mean, std, normalised = normalisation_for(
         weights, str(source), config.backbone.name, context.start.model, config.dataset, dataset
     )
-    run = replace(run, context=replace(context, mean=mean, std=std))
-    trainer = run.blank_trainer()
+    context = replace(context, mean=mean, std=std)
+    trainer = build_trainer(context)
     for name in trainer.net.weights:
         raise FeatmixError(f"{source} has no weights for {name}. Leave it out of aug=.")
     model = trainer.net.model
-    if type(model) is not type(run.context.start.model):
+    if type(model) is not type(context.start.model):
         raise FeatmixError(
             f"The model of task={config.task.name} is scored from its run folder, not from "
             f"{source} alone."
@@ -89,7 +90,7 @@ def score_weights(
     order, ordered = class_order(weights, classes, source, class_map)
     if order != classes:
         if sorted(order) != sorted(classes):
-            refuse_other_classes(order, run, source)
+            refuse_other_classes(order, context, source)
         _reorder_logits(model, [order.index(name) for name in classes], context.runtime.device)
     which = weights.which or "the weights"
     complain(f"Taking {which} in {source}, with classes in {ordered}, {normalised}.")

@@ -7,7 +7,7 @@ import os
 import traceback
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,18 @@ from featmix.config.compose import compose_job
 from featmix.config.schema import Config
 from featmix.config.sources import plain
 from featmix.console import complain, say
+from featmix.data.catalog import open_dataset
 from featmix.errors import DeviceLost, FeatmixError
 from featmix.files import write_text
 from featmix.launch.launchers import is_other_rank, requeue_if_asked, take_own_gpus, under_torchrun
 from featmix.launch.ranks import Notes, on_ranks
 from featmix.plugins import load_plugins
 from featmix.ranks import Ranks
+from featmix.runs.provenance import edits_since
 from featmix.runs.result import MEAN_CLASS_ACCURACY, objective
 from featmix.runs.tracker import leave_trial, trial_id
+from featmix.training.prepare import prepare_run
+from featmix.training.run import run_stage
 
 TRIAL_VAL_FRACTION = 0.1
 
@@ -94,8 +98,6 @@ def run_in_sweep(_: DictConfig, hydra_overrides: list[str], is_trial: bool) -> f
 
 def _ensure_validation(config: Config) -> None:
     """Set dataset.val_fraction if the run would have no validation split."""
-    from featmix.data.catalog import open_dataset  # imports torch
-
     dataset, earlier = config.dataset, config.pretraining.resolved
     if not dataset.val_fraction and open_dataset(dataset).val is None:
         if earlier and earlier.dataset == dataset:
@@ -106,24 +108,23 @@ def _ensure_validation(config: Config) -> None:
 
 
 def train(config: Config, ranks: Ranks, notes: Notes) -> None:
-    from featmix.training.prepare import prepare_run  # imports torch
-
     if config.run.trial:
         _ensure_validation(config)
-    run = prepare_run(config, ranks)
-    is_sweep = "status" in notes
-    final = run.job().in_sweep() if is_sweep else run.job()
+    final, is_sweep = prepare_run(config, ranks), "status" in notes
+    if is_sweep and final.fresh and final.folder.finished and final.folder.begun_afresh.exists():
+        # A sweep with run.fresh=true that was stopped keeps the runs that it has finished.
+        final = replace(final, fresh=bool(edits_since(final.folder)))
     if len(set(ranks.gather(final.hash))) > 1:
         raise FeatmixError(
             "The ranks differ in their settings, data, weights or precision. Give every node the "
             "same command and the same files."
         )
     if not ranks.broadcast(final.reusable):
-        for stage in run.stages.values():
+        for stage in final.needs.values():
             notes["folder"] = str(stage.folder.path)
-            stage.finish(notes["command"], wait=True)
+            run_stage(stage, notes["command"])
     notes["folder"] = str(final.folder.path)
-    notes["status"] = "trained" if final.finish(notes["command"]) else "reused"
+    notes["status"] = "trained" if run_stage(final, notes["command"]) else "reused"
     if not is_sweep:
         final.folder.end_fresh_start()
     result = ranks.broadcast(final.folder.read_result() if ranks.is_main else {})

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,12 +23,6 @@ class LabelSmoothing(Augmentation):
     needs_partner, needs_classes = False, True
 
     epsilon: float = setting(0.1, "ε, the weight spread over all classes", minimum=0, below=1)
-
-    def wrap_run(self, run: Any) -> Any:
-        # Revision 1 did not smooth a single logit. Runs with more classes keep their hashes.
-        if len(run.context.dataset.classes) < 2:
-            vars(self)["revision"] = 2
-        return run
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.epsilon > 0)}

@@ -10,11 +10,11 @@ from featmix.report.cells import CellConfig
 from featmix.report.measures import check_metric
 from featmix.report.results import frozen, settings_of
 from featmix.report.timing import Cost, measure
-from featmix.runs.job import Job, refuse_other_code
+from featmix.runs.provenance import refuse_other_code
 from featmix.training.optim import no_full_batch
-from featmix.training.prepare import prepare_run
-from featmix.training.run import Run
+from featmix.training.prepare import PRETRAINING, create_task, prepare_run, with_seed
 from featmix.training.runtime import explaining_sticky_errors
+from featmix.training.stage import Stage
 
 # With the methods' names, these decide what a step costs.
 WORKLOAD = ("dataset.", "backbone.", "task.", "train.batch_size")
@@ -52,48 +52,47 @@ def plan_cells(
         yield plan
 
 
-def _check_metrics(metrics: Sequence[str], run: Run, cost: Cost) -> None:
+def _check_metrics(metrics: Sequence[str], run: Stage, cost: Cost) -> None:
     """The timed batches lack some classes, and so those classes' own metrics."""
-    own, classes = run.blank_task().metric.name, run.context.dataset.classes
+    own, classes = create_task(run.context).metric.name, run.context.dataset.classes
     for asked in metrics:
         if not asked.endswith(tuple(f"_{name}" for name in classes)):
             check_metric(asked, own, cost.metrics, run.context.config.dataset.name)
 
 
 def _fill_in(
-    plan: CellPlan, run: Run, seeds: Sequence[int], costs: dict[Any, Cost], planned: set[str]
+    plan: CellPlan, run: Stage, seeds: Sequence[int], costs: dict[Any, Cost], planned: set[str]
 ) -> None:
     plan.device = run.context.runtime.description
     jobs = {}
-    for each in map(run.with_seed, seeds):
-        final = each.job()
-        if not final.run.fresh:
-            refuse_other_code(final.folder, final.run)
+    for seed in seeds:
+        final = with_seed(run, seed)
+        if not final.fresh:
+            refuse_other_code(final.folder, final.context.config.run)
         plan.done += final.reusable
         if not final.reusable and final.hash not in planned:
             plan.left += 1
-            for name, job in {**each.stages, "final": final}.items():
+            for name, job in {**final.needs, "final": final}.items():
                 if not job.reusable and job.hash not in planned:
                     planned.add(job.hash)
                     jobs[job.hash] = name, job
     for name, job in jobs.values():
-        worker = run.run_of(name)
-        if (workload := _workload(worker)) not in costs:
-            costs[workload] = measure(worker)
+        if (workload := _workload(job)) not in costs:
+            costs[workload] = measure(job.context)
         cost = costs[workload]
         plan.memory, plan.fast_paths = max(plan.memory, cost.memory), cost.fast_paths
         if not cost.fits:
-            accumulation = worker.context.config.train.accumulation
+            accumulation = job.context.config.train.accumulation
             accumulation *= math.ceil(1.2 * cost.memory / cost.available)
-            key = ("" if worker is run else "+pretraining.overrides.") + "train.accumulation"
+            key = ("+pretraining.overrides." if name == PRETRAINING else "") + "train.accumulation"
             raise FeatmixError(
                 f"A step does not fit into this device's {cost.available / 2**30:.0f} GiB. "
                 f"Set runtime.recompute=true, or split the batch, as with {key}={accumulation}."
             )
-        plan.seconds += _seconds(run, name, job, cost)
+        plan.seconds += _seconds(job, cost)
 
 
-def _workload(run: Run) -> tuple[Any, ...]:
+def _workload(run: Stage) -> tuple[Any, ...]:
     config = run.context.config
     settings = settings_of(config.recipe())
     keys = (*WORKLOAD, *(f"{section}." for section in config.task_settings.sections))
@@ -101,9 +100,9 @@ def _workload(run: Run) -> tuple[Any, ...]:
     return frozen(shape), tuple(config.aug.methods), config.train.accumulation, repr(config.runtime)
 
 
-def _seconds(run: Run, name: str, job: Job, cost: Cost) -> float:
-    config, dataset = run.run_of(name).context.config, run.run_of(name).context.dataset
-    train, images = run.workload(name)
+def _seconds(job: Stage, cost: Cost) -> float:
+    dataset = job.context.dataset
+    train, images = job.workload
     if train is None:
         return images * cost.test_seconds
     if train.drop_last:
@@ -114,7 +113,7 @@ def _seconds(run: Run, name: str, job: Job, cost: Cost) -> float:
     held_out *= 1 if train.ema_decay is None else 2  # the EMA is scored too
     seconds = train.epochs * images * cost.train_seconds
     seconds += math.ceil(train.epochs / train.eval_every) * held_out * cost.test_seconds
-    if config.run.fresh or not job.folder.metrics.exists():
+    if job.fresh or not job.folder.metrics.exists():
         return seconds
     steps_taken = job.folder.metrics.read_bytes().count(b"\n")
     steps = train.epochs * math.ceil(images / (cost.mean_batch or train.batch_size))

@@ -7,7 +7,7 @@ from featmix.report.cells import CellConfig
 from featmix.report.fill import best_group
 from featmix.report.results import RunResult
 from featmix.runs.folder import RunFolder
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import prepare_run, with_seed
 
 
 def finished_folders(
@@ -25,5 +25,5 @@ def finished_folders(
             runtime.devices = conditions["batch_split.devices"]
         config = replace(config, runtime=runtime)
     run = prepare_run(config)
-    jobs = {seed: run.with_seed(seed).job() for seed in {each.seed for each in alike}}
+    jobs = {seed: with_seed(run, seed) for seed in {each.seed for each in alike}}
     return {seed: job.folder for seed, job in jobs.items() if job.reusable}

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from featmix.training.context import RunContext
 from featmix.training.fast_paths import block_forwards, replacing_forwards
-from featmix.training.run import Run
+from featmix.training.prepare import build_trainer
 from featmix.training.trainer import Trainer
 
 TIMED_STEPS, ENOUGH_SECONDS = 10, 2.0
@@ -34,8 +35,8 @@ class Cost(NamedTuple):
         return self.memory <= self.available
 
 
-def measure(run: Run) -> Cost:
-    context, trainer = run.context, run.blank_trainer()
+def measure(context: RunContext) -> Cost:
+    trainer = build_trainer(context)
     config, device, images = context.config, context.runtime.device, trainer.task.train_samples()
     devices = context.runtime.devices
     epoch, batch_size = trainer.task.batch_indices(images, 0), config.train.batch_size

@@ -133,6 +133,9 @@ class RunFolder:
         except (FileNotFoundError, ValueError):
             return None
 
+    def write_provenance(self, provenance: dict[str, Any]) -> None:
+        write_text(self.provenance, json.dumps(provenance))
+
     def save_times(self) -> list[int]:
         """These change whenever work is saved."""
         saves = sorted([*self.path.glob("*.pt"), *self.path.glob("*.npz")])
@@ -146,12 +149,19 @@ class RunFolder:
                 digests[path.name] = digest({e.filename: e.CRC for e in archive.infolist()})
         return digests
 
-    def begin(self, config: dict[str, Any]) -> None:
+    def edited_arrays(self) -> dict[str, str]:
+        """Return the digests of a finished stage's arrays that are not as the stage wrote them."""
+        now, written = self.array_digests(), self.read_result().get("arrays", {})
+        return {name: now[name] for name in now if written.get(name, now[name]) != now[name]}
+
+    def begin(self, config: dict[str, Any], is_fresh: bool) -> None:
         """Make the folder ready for work, new or continued. The caller holds the lock."""
         self.path.mkdir(exist_ok=True)
         for leftover in (self.error, *self.path.glob(".*.partial")):
             leftover.unlink(missing_ok=True)
         self.write_config(config)
+        if is_fresh:
+            self.begun_afresh.touch()
 
     def end_fresh_start(self) -> None:
         """From now on, run.fresh=true trains this run again."""

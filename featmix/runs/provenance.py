@@ -13,8 +13,11 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from featmix.errors import FeatmixError
 from featmix.plugins import executed_files
+from featmix.runs.folder import RunFolder, command_to_repeat
 from featmix.runs.identity import digest
+from featmix.runs.settings import RunSettings
 
 Provenance = dict[str, Any]
 
@@ -29,6 +32,40 @@ def code_provenance(modules: dict[str, str]) -> Provenance:
     """`modules` holds digests, which tell uncommitted edits and wheels apart as no commit can."""
     source = {"source": digest(modules), "modules": modules}
     return {"versions": _versions(), "commit": _commit(), **source}
+
+
+def record_provenance(
+    folder: RunFolder, modules: dict[str, str], device: str, inputs: dict[str, Any]
+) -> Provenance:
+    """Note that this code now works in the folder. Return the provenance for its result."""
+    save_times, code = folder.save_times(), code_provenance(modules) | {"device": device}
+    saved = _saved_versions(folder.read_provenance(), save_times)
+    # This code's own earlier work is listed too, in case this start saves nothing.
+    folder.write_provenance(code | inputs | {"earlier": saved, "save_times": save_times})
+    earlier = [version for version in saved if version != code]
+    return code | inputs | ({"earlier": earlier} if earlier else {})
+
+
+def refuse_other_code(folder: RunFolder, run: RunSettings, has_own_command: bool = False) -> None:
+    """Refuse a folder whose source code has been edited, as only the user knows if that matters.
+
+    Other libraries or devices are merely recorded, since a cluster may change them under a run.
+    """
+    if run.keep_other_code or not (edits := edits_since(folder)):
+        return
+    advice = "To train it again with this code, add run.fresh=true."
+    if has_own_command:
+        advice = f"To train it afresh: {command_to_repeat(folder.path.absolute())}"
+    raise FeatmixError(
+        f"{folder.path} was made with {edits}. If the edit changes no result, keep it with "
+        f"run.keep_other_code=true. {advice}"
+    )
+
+
+def edits_since(folder: RunFolder) -> str:
+    """Describe the edits since the folder's last save. The user has accepted any before that."""
+    saved = _saved_versions(folder.read_provenance(), folder.save_times())
+    return edited_source(saved[-1]) if saved else ""
 
 
 def other_code(provenance: Provenance) -> str | None:
@@ -56,7 +93,7 @@ def every_version(provenance: Provenance) -> list[Provenance]:
     return [*provenance.get("earlier", []), provenance]
 
 
-def saved_versions(provenance: Provenance | None, save_times: list[int]) -> list[Provenance]:
+def _saved_versions(provenance: Provenance | None, save_times: list[int]) -> list[Provenance]:
     """Those whose work a folder holds, the latest last. `{}` is one that left no record."""
     versions = every_version(provenance) if provenance else [{}] if save_times else []
     if provenance and provenance.get("save_times") == save_times:

@@ -34,11 +34,11 @@ class WandbRun:
     config: dict[str, Any]
     # False for a stage or a table, which take neither an agent's trial nor the bare $WANDB_NAME.
     is_final: bool = True
-    # A finished folder is only read: W&B's files go to its own default place.
-    is_reused: bool = False
     # The run's own. The name beats $WANDB_NAME, and the tags join $WANDB_TAGS.
     name: str | None = None
     tags: Sequence[str] = ()
+    # A finished folder is only read, so W&B's files then go to W&B's default place.
+    is_reused: bool = False
 
     @property
     def trial(self) -> str | None:

@@ -1,39 +1,41 @@
-"""What all the jobs of one run are made from: its config, device, data and backbone."""
+"""What all stages of a run are made from: its config, device, data and backbone."""
 
 from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 from torch import Tensor, nn
 
 from featmix import rng
-from featmix.backbones.create import Started
+from featmix.backbones.create import Started, start_backbone
+from featmix.backbones.foreign import normalisation_for
+from featmix.config.schema import Config
 from featmix.console import complain, complain_once
+from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
 from featmix.data.images import own_files
 from featmix.data.samples import SampleSet
 from featmix.data.splits import NOTHING, PUBLISHED_OVERLAP, describe_left_out, unseen, without_seen
 from featmix.errors import FeatmixError
+from featmix.ranks import ALONE, Ranks
 from featmix.runs.folder import RunFolder
-from featmix.training.runtime import Runtime
-
-if TYPE_CHECKING:
-    from featmix.config.schema import Config
+from featmix.training.runtime import Runtime, resolve_runtime
 
 
 @dataclass(frozen=True)
 class RunContext:
-    config: "Config"
+    config: Config
     runtime: Runtime
     dataset: Dataset
     start: Started
     mean: Sequence[float]
     std: Sequence[float]
-    # By method, the defaults that differ for this network. `Run.validate` fills them in.
+    # By method, the defaults that differ for this network.
     suited_settings: dict[str, dict[str, Any]] = field(default_factory=dict)
+    pretraining: "RunContext | None" = None  # of the run whose backbone this one starts from
 
     @property
     def has_starting_weights(self) -> bool:
@@ -54,14 +56,14 @@ class RunContext:
         return {"mean": list(map(float, self.mean)), "std": list(map(float, self.std))}
 
     def backbone(self) -> nn.Module:
-        """A new copy, with the starting weights."""
+        """Return a new copy of the backbone, with the starting weights."""
         backbone = deepcopy(self.start.model)
-        # On the module, so that they are found wherever a task's model holds it.
+        # The names are kept on the module, so that they are found wherever a model holds it.
         vars(backbone)["_new_parameters"] = self.start.new_parameters
         return backbone
 
     def new_parameters(self, model: nn.Module) -> list[nn.Parameter]:
-        """Those of `model` that did not come from the starting weights."""
+        """Return the parameters of `model` that did not come from the starting weights."""
         loaded = {
             id(parameter)
             for backbone in backbones_in(model).values()
@@ -71,29 +73,66 @@ class RunContext:
         return [parameter for parameter in model.parameters() if id(parameter) not in loaded]
 
     def seed_weights(self, purpose: str) -> None:
-        """Seeds the global generators for the layers that are built next."""
+        """Seed the global generators for the layers that are built next."""
         rng.seed_global_generators(rng.seed_for(self.config.seed, purpose))
 
     def with_config(self, **changes: Any) -> Self:
         return replace(self, config=replace(self.config, **changes))
 
+    def with_seed(self, seed: int) -> Self:
+        """Change the seed of the run and its pre-training, but keep their initial weights."""
+        pretraining = self.pretraining and self.pretraining.with_seed(seed)
+        return replace(self.with_config(seed=seed), pretraining=pretraining)
+
+
+def open_context(
+    config: Config, ranks: Ranks = ALONE, dataset: Dataset | None = None
+) -> RunContext:
+    """Choose the device, open the dataset unless it is given, and build the backbone."""
+    runtime = resolve_runtime(config.runtime, ranks)
+    if not config.task_settings.static_shapes:
+        cuda_graph = runtime.cuda_graph and "auto"  # At most, single modules are replayed.
+        runtime = replace(runtime, compile=False, cuda_graph=cuda_graph, fixed_shapes=False)
+    dataset = dataset or open_dataset(config.dataset)
+    start = seeded_start(config, dataset)
+    mean = config.dataset.mean or start.mean or dataset.mean
+    std = config.dataset.std or start.std or dataset.std
+    if start.foreign:
+        source = str(config.backbone.weights)
+        mean, std, chosen = normalisation_for(
+            start.foreign, source, config.backbone.name, start.model, config.dataset, dataset
+        )
+        complain_once(f"Starting from {start.foreign.which} in {source}, {chosen}.")
+    return having_seen(RunContext(config, runtime, dataset, start, mean, std), start.seen)
+
+
+def seeded_start(config: Config, dataset: Dataset) -> Started:
+    """Build the backbone with the initial weights that the config's seed gives."""
+    rng.seed_global_generators(rng.seed_for(config.seed, "weights"))
+    channels, size = config.task_settings.backbone_input(config)
+    return start_backbone(config.backbone, len(dataset.classes), size, channels)
+
 
 def backbones_in(model: nn.Module) -> dict[str, nn.Module]:
-    """By path, the modules that `RunContext.backbone` made."""
-    return {path: each for path, each in model.named_modules() if "_new_parameters" in vars(each)}
+    """Return the modules that `RunContext.backbone` made, by their paths."""
+    return {path: part for path, part in model.named_modules() if "_new_parameters" in vars(part)}
 
 
 def having_seen(context: RunContext, seen: Tensor | None) -> RunContext:
-    """The context of weights with this record: its held-out splits lack what they have seen."""
+    """Leave out of the held-out splits what the weights have `seen`, a tensor of digests."""
     context = replace(context, start=context.start._replace(seen=seen))
     dataset = without_seen(context.dataset, _record(context))
-    for name, count in dataset.left_out.items() if context.runtime.ranks.is_main else ():
-        complain_once(describe_left_out(name, dataset.splits()[name], count))
+    if context.runtime.ranks.is_main:
+        for name, count in dataset.left_out.items():
+            complain_once(describe_left_out(name, dataset.splits()[name], count))
     return replace(context, dataset=dataset)
 
 
 def unseen_part(samples: SampleSet, name: str, context: RunContext) -> SampleSet:
-    """Of a further test set. A benchmark is scored as it is published, or not at all."""
+    """Return the samples of a further test set that the weights have not seen.
+
+    A benchmark is scored as it is published, or not at all.
+    """
     is_benchmark = not own_files(samples)
     kept = unseen(samples, name, _record(context), (), PUBLISHED_OVERLAP if is_benchmark else 0)
     if (count := len(samples) - len(kept)) and is_benchmark:
@@ -104,8 +143,11 @@ def unseen_part(samples: SampleSet, name: str, context: RunContext) -> SampleSet
 
 
 def refuse_unrecorded_start(context: RunContext) -> None:
-    """Weights of featmix 0.1 have no record, and that release drew its splits by position. Their
-    classes tell whether they may have been trained on this dataset."""
+    """Refuse starting weights from featmix 0.1 that may have been trained on held-out samples.
+
+    That release kept no record of a run's samples, and drew its splits by position. The weights'
+    classes tell whether they may come from this dataset.
+    """
     config, dataset, classes = context.config, context.dataset, set(context.start.classes)
     is_drawn = dataset.is_test_drawn or config.dataset.val_fraction
     if not is_drawn or context.start.seen is not None or classes.isdisjoint(dataset.classes):

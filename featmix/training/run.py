@@ -1,183 +1,146 @@
-"""A run that trains a network. Runs that build on stages extend it."""
+"""Runs a stage: reuses, resumes or replaces its folder, and writes its result."""
 
-from contextlib import closing
-from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+import traceback
+from contextlib import suppress
+from dataclasses import replace
 
-import torch
-
-from featmix import rng
-from featmix.augment.method import pastes_twice
-from featmix.backbones.create import Started, start_backbone
-from featmix.backbones.weights import weights_fingerprint
-from featmix.config.schema import Config
-from featmix.config.training import TrainSettings
-from featmix.console import say
-from featmix.data.dataset import Dataset
-from featmix.data.splits import has_uneven_classes
-from featmix.registry import TASKS
-from featmix.runs.folder import RunFolder
-from featmix.runs.job import Job, Result
-from featmix.runs.provenance import other_code
-from featmix.runs.tracker import Tracker
-from featmix.training.context import RunContext
-from featmix.training.jobs import batch_split, has_outside_layers, identity_of, make_job
-from featmix.training.loop import Training, make_training, train, warmup_steps
-from featmix.training.task import Task
-from featmix.training.trainer import Trainer, augmentations, make_net, make_trainer
-
-PLOTTED_SAMPLES = 8
+from featmix.console import say, warn
+from featmix.errors import FeatmixError
+from featmix.files import naming_full_disk
+from featmix.runs.folder import Labels, read_labels, refuse_if_dropped, relabel
+from featmix.runs.provenance import edits_since, record_provenance, refuse_other_code
+from featmix.runs.result import is_folder_dataset
+from featmix.runs.scores import set_aside_stale
+from featmix.runs.stop import stop_on_signals
+from featmix.runs.tracker import Tracker, WandbRun, log_reused
+from featmix.training.checkpoint import read_checkpoint
+from featmix.training.stage import Stage
 
 
-def seeded_start(config: Config, dataset: Dataset) -> Started:
-    rng.seed_global_generators(rng.seed_for(config.seed, "weights"))
-    channels, size = config.task_settings.backbone_input(config)
-    return start_backbone(config.backbone, len(dataset.classes), size, channels)
+def run_stage(stage: Stage, command: str) -> bool:
+    """Bring a stage's folder to its result, and return True if there was work to do.
+
+    Every rank must call it, after the stages in `stage.needs`. `command` is an id that all jobs of
+    one command share.
+    """
+    folder, ranks, settings = stage.folder, stage.context.runtime.ranks, stage.context.config.run
+    if not ranks.is_main:
+        if has_work := ranks.broadcast(False):
+            with stop_on_signals(ranks):
+                stage.work(folder, Tracker())
+        return has_work
+    if not stage.reusable:
+        claim = folder.claim(command, wait=not stage.is_final)
+        with claim as held_before, naming_full_disk(folder.path):
+            labels = read_labels(folder)  # They outlast a restart.
+            if _should_restart(stage, held_before):
+                folder.set_aside()
+            if not folder.finished:
+                _refuse_other_code(stage)
+                refuse_if_dropped(folder.checkpoint)  # Otherwise it would start from step 0.
+                if stage.is_final:
+                    labels = labels.updated(settings.name, settings.tags)
+                _work(stage, labels)
+                return True
+    _refuse_other_code(stage)
+    ranks.broadcast(False)
+    if stage.is_final:
+        say(f"Already finished: {folder.path}")
+        relabel(folder, settings.name, settings.tags)
+        log_reused(_wandb_run(stage, read_labels(folder)))
+    else:
+        say(f"Using the finished stage: {folder.path}")
+    return False
 
 
-class Workload(NamedTuple):
-    """What a job does, for an estimate of its time."""
-
-    train: TrainSettings | None  # None if it only evaluates
-    samples: int  # in an epoch; or in all, if it only evaluates
-
-
-@dataclass
-class Run:
-    context: RunContext
-
-    @cached_property
-    def stages(self) -> dict[str, Job]:
-        """The jobs that must finish first, in order. Their hashes are known before they run."""
-        return {}
-
-    def run_of(self, stage: str) -> "Run":
-        """The run whose data and network a stage works with."""
-        return self
-
-    def workload(self, stage: str) -> Workload:
-        """Of a stage, or else of the run itself."""
-        context = self.run_of(stage).context
-        return Workload(context.config.train, len(context.dataset.train))
-
-    def with_seed(self, seed: int) -> "Run":
-        """For its hash and folder, not to train: it keeps this seed's initial weights."""
-        return replace(self, context=self.context.with_config(seed=seed))
-
-    def blank_task(self) -> Task:
-        """As far as it can be set up without the stages."""
-        config = self.context.config
-        task: Task = TASKS[str(config.task.name)].create(config.task_settings)
-        task.setup(self.context)
-        return task
-
-    def blank_trainer(self) -> Trainer:
-        """Likewise. Raises what can be known beforehand."""
-        return make_trainer(self.blank_task(), augmentations(self.context.config))
-
-    def validate(self) -> None:
-        """Build the network, to find errors early and to suit the methods' defaults to it."""
-        trainer = self.blank_trainer()
-        suited = trainer.net.suited_settings(trainer.task.example_batch())
-        self.context.suited_settings.update(suited)
-
-    def trainer(self) -> Trainer:
-        return self.blank_trainer()
-
-    def training(self) -> Training:
-        return make_training(self.trainer())
-
-    def work(self, folder: RunFolder, tracker: Tracker) -> Result:
-        for name, values in self.context.suited_settings.items():
-            say(
-                "To suit this network: "
-                + " ".join(f"aug.{name}.{k}={v}" for k, v in values.items())
+def _work(stage: Stage, labels: Labels) -> None:
+    folder, context, config = stage.folder, stage.context, stage.context.config
+    say(f"Run folder: {folder.path}")
+    for_repeats = replace(config.run, fresh=False, keep_other_code=False, trial=False)
+    folder.begin(labels.put_in(replace(config, run=for_repeats).stored()), stage.fresh)
+    inputs = {"identity": stage.identity, "contents": stage.contents}
+    provenance = record_provenance(folder, stage.modules, context.runtime.description, inputs)
+    result = {"kind": stage.kind, "hash": stage.hash, "data_shortfalls": context.dataset.shortfalls}
+    if is_folder_dataset(config.dataset.name):  # Results are copied without their config.yaml.
+        result["dataset_root"] = config.dataset.root
+    tracker, exit_code = Tracker(), 1
+    try:
+        tracker.start(_wandb_run(stage, labels))
+        with stop_on_signals(context.runtime.ranks):
+            context.runtime.ranks.broadcast(True)
+            result |= stage.work(folder, tracker)
+            set_aside_stale(folder.path, result)
+            folder.write_result(
+                {**result, "arrays": folder.array_digests(), "provenance": provenance}
             )
-        training = self.training()
-        result = train(training, folder, tracker, self.context.config.run)
-        if self.context.runtime.ranks.is_main:
-            training.trainer.task.plot_results(folder.path, training.trainer.net)
-        # Results are copied off clusters without their stages, and tables must tell them apart.
-        stages = {stage.hash: stage.identity for stage in self.stages.values()}
-        changes = {
-            name: other_code(stage.folder.read_provenance() or {})
-            for name, stage in self.stages.items()
-        }
-        facts = {"stages": stages, "other_code": {n: text for n, text in changes.items() if text}}
-        splits = self.context.dataset.splits()
-        result["uneven_splits"] = [n for n in splits if has_uneven_classes(splits[n].labels)]
-        result["left_out"] = self.context.dataset.left_out
-        return result | {key: fact for key, fact in facts.items() if fact}
+            exit_code = 0
+            if not stage.is_final:
+                folder.end_fresh_start()
+            tracker.summarise(folder)
+    except Exception:
+        with suppress(OSError):  # The disk may be full.
+            folder.error.write_text(traceback.format_exc(), encoding="utf-8")
+        raise
+    finally:
+        tracker.finish(exit_code)
 
-    def identity(self) -> dict[str, Any]:
-        config = self.context.config
-        edited = {n: d for stage in self.stages.values() for n, d in stage.edited_files().items()}
-        loaded = self.loaded_weights() if has_outside_layers(self.context) else None
-        task, recipe = self.blank_task(), config.recipe()
-        warmup = warmup_steps(task)
-        is_shortened = warmup != recipe["optim"].get("warmup_steps", 0)
-        revisions, suited = config.method_revisions(), self.context.suited_settings
-        if pastes_twice(config.aug.methods, config.aug.alternatives):
-            revisions["overlapping_pastes"] = 2
-        return identity_of(task, recipe, revisions) | {
-            **({"suited_settings": suited} if suited else {}),
-            **({"warmup_steps": warmup} if is_shortened else {}),
-            **({"edited_files": edited} if edited else {}),
-            **({"loaded_weights": loaded} if loaded else {}),
-            "batch_split": batch_split(self.context, "train", config.train),
-            "stages": {name: stage.hash for name, stage in self.stages.items()},
-        }
 
-    def loaded_weights(self) -> str | None:
-        """The fingerprint of the weights that outside code loads by itself, such as a teacher's.
-        They are the ones that come out alike for two seeds."""
-        one, other = self._initial_tensors(seed=0), self._initial_tensors(seed=1)
-        alike = {name: one[name] for name in one.keys() & other if one[name].equal(other[name])}
-        return weights_fingerprint(alike) if alike else None
+def _should_restart(stage: Stage, held_before: bool) -> bool:
+    """Return True if the existing folder must be set aside, and the stage begun again.
 
-    def _initial_tensors(self, seed: int) -> dict[str, torch.Tensor]:
-        """Without the starting weights, which have a fingerprint, and without constant fillings."""
-        backbone = replace(self.context.config.backbone, pretrained=False, weights=None)
-        context = self.context.with_config(seed=seed, backbone=backbone)
-        context = replace(context, start=seeded_start(context.config, context.dataset))
-        net = make_net(replace(self, context=context).blank_task(), augmentations(context.config))
-        parameters = [*net.model.named_parameters("model"), *net.weights.named_parameters()]
-        frozen = tuple(
-            f"{name}."
-            for name, weights in net.weights.items()
-            if not any(parameter.requires_grad for parameter in weights.parameters())
+    `held_before` is True if another job of this command has used the folder.
+    """
+    folder, is_fresh = stage.folder, stage.fresh and not held_before
+    if folder.finished and is_fresh:
+        return True  # The result is not read, since it may be damaged.
+    if changed := " and ".join(stage.changed_inputs()):
+        if not is_fresh:
+            _refuse_other_copy(stage, changed)
+        warn(f"The {changed} have changed since {folder.path} read them, so it is trained again.")
+        return True
+    if folder.finished or folder.weights_dropped or held_before:
+        return is_fresh
+    if not folder.save_times():
+        return False
+    if is_fresh:
+        return not _can_resume_fresh_start(stage)
+    # Before its first step, a run has only its initial weights, and this code should draw those.
+    has_no_step = folder.metrics.exists() and not folder.metrics.stat().st_size
+    return has_no_step and bool(edits_since(folder))
+
+
+def _can_resume_fresh_start(stage: Stage) -> bool:
+    """A run that `run.fresh` began and that was stopped goes on, if nothing has changed since."""
+    folder = stage.folder
+    if not folder.begun_afresh.exists() or edits_since(folder):
+        return False
+    with suppress(FeatmixError):
+        return not folder.checkpoint.exists() or bool(read_checkpoint(folder.checkpoint))
+    return False
+
+
+def _refuse_other_copy(stage: Stage, changed: str) -> None:
+    """Two copies of a dataset that differ but share a hash would replace each other's runs."""
+    here = there = stage.context.config.dataset.root
+    with suppress(FeatmixError, OSError, KeyError):
+        there = stage.folder.read_config()["dataset"]["root"]
+    if there != here:
+        raise FeatmixError(
+            f"{stage.folder.path} read the copy in {there}. The {changed} in {here} differ from "
+            "that copy's, and the hash cannot tell. Choose another run.root to keep both runs, "
+            "or replace that one with run.fresh=true."
         )
-        return {
-            name: tensor.detach().to("cpu", torch.float32)
-            for name, tensor in (*parameters, *net.weights.named_buffers())
-            if name.startswith(frozen) or (tensor != tensor.flatten()[:1]).any()
-        }
 
-    def job(self) -> Job:
-        config = self.context.config
-        earlier = config.pretraining_config()
-        task = f"{config.task.name}-" if config.task.name != config.dataset.task else ""
-        label = task + config.aug.label + (f"-after_{earlier.aug.label}" if earlier else "")
-        return make_job(self.context, "train", label, self.identity(), self.work, self.contents)
 
-    def contents(self) -> dict[str, str]:
-        """Digests of the files that it depends on, besides its dataset's."""
-        return {}
+def _refuse_other_code(stage: Stage) -> None:
+    refuse_other_code(stage.folder, stage.context.config.run, stage.has_own_command)
 
-    def prepare_plots(self, command: str) -> None:
-        """Finish the stages that `plot_inputs` and `plot_samples` need."""
-        for stage in self.stages.values():
-            stage.finish(command, wait=True)
 
-    def plot_inputs(self, folder: Path) -> None:
-        """What the stages hand to this run."""
-
-    def plot_samples(self, path: Path) -> None:
-        trainer = self.trainer()
-        samples = trainer.task.train_samples()
-        order = rng.generator(self.context.config.seed, "picture").permutation(len(samples))
-        with closing(trainer.task.build_loader(samples, "train")) as loader:
-            (batch,) = loader.batches([order[:PLOTTED_SAMPLES]], 0)
-        trainer.task.plot_batch(path, trainer.net, batch)
+def _wandb_run(stage: Stage, labels: Labels) -> WandbRun:
+    config = stage.context.config
+    # A teacher or a pre-training must not pass for a result.
+    kind = "stage" if stage.kind == "train" and not stage.is_final else stage.kind
+    shown = labels.put_in(config.in_effect())
+    return WandbRun(
+        config.wandb, stage.folder.path, kind, shown, stage.is_final, labels.name, labels.tags
+    )

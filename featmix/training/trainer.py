@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ from featmix.training.distributed import ProcessGroup
 from featmix.training.fast_paths import FastPaths, Trial, block_forwards, replacing_forwards
 from featmix.training.optim import Ema, decay_options, make_optimizer
 from featmix.training.runtime import Runtime
+from featmix.training.stage import HasStages
 from featmix.training.task import StepOutput, Task
 
 # The loop's own columns in metrics.jsonl.
@@ -39,6 +41,8 @@ class TaskStep(nn.Module):
         self.net, self.task = net, task
 
     def forward(self, batch: Any, plan: Plan) -> StepOutput:
+        if (masks := getattr(batch, "masks", None)) is not None:
+            plan = replace(plan, extras={"masks": masks})
         return self.task.train_step(self.net, batch, plan)
 
 
@@ -196,8 +200,10 @@ def _tolerating_one_image(net: nn.Module, images: int) -> Iterator[None]:
 
 
 def augmentations(config: Config) -> list[Augmentation]:
-    methods = config.aug.methods.items()
-    return [METHODS[name].create(settings).in_run(config) for name, settings in methods]
+    methods: list[Any] = [
+        METHODS[name].create(settings) for name, settings in config.aug.methods.items()
+    ]
+    return [m.in_run(config) if isinstance(m, HasStages) else m for m in methods]
 
 
 def make_net(task: Task, methods: Iterable[Augmentation]) -> Augmented:

@@ -4,7 +4,7 @@ import torch
 from featmix import Augmented, CutMix, FeatmixError, Mixup, MoEx, ShakeDrop
 from featmix.config.compose import config_from
 from featmix.report.results import settings_of
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 from tests.augment.nets import CLASSES, residual_net
 
 SHAPE = (4, 3, 8, 8)
@@ -40,7 +40,7 @@ def test_a_part_of_the_network_cannot_be_left_out():
 
 def test_the_option_reaches_the_network_the_recipe_and_the_labels():
     config = config_from(["aug=[mixup_or_cutmix,moex]", "backbone.depth=8"])
-    built = prepare_run(config).blank_trainer().net
+    built = build_trainer(prepare_run(config).context).net
     assert built.one_of == ["mixup", "cutmix"]
     assert list(built.methods.values()) == [Mixup(alpha=0.8), CutMix(p=1), MoEx()]
     assert config.aug.label == settings_of(config.recipe())["aug"] == "mixup_or_cutmix+moex"

@@ -194,7 +194,9 @@ def test_a_plan_says_how_to_split_a_batch_that_does_not_fit(tmp_path, capsys):
 def test_memory_is_counted_for_the_whole_batch_without_taking_it():
     def memory(batch):
         with patch("featmix.report.timing.CPU_TRIAL_BYTES", 0):
-            return measure(prepare_run(config_from([TINY[0], f"train.batch_size={batch}"]))).memory
+            return measure(
+                prepare_run(config_from([TINY[0], f"train.batch_size={batch}"])).context
+            ).memory
 
     # ResNet-8 keeps at least its three 16 × 8 × 8 maps before and after BatchNorm, in float32.
     assert 6 * 4096 < (memory(1010) - memory(10)) / 1000 < 20 * 4096
@@ -257,7 +259,7 @@ def test_no_train_shows_the_runs_of_the_weights_file_as_it_is_now(tmp_path):
 def test_runs_of_edited_code_are_refused_until_the_user_chooses(tmp_path, capsys):
     assert reproduce(tmp_path, ONE_ROW) == 0
     capsys.readouterr()
-    with patch("featmix.runs.job.edited_source", return_value="other source code"):
+    with patch("featmix.runs.provenance.edited_source", return_value="other source code"):
         assert reproduce(tmp_path, ONE_ROW) == 1
         printed = capsys.readouterr()
         assert "run.keep_other_code" in printed.err and "Baseline" not in printed.out

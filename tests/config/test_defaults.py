@@ -142,7 +142,7 @@ def test_the_usual_warm_up_steps_give_way_to_a_short_run(tmp_path):
     run = running.train(tmp_path / "runs", base=base)
     assert max(row["lr"] for row in running.rows(run) if "lr" in row) == pytest.approx(0.01)
     assert running.result(run)["provenance"]["identity"]["warmup_steps"] == 2
-    assert "warmup_steps" not in prepare_run(config_from([*base, "train.epochs=900"])).identity()
+    assert "warmup_steps" not in prepare_run(config_from([*base, "train.epochs=900"])).identity
 
 
 @pytest.mark.parametrize("text", ["1.10", "2024_05_01", "1e3", "007", "true", "+5", "7", "v1.10 b"])

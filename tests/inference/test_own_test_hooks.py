@@ -7,7 +7,7 @@ import pytest
 
 from featmix import Classification, FeatmixError
 from featmix.config.compose import config_from
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 
 
 class OtherTraining(Classification):
@@ -38,7 +38,7 @@ class Adjusted(Classification):
 @pytest.fixture(scope="module")
 def trainer():
     network = ["backbone=resnet20", "backbone.depth=8", "runtime.device=cpu", "runtime.workers=0"]
-    return prepare_run(config_from(network)).blank_trainer()
+    return build_trainer(prepare_run(config_from(network)).context)
 
 
 def inference_model(kind, trainer):

@@ -1,10 +1,12 @@
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 import torch
 
 from featmix import Augmented, LabelSmoothing
 from featmix.config.compose import config_from
+from featmix.data.catalog import open_dataset
+from featmix.training.prepare import prepare_run
 
 
 def test_one_logit_is_smoothed_towards_a_half():
@@ -16,6 +18,5 @@ def test_one_logit_is_smoothed_towards_a_half():
 @pytest.mark.parametrize(("classes", "revision"), [(["yes"], 2), (["no", "yes"], 1)])
 def test_only_a_run_with_one_logit_gets_another_hash(classes, revision):
     config = config_from(["aug=label_smoothing"])
-    context = SimpleNamespace(dataset=SimpleNamespace(classes=classes))
-    config.aug.chosen["label_smoothing"].wrap_run(SimpleNamespace(context=context))
-    assert config.method_revisions() == {"label_smoothing": revision}
+    dataset = replace(open_dataset(config.dataset), classes=classes)
+    assert prepare_run(config, dataset=dataset).identity["revisions"]["label_smoothing"] == revision

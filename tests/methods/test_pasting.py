@@ -129,7 +129,7 @@ def test_a_paste_that_covers_snapmixs_box_takes_its_label():
 
 def test_only_runs_that_paste_twice_have_a_revision_for_that():
     def has_revision(*overrides):
-        return "overlapping_pastes" in prepare_run(config_from(overrides)).identity()["revisions"]
+        return "overlapping_pastes" in prepare_run(config_from(overrides)).identity["revisions"]
 
     assert has_revision("aug=[cutmix,fmix]")
     assert not has_revision("aug=[cutmix,fmix]", "aug.one_of=[cutmix,fmix]")

@@ -62,8 +62,8 @@ def test_every_cell_composes_and_builds_its_objects(name, task_data):
         objects = repr([config.backbone, methods, config.optim.name])
         if objects not in BUILT:
             # `prepare_run` builds the network, attaches its methods, and passes a batch through.
-            with patch("featmix.training.run.start_backbone", start_once):
-                job = prepare_run(config).job()
+            with patch("featmix.training.context.start_backbone", start_once):
+                job = prepare_run(config)
             assert job.identity["revisions"].keys() == {"training", *config.aug.chosen}
             BUILT.add(objects)
 

@@ -28,7 +28,7 @@ METHODS = ("none", "moex", "[cutmix,moex]", "[mixup,label_smoothing]", "attribut
 
 
 def hash_of(*overrides):
-    return prepare_run(config_from(overrides)).job().hash
+    return prepare_run(config_from(overrides)).hash
 
 
 def another_value(value, rule, draws):

@@ -48,7 +48,7 @@ def stop(root, *overrides, at=7):
 
 @pytest.fixture(scope="module")
 def with_moex():
-    return code_provenance(prepare_run(config_from([*TINY, "aug=moex"])).job().modules)
+    return code_provenance(prepare_run(config_from([*TINY, "aug=moex"])).modules)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +153,7 @@ def test_a_stopped_fresh_start_begins_again_after(tmp_path, edit, capsys, cause)
 
 
 def test_a_folder_in_which_nothing_was_saved_is_not_set_aside(tmp_path):
-    prepare_run(config_from([*TINY, f"run.root={tmp_path}"])).job().folder.path.mkdir()
+    prepare_run(config_from([*TINY, f"run.root={tmp_path}"])).folder.path.mkdir()
     train(tmp_path, "run.fresh=true")
     assert not (tmp_path / ".replaced").exists()
 

@@ -154,7 +154,7 @@ def test_a_report_is_logged_as_a_table(wandb_login, tmp_path, capsys):
 
 
 def test_a_failure_to_start_never_costs_the_run(tmp_path, capsys):
-    folder = prepare_run(config_from([*TINY, f"run.root={tmp_path}"])).job().folder.path
+    folder = prepare_run(config_from([*TINY, f"run.root={tmp_path}"])).folder.path
     (folder / "wandb-id.txt").mkdir(parents=True)
     assert train(tmp_path, "wandb.mode=offline") == folder
     assert capsys.readouterr().err.count("W&B failed") == 1

@@ -13,7 +13,7 @@ import featmix
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 from tests import running
 from tests.report.made_up import read_csv
 from tests.running import command, folders, result, rows, same_weights, untimed, weights
@@ -107,7 +107,7 @@ def test_two_ranks_train_together_and_score_as_one(task, tmp_path, capsys):
 @pytest.mark.parametrize("name", WITH_VIEWS)
 def test_a_step_never_waits_for_the_gpu_and_replays_exactly(name):
     on_gpu = ("runtime.device=cuda", "runtime.deterministic=true", "runtime.cuda_graph=false")
-    trainer = prepare_run(config_from([*TASKS[name], *on_gpu])).trainer()
+    trainer = build_trainer(prepare_run(config_from([*TASKS[name], *on_gpu])).context)
     loader = trainer.task.build_loader(trainer.task.train_samples(), "train")
     first, second = loader.batches([np.arange(2), np.arange(2, 4)], 0)
     with trainer.runtime.configured():
@@ -191,7 +191,7 @@ def test_a_method_that_suits_boxes_changes_the_detectors_loss(task_data, method)
     losses = []
     for aug in ("none", method):
         run = prepare_run(config_from([*DETECTION, f"dataset.root='{task_data}'", f"aug={aug}"]))
-        trainer, context = run.trainer(), run.context
+        trainer, context = build_trainer(run.context, run.needs), run.context
         (batch,) = trainer.task.build_loader(context.dataset.train, "train").batches(
             [torch.arange(4).numpy()], 0
         )

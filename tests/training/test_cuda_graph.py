@@ -11,7 +11,8 @@ from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.tasks.classification.task import Classification
 from featmix.training import cuda_graph
-from featmix.training.prepare import prepare_run
+from featmix.training.loop import make_training
+from featmix.training.prepare import build_trainer, prepare_run
 from featmix.upload import send
 from tests.running import TINY, at_call, command, result, rows, same_weights, train
 from tests.tasks.tiny_tasks import SHAPES
@@ -117,7 +118,10 @@ def test_a_graph_that_reads_stale_inputs_is_found(tmp_path, capsys):
 @pytest.mark.parametrize(("jobs", "replayed"), [(1, True), (4, False)])
 def test_a_graph_must_fit_into_the_jobs_fraction_of_the_card(jobs, replayed):
     run = prepare_run(config_from([*ON_GPU, f"runtime.jobs_per_gpu={jobs}"]))
-    training, quarter = run.training(), torch.cuda.get_device_properties(0).total_memory // 4
+    training, quarter = (
+        make_training(build_trainer(run.context)),
+        torch.cuda.get_device_properties(0).total_memory // 4,
+    )
     samples = list(training.loader.batches(training.schedule.shards(0)[0].micro_batches, 0))
     with (
         patch("torch.cuda.max_memory_allocated", return_value=quarter),

@@ -13,7 +13,7 @@ from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.training.cuda_graph import Inputs, _tensors, sparing_buffers
 from featmix.training.fast_paths import block_forwards, free_blocks, replacing_forwards
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 from featmix.training.trainer import Trainer
 from tests.augment.nets import METHODS
 from tests.running import at_call, command, folders, needs_compiler, result, same_weights, train
@@ -158,7 +158,7 @@ def test_a_recorded_pass_serves_every_plan(name):
     """What a CUDA graph needs, on the CPU: a trace keeps no Python value that a draw decides, and
     fails where the host reads a tensor."""
     overrides = [f"aug={name}", "backbone.depth=8", "dataset.image_size=32", "runtime.device=cpu"]
-    ours = prepare_run(config_from(overrides)).blank_trainer()
+    ours = build_trainer(prepare_run(config_from(overrides)).context)
     ours.enter_training_mode()
 
     def inputs(step):

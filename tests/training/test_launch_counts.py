@@ -9,7 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from featmix.config.compose import config_from
-from featmix.training.prepare import prepare_run
+from featmix.training.loop import make_training
+from featmix.training.prepare import build_trainer, prepare_run
 from tests.data.copies import cifar
 from tests.emulated_gpu.rules import launches_a_kernel
 from tests.tasks.tiny_tasks import DETECTION, SHAPES
@@ -39,7 +40,9 @@ def never_waiting():
 @contextmanager
 def after_one_step(*overrides):
     """Yields the trainer, and further batches of two."""
-    training = prepare_run(config_from([*overrides, "runtime.device=cuda"])).training()
+    training = make_training(
+        build_trainer(prepare_run(config_from([*overrides, "runtime.device=cuda"])).context)
+    )
     trainer = training.trainer
     with closing(training.loader) as loader, trainer.runtime.configured():
         batches = loader.batches([np.arange(2)] * 5, 0)

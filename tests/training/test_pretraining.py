@@ -89,7 +89,7 @@ def test_a_table_compares_pretrainings_and_trains_each_once(detection, tmp_path,
 
 def test_only_its_own_command_repeats_a_pretraining(unbroken, chain, tmp_path, capsys):
     shutil.copytree(unbroken.parent, root := tmp_path / "runs")
-    with patch("featmix.runs.job.edited_source", return_value="other source code"):
+    with patch("featmix.runs.provenance.edited_source", return_value="other source code"):
         assert main(running.command(root, "run.fresh=true", base=chain)) == 1
         advice = capsys.readouterr().err.partition("To train it afresh: featmix ")[2]
         running.train(root, "run.fresh=true", "run.keep_other_code=true", base=chain)

@@ -11,6 +11,7 @@ import torch
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.training.prepare import prepare_run
+from featmix.training.run import run_stage
 from tests.methods.attribute_mix import drawn
 from tests.running import (
     command,
@@ -114,7 +115,7 @@ def test_mining_and_the_pool_are_shared_out(tmp_path):
     shared = dict(np.load(pool / "pool.npz"))
     shutil.rmtree(pool)
     config = config_from([*arguments[1:], "runtime.devices=2"])
-    prepare_run(config).stages["pool"].finish("alone")
+    run_stage(prepare_run(config).needs["pool"], "alone")
     alone = np.load(pool / "pool.npz")
     np.testing.assert_allclose(shared["logits"], alone["logits"], atol=1e-5)
     assert (shared["masks"] == alone["masks"]).mean() > 0.99

@@ -13,7 +13,8 @@ from featmix.errors import FeatmixError
 from featmix.runs.folder import RunFolder
 from featmix.training.checkpoint import read_weights, restore_net
 from featmix.training.evaluation import evaluate
-from featmix.training.prepare import prepare_run
+from featmix.training.loop import make_training
+from featmix.training.prepare import build_trainer, prepare_run
 from tests.methods.attribute_mix import drawn
 from tests.running import (
     TINY,
@@ -50,7 +51,7 @@ def test_twenty_steps_are_timms(layer_decay):
     from timm.utils import ModelEmaV3, dispatch_clip_grad
 
     config = config_from([*VIT, *ADAMW, f"optim.layer_decay={layer_decay or 1}"])
-    training = prepare_run(config).training()
+    training = make_training(build_trainer(prepare_run(config).context))
     trainer, schedule = training.trainer, training.schedule
     trainer.net.double()
     trainer.ema = type(trainer.ema)(trainer.net, 0.9)
@@ -110,7 +111,7 @@ def test_kept_weights_give_the_recorded_figures(peaked, which, epoch, prefix):
         recorded["best"]["epoch"] < 4 and recorded["last"]["ema_loss"] != recorded["last"]["loss"]
     )
     base = [each for each in TINY if "epochs" not in each]
-    training = prepare_run(config_from([*base, *PEAKING])).training()
+    training = make_training(build_trainer(prepare_run(config_from([*base, *PEAKING])).context))
     net, task, runtime = training.trainer.net, training.trainer.task, training.trainer.runtime
     restore_net(net, read_weights(RunFolder(peaked), which))
     scores = evaluate(net, task, training.splits["val"], runtime)
@@ -168,7 +169,9 @@ def test_two_ranks_score_and_resume_rank_0s_ema(tmp_path):
     assert on_ranks(2, broken) == [0, 0]
     (one,), (other,) = folders(tmp_path / "unbroken"), folders(tmp_path / "broken")
     assert same(one, other, "ema") and result(one)["last"] == result(other)["last"]
-    training = prepare_run(config_from([*TINY[:2], *TINY[3:], *settings])).training()
+    training = make_training(
+        build_trainer(prepare_run(config_from([*TINY[:2], *TINY[3:], *settings])).context)
+    )
     trainer = training.trainer
     restore_net(trainer.net, read_weights(RunFolder(one), "ema"))
     scores = evaluate(trainer.net, trainer.task, training.splits["test"], trainer.runtime)

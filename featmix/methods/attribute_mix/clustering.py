@@ -1,9 +1,7 @@
-"""Parts from a ViT's patch tokens by two k-means, without labels (after Amir et al., 2021)."""
+"""Finds parts in a ViT's patch tokens by two k-means, without labels (after Amir et al., 2021)."""
 
-import time
 import warnings
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,15 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from featmix import rng
-from featmix.console import say
 from featmix.data.image_loader import make_loader
 from featmix.data.images import ImageSet
-from featmix.data.loader import Batch
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
-from featmix.methods.attribute_mix.masks import file_names, read_arrays, write_arrays
-from featmix.methods.attribute_mix.settings import MiningSettings
-from featmix.runs.stop import Stopped
+from featmix.methods.attribute_mix.masks import MiningSettings, read_arrays, write_arrays
 from featmix.training.evaluation import Split
 from featmix.training.runtime import Runtime
 
@@ -32,6 +26,11 @@ BORDER_SHARE = 0.25
 RESTARTS = 4
 # Where more of the images have no foreground, what the others have is some detail, not the object.
 MOST_EMPTY = 0.1
+BATCH_SIZE = 16
+# Fewer patches a side would all lie on the border.
+FEWEST_PATCHES = 3
+FITTED_IMAGES = 256
+CLUSTERS_FILE = "clusters.npz"
 
 
 class Clusters(NamedTuple):
@@ -42,7 +41,7 @@ class Clusters(NamedTuple):
 
     @classmethod
     def fit(cls, tokens: Tensor, k: int, has_background: bool) -> "Clusters":
-        """From tokens (N, h, w, D). The parts are numbered from the top of the image down."""
+        """Fit on tokens (N, h, w, D). The parts are numbered from the top of the image down."""
         mean = tokens.mean((0, 1, 2))
         unit = F.normalize(tokens - mean, dim=-1)
         if has_background:
@@ -82,7 +81,7 @@ class Clusters(NamedTuple):
 
 
 def _avoids_border(region: Tensor, count: int) -> Tensor:
-    """For each of `count` regions, from every patch's region (N, h, w)."""
+    """Return a bool for each of `count` regions, given every patch's region (N, h, w)."""
     border = torch.ones(region.shape[1:], dtype=torch.bool)
     border[1:-1, 1:-1] = False
     at_border, in_all = (r.flatten().bincount(minlength=count) for r in (region[:, border], region))
@@ -90,7 +89,7 @@ def _avoids_border(region: Tensor, count: int) -> Tensor:
 
 
 def _within_image(unit: Tensor, foreground: Tensor) -> Tensor:
-    """Takes off each image's own foreground mean. With it, clusters follow species, not parts."""
+    """Subtract each image's foreground mean, or the clusters would follow species, not parts."""
     weights = foreground / foreground.sum((1, 2), keepdim=True).clamp(min=1)
     return F.normalize(unit - torch.einsum("bhw,bhwd->bd", weights, unit)[:, None, None], dim=-1)
 
@@ -114,13 +113,8 @@ def _k_means(points: Tensor, count: int, restarts: int) -> Tensor:
     return torch.from_numpy(fitted.cluster_centers_)
 
 
-BATCH_SIZE = 16
-# Fewer patches a side would all lie on the border.
-FEWEST_PATCHES = 3
-
-
 def load_vit(settings: MiningSettings) -> Any:
-    """On the CPU, with its position embedding resampled for `mining.image_size`."""
+    """Load the ViT on the CPU, with its position embedding resampled for `mining.image_size`."""
     # timm takes seconds to import, and featmix's own networks do without it.
     import timm
 
@@ -182,66 +176,24 @@ class PatchTokens:
         return tokens
 
 
-CLUSTERS_FILE = "clusters.npz"
-UNFINISHED_FILE = "masks-unfinished.npz"
-FITTED_IMAGES = 256
-
-
 def read_clusters(folder: Path) -> Clusters:
     arrays = read_arrays(folder / CLUSTERS_FILE)
     return Clusters(*(torch.from_numpy(arrays[name]) for name in Clusters._fields))
 
 
-@dataclass(frozen=True)
-class ClusterMining:
-    tokens: PatchTokens
-    images: ImageSet
-    k: int
-    has_background: bool
-    folder: Path
-
-    def run(self, masks: np.ndarray, checkpoint_minutes: float) -> None:
-        """Fills in `masks`, on rank 0. Every rank must call it."""
-        ranks, unfinished = self.tokens.runtime.ranks, self.folder / UNFINISHED_FILE
-        clusters, done = self._clusters(), 0
-        if ranks.is_main and unfinished.exists():
-            saved = read_arrays(unfinished, self.images)
-            masks[:], done = saved["masks"], int(saved["done"])
-        done, saved_at = ranks.broadcast(done), time.monotonic()
-
-        def find(_: slice, batch: Batch) -> Tensor:
-            return clusters.masks(self.tokens(batch.images), masks.shape[1])
-
-        def save() -> None:
-            if ranks.is_main:
-                files = file_names(self.images)
-                write_arrays(unfinished, files=files, masks=masks, done=np.array(done))
-
-        split = self.tokens.split(self.images)
-        try:
-            with closing(split.loader):
-                for rows, found in split.map(find, "finding the parts", done):
-                    masks[rows], done = found.numpy(), rows.stop
-                    if time.monotonic() - saved_at >= 60 * checkpoint_minutes:
-                        save()
-                        saved_at = time.monotonic()
-        except (Stopped, torch.OutOfMemoryError):
-            save()
-            say(f"Saved after {done:,} images. Repeat the command to go on.")
-            raise
-
-    def _clusters(self) -> Clusters:
-        ranks, path = self.tokens.runtime.ranks, self.folder / CLUSTERS_FILE
-        if not ranks.broadcast(path.exists()):
-            fitted = self._fit()  # on every rank, so that all of them raise its errors
-            if ranks.is_main:
-                write_arrays(path, **{name: t.numpy() for name, t in fitted._asdict().items()})
-        return Clusters(*ranks.broadcast(list(read_clusters(self.folder)) if ranks.is_main else []))
-
-    def _fit(self) -> Clusters:
-        order = rng.generator(0, "clustering").permutation(len(self.images))
-        split = self.tokens.split(self.images.subset(np.sort(order[:FITTED_IMAGES])))
+def fit_clusters(
+    tokens: PatchTokens, images: ImageSet, k: int, has_background: bool, folder: Path
+) -> Clusters:
+    """Fit the clusters on a sample of the images, unless the folder has them already."""
+    ranks, path = tokens.runtime.ranks, folder / CLUSTERS_FILE
+    if not ranks.broadcast(path.exists()):
+        order = rng.generator(0, "clustering").permutation(len(images))
+        split = tokens.split(images.subset(np.sort(order[:FITTED_IMAGES])))
         with closing(split.loader):
-            batches = split.map(lambda _, batch: self.tokens(batch.images), "fitting the clusters")
-            tokens = torch.cat([each for _, each in batches])
-        return Clusters.fit(tokens, self.k, self.has_background)
+            batches = split.map(lambda _, batch: tokens(batch.images), "fitting the clusters")
+            sample = torch.cat([found for _, found in batches])
+        # Every rank fits, so that all of them raise its errors.
+        fitted = Clusters.fit(sample, k, has_background)
+        if ranks.is_main:
+            write_arrays(path, **{name: part.numpy() for name, part in fitted._asdict().items()})
+    return Clusters(*ranks.broadcast(list(read_clusters(folder)) if ranks.is_main else []))

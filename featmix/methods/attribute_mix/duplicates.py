@@ -1,5 +1,8 @@
-"""Finds the pool images that are copies of held-out ones: resized, re-encoded, mirrored,
-recoloured or cropped too."""
+"""Finds the pool images that are copies of held-out ones.
+
+A resized, re-encoded, mirrored or recoloured copy is found by its edges. A cropped one is first
+located in the other image, by the light and dark blobs that both show.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -7,8 +10,8 @@ from copy import copy
 from typing import NamedTuple, TypeVar
 
 import numpy as np
+import scipy
 from PIL import Image, ImageOps
-from scipy import fft, ndimage, spatial
 
 from featmix.console import progress
 from featmix.data.decode import Finding
@@ -28,13 +31,20 @@ CHUNK = 256
 # Edges, not brightness, tell two birds in a blue sky apart. Among 1,115 photographs of CUB,
 # copies correlate above 0.93, and different photographs below 0.8.
 LEAST_EDGE_CORRELATION = 0.9
-# Of the image that has less besides. A shared logo is far below it.
+# The shared part must cover this much of one of the images. A shared logo is far below it.
 MIN_SHARED_AREA = 0.5
 WHOLE = np.array([[0, 0], [1, 1]])
 
+SIDE = 96  # of a square with the area to which images are resized
+SIGMAS = 1.2 * 2 ** (np.arange(11) / 3)  # the sizes of blobs, in those pixels
+BLOBS = 48  # of each image, the strongest
+CANDIDATES = 3  # of the known images, those that are compared with a new one
+MIN_AGREEING_BLOBS = 4
+TOLERANCE = 0.02  # of a blob's place, as a fraction of the image's side
+
 
 class Duplicates(NamedTuple):
-    """Each is (N,) bool, and no image is both."""
+    """Both are (N,) bool. No image is marked in both."""
 
     whole: np.ndarray
     cropped: np.ndarray
@@ -110,14 +120,6 @@ def _edges(grey: Image.Image, box: np.ndarray = WHOLE) -> np.ndarray:
     return edges / np.linalg.norm(edges)
 
 
-SIDE = 96  # of a square with the area to which images are resized
-SIGMAS = 1.2 * 2 ** (np.arange(11) / 3)  # the sizes of blobs, in those pixels
-BLOBS = 48  # of each image, the strongest
-CANDIDATES = 3  # of the known images, those that are compared with a new one
-MIN_AGREEING_BLOBS = 4
-TOLERANCE = 0.02  # of a blob's place, as a fraction of the image's side
-
-
 class Blobs(NamedTuple):
     places: np.ndarray  # (N, 2): x and y, as fractions of the image's sides
     looks: np.ndarray  # (N, D) unit vectors, which depend on neither size nor contrast
@@ -127,15 +129,17 @@ def find_blobs(grey: Image.Image) -> Blobs:
     """The extrema of a difference of Gaussians, as in SIFT (Lowe, 2004), without rotation."""
     size = np.ceil(np.multiply(grey.size, SIDE / np.sqrt(grey.width * grey.height))).astype(int)
     pixels = np.asarray(grey.resize(tuple(size), Image.Resampling.BILINEAR), np.float32)
-    blurred = np.stack([ndimage.gaussian_filter(pixels, sigma, truncate=3) for sigma in SIGMAS])
+    blurred = np.stack(
+        [scipy.ndimage.gaussian_filter(pixels, sigma, truncate=3) for sigma in SIGMAS]
+    )
     strength = np.abs(np.diff(blurred, axis=0))
-    peaks = np.argwhere((strength == ndimage.maximum_filter(strength, 3)) & (strength > 0.1))
+    peaks = np.argwhere((strength == scipy.ndimage.maximum_filter(strength, 3)) & (strength > 0.1))
     level, y, x = peaks[np.argsort(-strength[*peaks.T], kind="stable")[:BLOBS]].T[..., None, None]
     steps = (np.arange(8) - 3.5) * 1.5 * SIGMAS[level]
     grid = np.broadcast_arrays(level, y + steps.swapaxes(1, 2), x + steps)
-    patches = ndimage.map_coordinates(blurred, grid, order=1, mode="nearest")
+    patches = scipy.ndimage.map_coordinates(blurred, grid, order=1, mode="nearest")
     # Weighing by frequency drops the brightness, and evens out the variances of the others.
-    spectra = fft.dctn(patches, axes=(1, 2))[:, :5, :5] * np.hypot(*np.ogrid[:5, :5])
+    spectra = scipy.fft.dctn(patches, axes=(1, 2))[:, :5, :5] * np.hypot(*np.ogrid[:5, :5])
     looks = spectra.reshape(-1, 25).astype(np.float32)
     places = (np.column_stack([x.ravel(), y.ravel()]) + 0.5) / size
     return Blobs(places, looks / np.linalg.norm(looks, axis=1, keepdims=True).clip(min=1e-6))
@@ -146,7 +150,7 @@ class BlobIndex:
 
     def __init__(self, known: Sequence[Blobs]) -> None:
         self.owners = np.repeat(np.arange(len(known)), [len(blobs.looks) for blobs in known])
-        self.tree = spatial.KDTree(np.concatenate([blobs.looks for blobs in known]))
+        self.tree = scipy.spatial.KDTree(np.concatenate([blobs.looks for blobs in known]))
 
     def candidates(self, blobs: Blobs) -> np.ndarray:
         """The known images that own most of the nearest blobs."""

@@ -1,6 +1,6 @@
-"""How mined masks meet a dataset's boxes and part locations. Nothing else reads annotations.
+"""How well masks meet a dataset's boxes and part locations. Nothing else reads annotations.
 
-Objects are mostly centred, so what the masks cover stands beside centred discs of the same area.
+Objects are mostly centred, so each figure is compared with centred discs of the same area.
 """
 
 from collections.abc import Sequence
@@ -8,13 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from featmix.data.dataset import Annotation
+from featmix.console import say, warn
+from featmix.data.dataset import Annotation, Dataset, annotations
+from featmix.errors import FeatmixError
+
+
+def report_on(masks: np.ndarray, k: int, dataset: Dataset, files: np.ndarray) -> dict[str, Any]:
+    """Print and return the report on the masks of the training images, which `files` names."""
+    try:
+        by_name = annotations(dataset)
+    except FeatmixError as error:
+        warn(f"{error}\nThe masks are reported without annotations; training needs none.")
+        by_name = None
+    report = mask_report(masks, k, [by_name[name] for name in files] if by_name else None)
+    say(describe(report))
+    if len(bare := files[~masks.any((1, 2))]):
+        warn(f"{len(bare):,} images, such as {bare[0]}, have an empty mask, and are never mixed.")
+    return report
 
 
 def mask_report(
     masks: np.ndarray, k: int, annotations: Sequence[Annotation] | None
 ) -> dict[str, Any]:
-    """Percentages; a list has an entry for each attribute."""
+    """Return percentages. A list has an entry for each attribute."""
     counts = np.stack([np.bincount(mask.ravel(), minlength=k + 1)[1:] for mask in masks])
     report: dict[str, Any] = {
         "area": (100 * counts.mean(0) / masks[0].size).tolist(),

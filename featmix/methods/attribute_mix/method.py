@@ -1,23 +1,48 @@
+"""Attribute Mix (Li, Zhang, Xiong and Tian, 2020)."""
+
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from featmix.augment.batch import Batch
 from featmix.augment.boxes import image_sides
-from featmix.augment.method import Context, Draw
+from featmix.augment.method import Augmentation, Context, Draw, Phase, register_method
+from featmix.config.schema import Config, ConfigHooks
 from featmix.errors import FeatmixError
-from featmix.methods.attribute_mix import AttributeMixSettings, has_attribute_head
+from featmix.methods.attribute_mix.head import (
+    AttributeNet,
+    Attributes,
+)
+from featmix.methods.attribute_mix.masks import (
+    MASKS_FILE,
+    MiningSettings,
+    attribute_targets,
+    empty_masks,
+    erase,
+    read_arrays,
+)
+from featmix.methods.attribute_mix.mining import REVISIONS, mining_stage
+from featmix.methods.attribute_mix.plots import draw_masks
+from featmix.registry import TASKS
+from featmix.settings import setting
+from featmix.tasks.classification.task import Classification
+from featmix.training.checkpoint import read_checkpoint
+from featmix.training.context import RunContext
+from featmix.training.stage import (
+    HasStages,
+    Stages,
+)
+from featmix.training.task import Task
 
-if TYPE_CHECKING:
-    from featmix.config.schema import Config
 
-
-class AttributeMix(AttributeMixSettings):
+@register_method("attribute_mix")
+class AttributeMix(Augmentation, ConfigHooks, HasStages):
     """With partner b and its mask M of attribute j shifted onto sample a's attribute j:
 
         x' = (1 − M) ⊙ x_a + M ⊙ (λ · x_a + (1 − λ) · x_b)        t' = λ · t_a + (1 − λ) · t_b
@@ -25,12 +50,29 @@ class AttributeMix(AttributeMixSettings):
     Masks are (B, H, W), with j + 1 on attribute j. Targets are (B, C, k).
     """
 
-    keeps_target_sums = False  # an erased attribute has none
+    phase, order = Phase.SALIENCY, 10
+    sections = {"mining": MiningSettings}
+    stage_revisions = REVISIONS
+    keeps_target_sums = False  # An erased attribute has no target.
     plot_note = "A blended patch is outlined in white."
     erases = True
 
-    def in_run(self, config: "Config") -> "AttributeMix":
-        return self if has_attribute_head(config) else AveragedAttributeMix(**asdict(self))
+    # Masks are stored as uint8.
+    k: int = setting(3, "attributes of each class", minimum=1, maximum=255)
+    alpha: float = setting(1.0, "each sample's λ is drawn from Beta(α, α)", above=0)
+    decay: str = setting(
+        "cosine", "how the probability of mixing falls over the run", choices=("cosine", "none")
+    )
+    labels: str = setting(
+        "all", "mix all k labels, or only the blended attribute's", choices=("all", "slot")
+    )
+    erased: float = setting(
+        0.25,
+        "fraction of the samples that are shown erased and unmixed, which keeps the k maps apart",
+        minimum=0,
+        maximum=1,
+    )
+    mix: bool = setting(True, "false trains the attribute head without mixing: the fair control")
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         image_sides(shape, self.key)
@@ -57,10 +99,9 @@ class AttributeMix(AttributeMixSettings):
         return targets if targets.ndim == 3 else attribute_targets(targets, self.k)
 
     def apply(self, batch: Batch, context: Context) -> Batch:
-        if batch.masks is None:
-            raise FeatmixError("Attribute Mix needs masks: call net(images, labels, masks=masks).")
         draw, perm, x, t = context.draw, context.perm, batch.images, batch.targets
-        x_b, mask = align(x, batch.masks, perm, draw["slot"])
+        masks = _masks_of(batch)
+        x_b, mask = align(x, masks, perm, draw["slot"])
         blended = draw["on"] & draw["blended"] & mask.flatten(1).any(1)
         weight = blended * (1 - draw["lam"])
         x = torch.lerp(x, x_b, (mask * weight.to(x.dtype)[:, None, None])[:, None])
@@ -70,18 +111,89 @@ class AttributeMix(AttributeMixSettings):
             label_weight = label_weight * (slots == draw["slot"][:, None, None])
         t = torch.lerp(t, t[perm], label_weight)
         # After the blend, so that an erased sample still lends its partner the whole image.
-        x, t = erase(x, t, batch.masks, draw["depth"] * draw["on"])
+        x, t = erase(x, t, masks, draw["depth"] * draw["on"])
         return replace(batch, images=x, targets=t).marked(perm, blended)
 
     def plot_region(self, batch: Batch, draw: Draw, perm: Tensor) -> Tensor:
-        assert batch.masks is not None
-        _, mask = align(batch.images, batch.masks, perm, draw["slot"])
+        _, mask = align(batch.images, _masks_of(batch), perm, draw["slot"])
         return mask & (draw["on"] & draw["blended"])[:, None, None]
+
+    def inactive(self) -> dict[str, str]:
+        inactive = {}
+        if not self.mix:
+            inactive = dict.fromkeys(("alpha", "decay", "labels"), f"{self.path('mix')} is false")
+        if self.k == 1:
+            inactive |= dict.fromkeys(("labels", "erased"), "it needs more than one attribute")
+        return inactive
+
+    def inactive_beside(self, config: Config) -> dict[str, str]:
+        if has_attribute_head(config):
+            return {}
+        return {"erased": f"task={config.task.name} has no attribute maps to keep apart"}
+
+    def check_config(self, config: Config) -> None:
+        task = TASKS[name := str(config.task.name)].load()
+        if not issubclass(task, Classification) or task.samples != "images":
+            raise FeatmixError(
+                f"Attribute Mix needs a subclass of Classification for images, so it cannot serve "
+                f"task={name}."
+            )
+        if not has_attribute_head(config) and not self.mix:
+            raise FeatmixError(
+                f"{self.path('mix')}=false trains the attribute head, which task={name} lacks. "
+                "Its control is aug=none."
+            )
+
+    @classmethod
+    def remarks_on(cls, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
+        if settings.get("mining.method") == "cluster":
+            model = settings["mining.model"]
+            return [("extra model", f"Its masks come from {model}, which has seen other data.")]
+        if settings.get("mining.method") == "own":
+            return [("own masks", "Its masks were given as files, not mined in this run.")]
+        return []
+
+    def stages(self, context: RunContext, earlier: Stages) -> Stages:
+        return {"mining": mining_stage(context, self.k)}
+
+    def in_run(self, config: Config) -> "AttributeMix":
+        return self if has_attribute_head(config) else AveragedAttributeMix(**asdict(self))
+
+    def adapt_task(self, task: Task) -> Task:
+        context = task.context
+        if has_attribute_head(context.config):
+            return Attributes(context, self.k)
+        if task.train_samples() is not context.dataset.train:
+            raise FeatmixError(
+                f"task={context.config.task.name} has its own train_samples, and Attribute "
+                "Mix has masks only for the dataset's."
+            )
+        assert isinstance(task, Classification)
+        size = context.config.dataset.image_size
+        task.train_masks = empty_masks(len(context.dataset.train), size)
+        return task
+
+    def report_stages(self, context: RunContext, stages: Stages, out: Path) -> dict[str, Any]:
+        draw_masks(out, context.dataset.train, _mined_masks(stages), context.dataset.classes)
+        schedule = stages["mining"].workload.train
+        if schedule and has_attribute_head(context.config):
+            return {"mining_epochs": schedule.epochs}
+        return {}
+
+    def use_stages(self, task: Task, stages: Stages) -> None:
+        assert isinstance(task, Classification)
+        task.train_masks = _mined_masks(stages)
+
+    def load_weights(self, model: nn.Module, stages: Stages) -> None:
+        """Only mining by erasure trains a network, and only the attribute head fits that one."""
+        mining = stages["mining"]
+        if mining.workload.train and isinstance(model, AttributeNet):
+            model.load_state_dict(read_checkpoint(mining.folder.checkpoint)["model"])
 
 
 class AveragedAttributeMix(AttributeMix):
-    """For a model without the attribute head. Targets stay (B, C), as the mean over the k
-    attributes, and no sample is erased. The masks may come with the draw."""
+    """For a task that keeps its own heads. No sample is erased, and the targets stay (B, C), as
+    the mean over the k attributes."""
 
     erases = False
 
@@ -89,25 +201,38 @@ class AveragedAttributeMix(AttributeMix):
         return targets
 
     def apply(self, batch: Batch, context: Context) -> Batch:
-        masks, x = context.draw.get("masks", batch.masks), batch.images
-        if masks is not None and masks.shape[1:] != x.shape[2:]:
-            raise FeatmixError(
-                f"Attribute Mix has masks {tuple(masks.shape)} for images {tuple(x.shape)}. "
-                "Resize the images after net.augment, not before."
-            )
         targets = attribute_targets(batch.targets, self.k)
-        mixed = super().apply(replace(batch, targets=targets, masks=masks), context)
+        mixed = super().apply(replace(batch, targets=targets), context)
         return replace(mixed, targets=mixed.targets.mean(2))
+
+
+def has_attribute_head(config: Config) -> bool:
+    """Any task but plain classification keeps its own heads."""
+    return config.task.name == "classification"
+
+
+def _mined_masks(stages: Stages) -> np.ndarray:
+    mining = stages["mining"]
+    return read_arrays(mining.folder.path / MASKS_FILE, mining.context.dataset.train)["masks"]
+
+
+def _masks_of(batch: Batch) -> Tensor:
+    if (masks := batch.extras.get("masks")) is None:
+        raise FeatmixError(
+            "Attribute Mix needs masks: call net(images, labels, masks=masks). In a task, "
+            "build_loader must pass on the batches that Classification makes of the same samples."
+        )
+    if masks.shape != (len(batch.images), *batch.images.shape[2:]):
+        raise FeatmixError(
+            f"The masks {tuple(masks.shape)} must be (B, H, W) for images "
+            f"{tuple(batch.images.shape)}. Resize the images after net.augment, not before."
+        )
+    return masks
 
 
 def least_lambda(progress: float) -> float:
     """γ(t) = (1 − cos(π · t / T)) / 2. A sample is mixed only if λ ≥ γ(t)."""
     return (1 - math.cos(math.pi * progress)) / 2
-
-
-def attribute_targets(targets: Tensor, k: int) -> Tensor:
-    """(B, C) to (B, C, k): a class has all of its k attributes."""
-    return targets[:, :, None].repeat(1, 1, k)
 
 
 def align(images: Tensor, masks: Tensor, perm: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
@@ -136,14 +261,3 @@ def _sources(own: Tensor, partners: Tensor) -> tuple[Tensor, Tensor]:
     source = at - (centroid(own) - centroid(partners)).round().long()[:, None]
     inside = (source >= 0) & (source < len(at)) & own.any(1, keepdim=True)
     return source.clamp(0, len(at) - 1), inside
-
-
-def erase(images: Tensor, targets: Tensor, masks: Tensor, depth: Tensor) -> tuple[Tensor, Tensor]:
-    """Zero the pixels and the targets (B, C, k) of each sample's attributes 0 … depth − 1."""
-    slots = torch.arange(targets.shape[2], device=targets.device)
-    return erase_pixels(images, masks, depth), targets * (slots >= depth[:, None, None])
-
-
-def erase_pixels(images: Tensor, masks: Tensor, depth: Tensor) -> Tensor:
-    gone = (masks > 0) & (masks <= depth[:, None, None])
-    return images.clone().masked_fill_(gone[:, None], 0)

@@ -1,10 +1,9 @@
-"""Mined masks over their images."""
+"""Plots of masks over their images, and of what the entropy filter does to a pool."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.figure import Figure
 from PIL import Image, ImageDraw
 
 from featmix.augment.tiles import (
@@ -25,12 +24,12 @@ HEADING_HEIGHT, DIMMED = 24, 0.2
 
 
 def thumbnail(images: ImageSet, index: int) -> np.ndarray:
-    """The whole image, squashed to a square as the masks are."""
+    """Return the whole image, squashed to a square as the masks are."""
     return np.asarray(images.load(index).resize((SIDE, SIDE))) / 255
 
 
 def draw_masks(folder: Path, images: ImageSet, masks: np.ndarray, classes: Sequence[str]) -> None:
-    """Writes masks.png and parts.png."""
+    """Write masks.png and parts.png."""
     tiles = [
         Tile(with_masks(thumbnail(images, index), masks[index]), classes[images.labels[index]])
         for index in evenly_spread(len(images), SAMPLES)
@@ -42,7 +41,7 @@ def draw_masks(folder: Path, images: ImageSet, masks: np.ndarray, classes: Seque
 
 
 def parts_sheet(images: ImageSet, masks: np.ndarray) -> Image.Image:
-    """A block for each attribute, in which the same images are dimmed outside of its mask."""
+    """Draw a block for each attribute, in which the same images are dimmed outside of its mask."""
     chosen = evenly_spread(len(images), PART_SAMPLES)
     k, size = int(masks.max()), (PART_SIDE, PART_SIDE)
     block = HEADING_HEIGHT + PART_SIDE * -(-len(chosen) // PART_COLUMNS)
@@ -66,6 +65,8 @@ EXTREMES = 2 * COLUMNS
 
 
 def draw_entropy(path: Path, entropy: np.ndarray, kept: np.ndarray, tau: float) -> None:
+    from matplotlib.figure import Figure  # It is slow to import, and most runs plot nothing.
+
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.subplots()
     axes.hist(

@@ -52,7 +52,8 @@ class MixingPlot:
             Tile(self.pixels(image), label_lines(target, self.classes))
             for image, target in zip(out.images, out.targets, strict=True)
         ]
-        mixed = mixing.Batch(out.images, out.targets, out.mixed, batch.masks)
+        extras = {} if batch.masks is None else {"masks": batch.masks}
+        mixed = mixing.Batch(out.images, out.targets, out.mixed, extras)
         for name, method in net.methods.items():
             draw = {key: value.to(out.images.device) for key, value in plan.draws[name].items()}
             regions = method.plot_region(mixed, draw, plan.perm.to(out.images.device))

@@ -19,7 +19,7 @@ from featmix.console import warn
 from featmix.errors import FeatmixError
 from featmix.settings import Settings, setting
 from featmix.tasks.translation.dynamic_conv import DynamicConv
-from featmix.tasks.translation.stage import SubwordRun
+from featmix.tasks.translation.stage import read_subwords, subword_stage
 from featmix.tasks.translation.subwords import END, PADDING, UNKNOWN, vocabularies
 from featmix.tasks.translation.text import (
     Pairs,
@@ -31,7 +31,7 @@ from featmix.tasks.translation.text import (
 )
 from featmix.tasks.translation.translator import Translator, beam_search
 from featmix.training.context import RunContext
-from featmix.training.run import Run
+from featmix.training.stage import HasStages, Stages
 from featmix.training.task import Metric, StepOutput, Task, register_task
 from featmix.upload import send
 
@@ -115,7 +115,7 @@ class TranslatorSettings(Settings):
 
 
 @register_task("translation")
-class Translation(Task):
+class Translation(HasStages, Task):
     metric = Metric("bleu", "max")
     needs_model_card = True
     samples, inputs = "sentence pairs", "sentences"
@@ -147,8 +147,11 @@ class Translation(Task):
                 "subwords. Leave out backbone.weights and pretraining."
             )
 
-    def wrap_run(self, run: Run) -> Run:
-        return SubwordRun(run.context)
+    def stages(self, context: RunContext, earlier: Stages) -> Stages:
+        return {"subwords": subword_stage(context, context.config.section(TextSettings).merges)}
+
+    def use_stages(self, task: Task, stages: Stages) -> None:
+        task.load_model_card({"subwords": read_subwords(stages["subwords"].folder)})
 
     def setup(self, context: RunContext) -> None:
         require_extra()

@@ -16,11 +16,11 @@ from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.clustering import Clusters, PatchTokens
-from featmix.methods.attribute_mix.masks import file_names
-from featmix.methods.attribute_mix.settings import MiningSettings
+from featmix.methods.attribute_mix.masks import MiningSettings, file_names
 from featmix.report.discover import discover_tables
 from featmix.report.results import read_runs
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
+from featmix.training.run import run_stage
 from featmix.training.runtime import Runtime
 from tests.data import copies
 from tests.methods.attribute_mix import drawn
@@ -113,7 +113,10 @@ def test_parts_are_found_and_numbered_from_the_top(finished, data):
 
 def test_the_student_starts_from_the_backbones_weights(finished, data):
     run = prepared(finished.parent, data)
-    start, backbone = run.context.start.model.state_dict(), run.trainer().net.model.backbone
+    start, backbone = (
+        run.context.start.model.state_dict(),
+        build_trainer(run.context, run.needs).net.model.backbone,
+    )
     assert all(torch.equal(start[name], each) for name, each in backbone.state_dict().items())
 
 
@@ -142,8 +145,8 @@ def test_the_stage_has_in_its_hash_what_it_reads_and_no_more(tmp_path, data):
     vit = write_vit(tmp_path / "vit")
 
     def stage(*overrides):
-        job = prepared(tmp_path, data, vit, *overrides).stages["mining"]
-        return job.folder.path, job.contents()
+        job = prepared(tmp_path, data, vit, *overrides).needs["mining"]
+        return job.folder.path, job.contents
 
     first = stage()
     unread = ("seed=1", "backbone.depth=14", "dataset.test_size=2", "dataset.flip=false")
@@ -170,7 +173,7 @@ def test_only_a_sample_is_held_for_fitting(tmp_path, data):
         patch("featmix.methods.attribute_mix.clustering.FITTED_IMAGES", 5),
         patch.object(Clusters, "fit", wraps=Clusters.fit) as fit,
     ):
-        prepared(tmp_path, data).stages["mining"].finish("test")
+        run_stage(prepared(tmp_path, data).needs["mining"], "test")
     assert len(fit.call_args.args[0]) == 5
     assert agreement(stored(tmp_path), data[1]) > 0.98
 
@@ -200,7 +203,9 @@ def test_no_foreground_is_an_error_with_a_way_out(tmp_path, data, capsys):
     assert main(command(tmp_path / "inner", root, base=data[0])) == 1
     assert "no foreground in 36 of 36 images" in capsys.readouterr().err
     assert not list(tmp_path.glob("inner/*/*.npz"))
-    prepared(tmp_path / "all", data, root, "mining.foreground=all").stages["mining"].finish("test")
+    run_stage(
+        prepared(tmp_path / "all", data, root, "mining.foreground=all").needs["mining"], "test"
+    )
     assert (stored(tmp_path / "all")["a/0.png"] == np.repeat([1, 2], 16)[:, None]).all()
 
 
@@ -222,7 +227,7 @@ def test_bad_settings_are_refused_before_any_work(tmp_path, data, capsys, overri
 
 def test_a_run_is_scored_without_its_stage_and_the_extra_model(tmp_path, finished):
     alone = shutil.copytree(finished, tmp_path / finished.name)
-    with patch("featmix.methods.attribute_mix.stages.load_vit", side_effect=AssertionError):
+    with patch("featmix.methods.attribute_mix.mining.load_vit", side_effect=AssertionError):
         assert main(["eval", str(alone), "runtime.device=cpu"]) == 0
     scores = json.loads((alone / "scores" / "test" / "scores.json").read_text())["metrics"]
     assert scores["loss"] == result(finished)["last"]["loss"]
@@ -231,7 +236,7 @@ def test_a_run_is_scored_without_its_stage_and_the_extra_model(tmp_path, finishe
 def test_validation_images_take_no_part(tmp_path, data):
     run = prepared(tmp_path, data, "dataset.val_fraction=0.25", "dataset.split_by=position")
     with patch(TOKENS, autospec=True, side_effect=PatchTokens.__call__) as tokens:
-        run.stages["mining"].finish("test")
+        run_stage(run.needs["mining"], "test")
     # Each of the other 27 is seen once to fit the clusters, and once for its mask.
     assert sum(len(call.args[1]) for call in tokens.call_args_list) == 2 * 27
     assert stored(tmp_path).keys() == data[1].keys() - {*file_names(run.context.dataset.val)}

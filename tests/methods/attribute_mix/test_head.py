@@ -4,9 +4,15 @@ import pytest
 import torch
 
 import featmix
-from featmix.methods.attribute_mix.head import AttributeNet, by_class, class_scores, logits_and_maps
-from featmix.methods.attribute_mix.method import attribute_targets
-from featmix.methods.attribute_mix.task import attribute_loss, map_correlation
+from featmix.methods.attribute_mix.head import (
+    AttributeNet,
+    attribute_loss,
+    by_class,
+    class_scores,
+    logits_and_maps,
+    map_correlation,
+)
+from featmix.methods.attribute_mix.masks import attribute_targets
 
 
 def test_channel_c_times_k_plus_j_is_attribute_j_of_class_c():

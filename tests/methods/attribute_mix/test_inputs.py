@@ -21,4 +21,4 @@ def test_an_option_of_the_replaced_head_is_refused():
     backbone = ["backbone=timm", "backbone.name=test_resnet", "+backbone.options.drop_rate=0.5"]
     config = config_from([*backbone, "aug=attribute_mix", "dataset.image_size=64"])
     with pytest.raises(FeatmixError, match=r"backbone\.options\.drop_rate"):
-        prepare_run(config).job()
+        prepare_run(config)

@@ -8,9 +8,9 @@ from featmix.augment.tiles import with_masks
 from featmix.data.dataset import Annotation
 from featmix.data.images import ArrayImages
 from featmix.methods.attribute_mix.mask_report import mask_report
-from featmix.methods.attribute_mix.masks import cut_mask
+from featmix.methods.attribute_mix.masks import MiningSettings
+from featmix.methods.attribute_mix.mining import cut_mask
 from featmix.methods.attribute_mix.plots import parts_sheet
-from featmix.methods.attribute_mix.settings import MiningSettings
 
 HEAT = np.array([[10.0, 9, 5, 0, 8, 0, 0, 0, 0, 0]]) - 3
 NONE = np.zeros(HEAT.shape, dtype=bool)

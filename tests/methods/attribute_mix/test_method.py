@@ -8,7 +8,8 @@ from torch import nn
 import featmix
 from featmix.augment.augmented import Plan
 from featmix.augment.batch import Batch
-from featmix.methods.attribute_mix.method import erase, least_lambda
+from featmix.methods.attribute_mix.masks import erase
+from featmix.methods.attribute_mix.method import least_lambda
 
 SWAP = torch.tensor([1, 0])
 # Sample a is all zeros; in sample b the pixel at row r and column c is 10 · (r + 1) + c.

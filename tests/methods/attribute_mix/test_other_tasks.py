@@ -12,7 +12,7 @@ import featmix
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.methods.attribute_mix.method import AveragedAttributeMix
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 from tests.running import command, folders, result, rows
 from tests.tasks.tiny_tasks import DIGITS
 from tests.training.trainers import replayed_step
@@ -45,14 +45,14 @@ def test_all_tasks_mix_with_the_masks_of_one_stage(_views, _samples, _masks, tmp
         assert rows(folder)[-1]["train/mixed_share"] > 0 and "mining_epochs" not in result(folder)
     (mining,) = folders(tmp_path, "mining")
     plain = prepare_run(config_from(command(tmp_path, base=MIXING)[1:]))
-    assert plain.stages["mining"].folder.path == mining
+    assert plain.needs["mining"].folder.path == mining
     assert featmix.load_run(folder)(torch.zeros(2, 3, 8, 8)).shape == (2, 10)
 
 
 @pytest.mark.gpu
 def test_a_replayed_step_reads_its_own_batchs_masks():
     on_gpu = ("task=s3n", "runtime.device=cuda", "runtime.deterministic=true")
-    trainer = prepare_run(config_from([*MIXING, *on_gpu])).blank_trainer()
+    trainer = build_trainer(prepare_run(config_from([*MIXING, *on_gpu])).context)
     task = trainer.task
     task.train_masks[2:] = 1
     loader = task.build_loader(task.train_samples(), "train")

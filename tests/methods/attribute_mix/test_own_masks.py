@@ -15,7 +15,7 @@ from featmix.methods.attribute_mix.masks import file_names
 from featmix.methods.attribute_mix.own_masks import open_masks
 from featmix.report.discover import discover_tables
 from featmix.report.results import read_runs
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 from tests.methods.attribute_mix import drawn
 from tests.running import command, folders, result, train
 from tests.tiles import without_sheets
@@ -158,7 +158,7 @@ def test_masks_by_position_are_refused_for_cifar_in_class_folders(tmp_path):
     own = ("aug=attribute_mix", "mining.method=own", f"mining.masks={tmp_path / 'masks.npz'}")
     config = config_from(["dataset=cifar10", f"dataset.root={tmp_path}", "backbone=resnet20", *own])
     with pytest.raises(FeatmixError, match=r"mining\.masks.*dataset\.root"):
-        prepare_run(config).job()
+        prepare_run(config)
 
 
 PHOTO = np.random.default_rng(0).integers(256, size=(2, 20, 20, 3), dtype=np.uint8)
@@ -221,16 +221,16 @@ def test_a_run_on_a_subset_trains_on_its_own_masks(tmp_path, capsys):
         finished = train(runs, base=base)
     assert " images, such as c/" in capsys.readouterr().err
     run = prepare_run(config_from(command(runs, base=base)[1:]))
-    trainer, images = run.trainer(), run.context.dataset.train
+    trainer, images = build_trainer(run.context, run.needs), run.context.dataset.train
     np.testing.assert_equal(list(trainer.task.masks), [parts[name] for name in file_names(images)])
     start, backbone = run.context.start.model.state_dict(), trainer.net.model.backbone
     assert all(torch.equal(start[name], each) for name, each in backbone.state_dict().items())
     (table,) = discover_tables(read_runs(runs)[0])
     assert [tag for tag, _ in table.cells[0].all_remarks()] == ["own masks"]
 
-    assert run.job().hash == result(finished)["hash"]
+    assert run.hash == result(finished)["hash"]
     save(folder, [parts[images.name(0)].T], names=[images.name(0)])
-    assert prepare_run(run.context.config).job().hash != result(finished)["hash"]
+    assert prepare_run(run.context.config).hash != result(finished)["hash"]
 
     plus = ("aug=attribute_mix_plus", f"aug.attribute_mix_plus.pool={folder}")
     for overrides, message in [

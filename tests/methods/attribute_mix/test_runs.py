@@ -15,8 +15,8 @@ from PIL import Image
 
 from featmix.cli.main import main
 from featmix.errors import FeatmixError
-from featmix.methods.attribute_mix.pool import attribute_probabilities
-from featmix.methods.attribute_mix.task import Attributes
+from featmix.methods.attribute_mix.head import Attributes
+from featmix.methods.attribute_mix.plus import attribute_probabilities
 from tests.methods.attribute_mix import drawn
 from tests.running import at_call, command, folders, result, rows, same_weights, signalled, train
 from tests.tiles import without_sheets
@@ -121,10 +121,10 @@ def test_a_kill_in_every_stage_changes_nothing(tmp_path, base, plus, unbroken):
         (STEP, 2, 0),
         ("featmix.methods.attribute_mix.mining.with_next_mask", 1, 0),
         (STEP, 2, 0),
-        ("featmix.methods.attribute_mix.stages.write_arrays", 1, 0),
+        ("featmix.methods.attribute_mix.mining.write_arrays", 1, 0),
         (STEP, 2, 1),
-        ("featmix.methods.attribute_mix.pool.with_next_mask", 2, 2),
-        ("featmix.methods.attribute_mix.pool._save", 2, 2),
+        ("featmix.methods.attribute_mix.plus.with_next_mask", 2, 2),
+        ("featmix.methods.attribute_mix.masks.write_arrays", 2, 2),
         (STEP, 2, 3),
     ]:
         assert signalled(arguments, target, call, signal.SIGKILL) == -9
@@ -142,14 +142,14 @@ def test_a_kill_in_every_stage_changes_nothing(tmp_path, base, plus, unbroken):
 def test_labelling_goes_on_in_the_middle_of_the_pool(after_stages, base, plus, unbroken, capsys):
     shutil.rmtree(*folders(after_stages, "pool"))
     arguments = command(after_stages, *plus, base=base)
-    target = "featmix.methods.attribute_mix.pool.with_next_mask"
+    target = "featmix.methods.attribute_mix.plus.with_next_mask"
     with patch("featmix.tasks.classification.task.SMALL_IMAGE_BATCH", 1):
         with (
             at_call(target, 1, lambda: signal.raise_signal(signal.SIGTERM)),
             pytest.raises(SystemExit),
         ):
             main(arguments)
-        assert "Saved after 4 pool images" in capsys.readouterr().out
+        assert "Saved after 4 images" in capsys.readouterr().out
         assert main(arguments) == 0
     ours, whole = (arrays(root, "pool", "pool.npz") for root in (after_stages, unbroken))
     assert np.allclose(ours["logits"], whole["logits"], atol=1e-5)
@@ -303,7 +303,7 @@ def test_mining_is_its_own_run(tmp_path, base, capsys):
         return loader(self, images, view, masks)
 
     unreadable = patch(
-        "featmix.methods.attribute_mix.stages.annotations", side_effect=FeatmixError("x")
+        "featmix.methods.attribute_mix.mask_report.annotations", side_effect=FeatmixError("x")
     )
     with unreadable, patch.object(Attributes, "build_loader", watched):
         train(tmp_path, "aug=[attribute_mix,selfnorm]", base=base)
@@ -326,7 +326,7 @@ def test_the_chain_runs_on_a_gpu(tmp_path, base, plus):
 def test_running_out_of_memory_in_pool_labelling_is_explained(after_stages, base, plus, capsys):
     shutil.rmtree(*folders(after_stages, "pool"))
     with patch(
-        "featmix.methods.attribute_mix.pool.with_next_mask",
+        "featmix.methods.attribute_mix.plus.with_next_mask",
         side_effect=torch.OutOfMemoryError,
     ):
         assert main(command(after_stages, *plus, base=base)) == 1

@@ -6,16 +6,18 @@ import torch
 
 from featmix.config.compose import config_from
 from featmix.tasks.detection.task import detect
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, create_task, prepare_run
 from tests.tasks.tiny_tasks import DETECTION
 
 
 def trainer_and_batch(root, *overrides):
     run = prepare_run(config_from([*DETECTION, f"dataset.root='{root}'", *overrides]))
     (batch,) = (
-        run.blank_task().build_loader(run.context.dataset.train, "test").batches([np.arange(2)], 0)
+        create_task(run.context)
+        .build_loader(run.context.dataset.train, "test")
+        .batches([np.arange(2)], 0)
     )
-    return run.trainer(), batch
+    return build_trainer(run.context, run.needs), batch
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -16,7 +16,7 @@ from featmix.tasks.mge_cnn import (
     mge_losses,
     resized_crops,
 )
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 from tests.tasks.tiny_tasks import MGE_CNN
 
 P, Q = torch.tensor([[0.5, 0.25, 0.25]]), torch.tensor([[0.25, 0.5, 0.25]])
@@ -70,7 +70,7 @@ def test_the_losses_with_mixed_targets():
 
 @pytest.fixture(scope="module")
 def trainer():
-    return prepare_run(config_from([*MGE_CNN, "backbone.freeze=stage1"])).trainer()
+    return build_trainer(prepare_run(config_from([*MGE_CNN, "backbone.freeze=stage1"])).context)
 
 
 def test_every_backbone_is_frozen_alike(trainer):
@@ -112,5 +112,5 @@ def test_a_crop_is_cut_from_the_one_before_by_that_experts_own_classifier(traine
 
 
 def test_a_method_that_probes_its_layer_finds_it_in_every_backbone():
-    net = prepare_run(config_from([*MGE_CNN, "aug=moments"])).trainer().net
+    net = build_trainer(prepare_run(config_from([*MGE_CNN, "aug=moments"])).context).net
     assert len(net.edited_paths()) == 4

@@ -24,7 +24,7 @@ from featmix.tasks.s3n import (
     split_at_random,
     split_extremes,
 )
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 from tests.tasks.tiny_tasks import S3N
 
 
@@ -118,7 +118,7 @@ def test_the_raw_and_the_complementary_loss_are_smoothed():
 
 
 def test_the_rule_follows_the_run_and_the_warps_learn_slowly():
-    trainer = prepare_run(config_from([*S3N, "backbone.freeze=stage2"])).trainer()
+    trainer = build_trainer(prepare_run(config_from([*S3N, "backbone.freeze=stage2"])).context)
     model, task = trainer.net.model, trainer.task
     (batch,) = task.build_loader(task.train_samples(), "train").batches([np.arange(4)], 0)
     s = with_peaks((3, 3, 1), (9, 9, 0.8), (20, 20, 0.6), (27, 27, 0.3))

@@ -9,7 +9,7 @@ from featmix.backbones.create import create_backbone
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.registry import METHODS
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
 from tests import running
 from tests.tasks.sounds import WORDS, tone, write
 from tests.tasks.tiny_tasks import SPEECH
@@ -20,7 +20,9 @@ def trainer_for(root, *overrides):
     typed = {override.partition("=")[0] for override in overrides}
     typed |= {"backbone.depth"} if "backbone" in typed else set()
     kept = [each for each in SPEECH if each.partition("=")[0] not in typed]
-    return prepare_run(config_from([*kept, f"dataset.root='{root}'", *overrides])).trainer()
+    return build_trainer(
+        prepare_run(config_from([*kept, f"dataset.root='{root}'", *overrides])).context
+    )
 
 
 def batches(task, split, index_batches, epoch=0):

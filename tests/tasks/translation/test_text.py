@@ -13,7 +13,7 @@ from featmix.errors import FeatmixError
 from featmix.tasks.translation.subwords import UNKNOWN, Vocabulary, learn_subwords, vocabularies
 from featmix.tasks.translation.task import bleu
 from featmix.tasks.translation.text import Pairs, piece_joiner, read_lines
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import create_task, prepare_run
 from tests.tasks import corpora
 from tests.tasks.tiny_tasks import TRANSLATION
 
@@ -118,7 +118,7 @@ def test_no_parallel_files_are_passed_over(folder, name):
 def test_bleu_counts_words_and_not_pieces(folder, cut):
     def task():
         arguments = [*TRANSLATION, f"dataset.root='{folder}'"]
-        return prepare_run(config_from(arguments)).blank_task()
+        return create_task(prepare_run(config_from(arguments)).context)
 
     assert "joins_pieces" not in task().fingerprint()
     (folder / "test.en").write_text(f"{cut}\n" * 7, encoding="utf-8")

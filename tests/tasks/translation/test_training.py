@@ -17,7 +17,8 @@ from featmix.report.timing import measure
 from featmix.tasks.translation.subwords import PADDING
 from featmix.tasks.translation.task import bleu
 from featmix.tasks.translation.text import read_lines
-from featmix.training.prepare import prepare_run
+from featmix.training.prepare import build_trainer, prepare_run
+from featmix.training.run import run_stage
 from tests import running
 from tests.running import command, folders, result, rows, weights
 from tests.tasks import corpora
@@ -37,8 +38,8 @@ def run_with(base, tmp_path_factory):
 
     def prepared(*overrides):
         run = prepare_run(config_from(command(root, *overrides, base=base)[1:]))
-        run.stages["subwords"].finish("test")
-        return run
+        run_stage(run.needs["subwords"], "test")
+        return build_trainer(run.context, run.needs)
 
     return prepared
 
@@ -79,7 +80,7 @@ def test_moments_leave_out_the_padding(norm, groups):
 
 @pytest.mark.parametrize("norm", ["pono", "instance", "layer"])
 def test_the_exchange_changes_the_encoding_whatever_the_padding(run_with, norm):
-    trainer = run_with("aug=moex", f"aug.moex.norm={norm}").trainer()
+    trainer = run_with("aug=moex", f"aug.moex.norm={norm}")
     source, perm = first_batch(trainer).source, torch.arange(5).roll(1)
     plain, mixed = (encoded(trainer, source, perm, on)[0] for on in (False, True))
     real = source != PADDING
@@ -96,7 +97,7 @@ def test_after_a_layer_norm_nothing_is_exchanged_so_it_is_refused(run_with):
 
 
 def test_moex_mixes_the_losses_of_both_targets(run_with):
-    trainer = run_with("aug=moex", "aug.moex.lam=0.7").trainer()
+    trainer = run_with("aug=moex", "aug.moex.lam=0.7")
     batch, perm, model = first_batch(trainer), torch.tensor([1, 2, 0, 3, 4]), trainer.net.model
     features, plan = encoded(trainer, batch.source, perm)
     own, donors = (
@@ -143,8 +144,8 @@ def test_runs_on_own_texts_go_by_their_folders_names(base, tmp_path, capsys):
 
 
 def test_a_plan_times_the_batches_that_a_run_takes(run_with):
-    run = run_with("translator.max_tokens=40", "train.batch_size=1000")
-    cost = measure(run)
+    trainer = run_with("translator.max_tokens=40", "train.batch_size=1000")
+    cost = measure(trainer.task.context)
     assert 1 < cost.mean_batch < 24 and cost.metrics == ("bleu",) and cost.train_seconds > 0
 
 
@@ -178,7 +179,7 @@ def test_a_run_learns_and_translates_from_its_folder_alone(tmp_path, capsys):
 
 
 def test_weights_that_are_not_finite_get_no_score(run_with):
-    trainer = run_with().trainer()
+    trainer = run_with()
     with torch.no_grad():
         trainer.net.model.output.weight.fill_(torch.nan)
         outputs = trainer.task.eval_step(trainer.net.eval(), first_batch(trainer))
