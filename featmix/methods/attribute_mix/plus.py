@@ -18,10 +18,9 @@ from torch import Tensor
 from featmix.augment.method import Augmentation, Phase, register_method
 from featmix.config.schema import Config, ConfigHooks
 from featmix.console import say
-from featmix.data.image_set import JoinedImages
-from featmix.data.images import ImageSet, list_images, pixel_range_of
+from featmix.data.images import ImageSet, list_images, pixel_range_of, set_pixel_range
 from featmix.data.loader import Batch
-from featmix.data.pixel_range import scale
+from featmix.data.samples import Concat
 from featmix.errors import FeatmixError
 from featmix.files import replacing
 from featmix.methods.attribute_mix.clustering import PatchTokens, read_clusters
@@ -125,7 +124,7 @@ class AttributeMixPlus(Augmentation, ConfigHooks, HasStages):
         if not Path(str(self.pool)).is_dir():
             raise FeatmixError(f"{self.path('pool')}={self.pool} is not a folder.")
         pool = list_images(str(self.pool))
-        scale(pool, pixel_range_of(context.dataset.train))
+        set_pixel_range(pool, pixel_range_of(context.dataset.train))
         aug = context.config.aug
         without_pool = replace(aug, active=aug.active | {self.method_name(): False})
         context = context.with_config(aug=without_pool)
@@ -154,14 +153,13 @@ class AttributeMixPlus(Augmentation, ConfigHooks, HasStages):
         rows = np.flatnonzero(choice.kept)
         kept = pool.subset(rows)
         kept.labels = choice.top_class[rows]
-        task.images = JoinedImages([task.images, kept])
+        task.images = Concat([task.images, kept])
         task.train_masks = np.concatenate([task.train_masks, masks[rows]])
         task.pool_targets = torch.from_numpy(choice.targets[rows]).to(task.context.runtime.device)
 
     def _read(self, stage: Stage) -> tuple[ImageSet, np.ndarray, "PoolChoice"]:
         """Return the pool's images, their masks, and what these settings keep of them."""
         pool, k = stage.data["pool"], stage.context.config.section(AttributeMix).k
-        assert isinstance(pool, ImageSet)
         stored = read_arrays(stage.folder.path / LABELS_FILE, pool)
         return pool, stored["masks"], PoolChoice.make(stored, k, self)
 
