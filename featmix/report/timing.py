@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from featmix.training.context import RunContext
-from featmix.training.fast_paths import block_forwards, replacing_forwards
 from featmix.training.prepare import build_trainer
 from featmix.training.trainer import Trainer
 
@@ -69,17 +68,16 @@ def measure(context: RunContext) -> Cost:
             available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
         try:
-            with trainer.prepared(
-                list(batches(size, config.train.accumulation)), context.runtime.compile
-            ) as in_use:
-                if device.type == "cuda":
-                    torch.cuda.reset_peak_memory_stats(device)
-                seconds, metrics = _seconds_an_image(
-                    trainer, lambda: batches(size, TIMED_STEPS + 1), size
-                )
-                if device.type == "cuda":
-                    memory = torch.cuda.max_memory_reserved(device)
-                    seconds = [each / devices for each in seconds]  # as if they scaled perfectly
+            compile = context.runtime.compile
+            in_use = trainer.prepare(list(batches(size, config.train.accumulation)), compile)
+            if device.type == "cuda":
+                torch.cuda.reset_peak_memory_stats(device)
+            seconds, metrics = _seconds_an_image(
+                trainer, lambda: batches(size, TIMED_STEPS + 1), size
+            )
+            if device.type == "cuda":
+                memory = torch.cuda.max_memory_reserved(device)
+                seconds = [each / devices for each in seconds]  # as if they scaled perfectly
         except torch.OutOfMemoryError:
             return Cost(float("nan"), float("nan"), max(memory, available + 1), available)
     notes = ", ".join(in_use.names())
@@ -126,10 +124,7 @@ def _bytes_kept(trainer: Trainer, batch: Any) -> tuple[int, int]:
         return tensor.detach()
 
     trainer.enter_training_mode()
-    with (
-        replacing_forwards(block_forwards(trainer.net, trainer.runtime)),
-        torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor),
-    ):
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         trainer.step([batch], [1.0], 0, 0.0)
     activations = sum(size for address, size in saved.items() if address not in weights)
     return 3 * sum(weights.values()), activations // 2

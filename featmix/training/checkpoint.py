@@ -15,7 +15,7 @@ from featmix.runs.dropping import Drop
 from featmix.runs.folder import FORMAT, RunFolder, check_format, refuse_if_dropped
 from featmix.training.trainer import Trainer
 
-MODEL = "model."
+MODEL_PREFIX = "model."
 WEIGHTS = ("last", "best", "ema")
 
 
@@ -69,7 +69,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     try:
         checkpoint = load_torch_file(path)
     except (DamagedFile, OSError) as error:
-        # run.fresh=true spares a finished stage.
+        # run.fresh=true does not redo a finished stage.
         remedy = "move its folder away to train that again"
         if not RunFolder(path.parent).finished:
             remedy = "add run.fresh=true to the run's command, which starts it again"
@@ -80,7 +80,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def read_weights(folder: RunFolder, which: str = "last") -> dict[str, Any]:
-    """A checkpoint that holds the last, the best or the averaged weights as its own."""
+    """Return a checkpoint whose "model" holds the last, the best or the averaged weights."""
     if which not in WEIGHTS:
         raise FeatmixError(f"weights={which!r} is not allowed: use one of {', '.join(WEIGHTS)}.")
     if which == "best":
@@ -101,16 +101,16 @@ def _read_best(folder: RunFolder) -> dict[str, Any]:
 
 
 def _split(state: dict[str, Any]) -> dict[str, Any]:
-    """The model's entries apart, and under its own names, so that plain timm loads them."""
-    net = {name: _portable(tensor) for name, tensor in state.items()}
-    return {
-        "model": {n.removeprefix(MODEL): t for n, t in net.items() if n.startswith(MODEL)},
-        "augmentations": {n: t for n, t in net.items() if not n.startswith(MODEL)},
-    }
+    """Set the model's tensors apart, under its own names, so that plain timm loads them."""
+    parts: dict[str, Any] = {"model": {}, "augmentations": {}}
+    for name, tensor in state.items():
+        part = "model" if name.startswith(MODEL_PREFIX) else "augmentations"
+        parts[part][name.removeprefix(MODEL_PREFIX)] = _portable(tensor)
+    return parts
 
 
 def _joined(weights: dict[str, Any]) -> dict[str, Any]:
-    model = {MODEL + name: tensor for name, tensor in weights["model"].items()}
+    model = {MODEL_PREFIX + name: tensor for name, tensor in weights["model"].items()}
     return model | weights["augmentations"]
 
 
@@ -119,7 +119,7 @@ def _portable(value: Any) -> Any:
 
 
 def optimizer_sizes(folder: RunFolder) -> dict[Path, int]:
-    """The bytes of its tensors, which are not read."""
+    """Return the bytes of the optimiser's state by file, without reading the tensors."""
     path = folder.checkpoint
     if not path.exists():
         return {}

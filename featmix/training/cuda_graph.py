@@ -1,4 +1,4 @@
-"""CUDA graphs: kernels recorded once, and then launched all together."""
+"""CUDA graphs: kernels are recorded once, and each later call launches them all together."""
 
 import gc
 import warnings
@@ -8,30 +8,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from featmix.augment.augmented import Plan
-from featmix.training.task import inputs_of, map_tensors, signature, tensors_of
+from featmix.training.task import inputs_of, map_tensors, tensors_of
 from featmix.upload import send
 
-# `Trainer.forward_backward`, or a faster form of it.
-ForwardBackward = Callable[[Any, Plan, float], Tensor]
 WARM_UP_PASSES = 3
 
 
-class Inputs:
+class GraphInputs:
     """The tensors that a graph reads. Each step's batch and plan are copied into them."""
 
     def __init__(self, batch: Any, plan: Plan) -> None:
         device = inputs_of(batch).device
         self.batch = map_tensors(Tensor.clone, batch)
-        self.plan = Plan(
-            plan.perm.to(device, copy=True),
-            {
-                name: {key: value.to(device, copy=True) for key, value in draw.items()}
-                for name, draw in plan.draws.items()
-            },
-            skips=False,
-        )
+        perm, draws = map_tensors(lambda x: x.to(device, copy=True), (plan.perm, plan.draws))
+        self.plan = Plan(perm, draws, skips=False)
 
     def load(self, batch: Any, plan: Plan) -> None:
         fixed, fresh = _tensors(self.batch, self.plan), _tensors(batch, plan)
@@ -39,43 +32,40 @@ class Inputs:
             target.copy_(send(source, target.device))
 
 
-def replay_step(net: nn.Module, plain: ForwardBackward, sample: Any, plan: Plan) -> ForwardBackward:
-    """The forward and backward pass as one graph, for whole batches of the sample's size."""
-    inputs = Inputs(sample, plan)
+class StepGraph:
+    """A forward and backward pass as one graph. Capturing it runs `forward_backward` for real,
+    so the caller must restore the network's buffers."""
 
-    def step() -> Tensor:
+    def __init__(
+        self,
+        net: nn.Module,
+        forward_backward: Callable[[Any, Plan, float], Tensor],
+        batch: Any,
+        plan: Plan,
+    ) -> None:
+        self.inputs, self.signature = GraphInputs(batch, plan), _signature(batch)
+
+        def run() -> Tensor:
+            net.zero_grad()
+            return forward_backward(self.inputs.batch, self.inputs.plan, 1.0)
+
+        self.graph, self.outputs = _capture(run)
+        self.gradients = [(parameter, parameter.grad) for parameter in net.parameters()]
         net.zero_grad()
-        return plain(inputs.batch, inputs.plan, 1.0)
 
-    try:
-        with restoring_buffers(net):
-            graph, outputs = _capture(step)
-        gradients = [(parameter, parameter.grad) for parameter in net.parameters()]
-    finally:
-        net.zero_grad()
+    def fits(self, batch: Any) -> bool:
+        return _signature(batch) == self.signature
 
-    captured = signature(sample)
-
-    def forward_backward(batch: Any, plan: Plan, weight: float) -> Tensor:
-        if weight != 1 or signature(batch) != captured:
-            return plain(batch, plan, weight)
-        inputs.load(batch, plan)
-        graph.replay()
-        for parameter, gradient in gradients:
+    def replay(self, batch: Any, plan: Plan) -> Tensor:
+        self.inputs.load(batch, plan)
+        self.graph.replay()
+        for parameter, gradient in self.gradients:
             parameter.grad = gradient
-        return outputs.clone()
-
-    return forward_backward
+        return self.outputs.clone()
 
 
-def replayed_forwards(net: nn.Module) -> dict[nn.Module, Callable[..., Any]]:
-    """Where a step's tensors vary in size, a module may still set `replayable = True`: it maps
-    one tensor to one without gradients, and its input's shape decides all of its kernels. Each
-    such module gets a graph of its own, which is captured in its first call."""
-    return {m: _replayed(m.forward) for m in net.modules() if getattr(m, "replayable", False)}
-
-
-def _replayed(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+def replayed(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Return `forward`, which needs no gradients, as a graph that its first call captures."""
     captured: list[Any] = []
 
     def replay(x: Tensor) -> Tensor:
@@ -91,14 +81,11 @@ def _replayed(forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]
 
 
 def _capture(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-    """The graph, and the tensor that each replay writes. A failure leaves CUDA fit for use."""
-    gc.collect()  # to free an earlier graph in the middle of a capture would spoil it
+    """Return the graph, and the tensor that each replay writes. A failure leaves CUDA usable."""
+    gc.collect()  # Freeing an earlier graph in the middle of a capture would spoil the capture.
     torch.cuda.synchronize()
-    graph, stream, pool = (
-        torch.cuda.CUDAGraph(),
-        torch.cuda.Stream(),
-        torch.cuda.graph_pool_handle(),
-    )
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    pool = torch.cuda.graph_pool_handle()
     # When a capture fails, torch does not return to the earlier stream by itself.
     with torch.cuda.stream(stream):
         try:
@@ -106,14 +93,12 @@ def _capture(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
                 work()
         finally:
             torch.cuda.synchronize()
+        # With "thread_local", other threads, such as a loader's, may go on using CUDA.
+        capture = torch.cuda.graph(
+            graph, pool=pool, stream=stream, capture_error_mode="thread_local"
+        )
         try:
-            # Other threads, such as a loader's, may go on using CUDA.
-            with (
-                torch.cuda.graph(
-                    graph, pool=pool, stream=stream, capture_error_mode="thread_local"
-                ),
-                _refusing_to_wait(),
-            ):
+            with capture, _forbidding_syncs():
                 return graph, work()
         except Exception:
             _abandon_capture(pool, stream)
@@ -121,10 +106,10 @@ def _capture(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
 
 
 @contextmanager
-def _refusing_to_wait() -> Iterator[None]:
-    """A read-back then fails in torch, before it reaches CUDA and invalidates the capture."""
+def _forbidding_syncs() -> Iterator[None]:
+    """Make a call such as `item()` fail in torch, before CUDA can invalidate the capture."""
     earlier = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that this mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield
@@ -136,51 +121,18 @@ def _abandon_capture(pool: Any, stream: torch.cuda.Stream) -> None:
     """After an invalid capture, older torch versions leave the allocator and the random generator
     in capture mode: memory is never released again, and the next dropout fails."""
     device = torch.cuda.current_device()
-    with suppress(RuntimeError):  # where torch has done this itself
+    with suppress(RuntimeError):  # Newer versions have done this themselves.
         torch._C._cuda_endAllocateToPool(device, pool)
         torch._C._cuda_releasePool(device, pool)
-    # The end of a sound capture resets the generator.
+    # The end of a valid capture resets the generator.
     with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream, capture_error_mode="thread_local"):
         torch.zeros(1, device="cuda")
+
+
+def _signature(batch: Any) -> list[Any]:
+    return [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(batch)]
 
 
 def _tensors(batch: Any, plan: Plan) -> list[Tensor]:
     drawn = (draw[key] for draw in plan.draws.values() for key in sorted(draw))
     return [*tensors_of(batch), plan.perm, *drawn]
-
-
-@contextmanager
-def sparing_buffers(module: nn.Module) -> Iterator[None]:
-    """Within this the module has copies of its buffers."""
-    with _putting_back(module) as owned:
-        for owner, name, buffer in owned:
-            setattr(owner, name, buffer.clone())
-        yield
-
-
-@contextmanager
-def restoring_buffers(module: nn.Module) -> Iterator[dict[str, Tensor]]:
-    """For CUDA graphs, which hold the buffers' addresses: the values are written back afterwards.
-    Yields those values."""
-    buffers = dict(module.named_buffers())
-    before = {name: buffer.clone() for name, buffer in buffers.items()}
-    try:
-        with _putting_back(module):
-            yield before
-    finally:
-        for name, buffer in buffers.items():
-            buffer.copy_(before[name])
-
-
-@contextmanager
-def _putting_back(module: nn.Module) -> Iterator[list[tuple[nn.Module, str, Tensor]]]:
-    owned = [
-        (owner, name, buffer)
-        for owner in module.modules()
-        for name, buffer in owner.named_buffers(recurse=False)
-    ]
-    try:
-        yield owned
-    finally:
-        for owner, name, buffer in owned:
-            setattr(owner, name, buffer)

@@ -12,7 +12,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 
 from featmix.ranks import Ranks, T
 
@@ -24,13 +24,13 @@ WAITING_TIMEOUT = timedelta(days=20)
 
 @dataclass(frozen=True)
 class Place:
-    """Where a process stands among the ranks, and where it meets them."""
+    """A process's rank, and the address at which it meets the other ranks."""
 
     rank: int
     size: int
     local_rank: int
     local_size: int
-    address: str  # "env://", or a file's URI
+    address: str  # This is "env://", or a file's URI.
 
 
 class ProcessGroup(Ranks):
@@ -48,7 +48,7 @@ class ProcessGroup(Ranks):
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        """Only rank 0 prints. An exception leaves the ranks out of step for good."""
+        """Let only rank 0 print, and note an exception, after which the ranks are out of step."""
         try:
             with ExitStack() as stack:
                 if not self.is_main:
@@ -61,18 +61,19 @@ class ProcessGroup(Ranks):
             raise
 
     def for_tensors_on(self, device: torch.device) -> Any:
+        """Return the torch process group that carries this device's tensors."""
         return _nccl_group(device) if device.type == "cuda" else distributed.group.WORLD
 
     def gather(self, value: T) -> list[T]:
-        # Not all_gather_object, which would unpickle whatever comes over the network.
+        # all_gather_object would unpickle whatever comes over the network.
         torch.save(value, written := io.BytesIO())
         own = torch.frombuffer(written.getbuffer(), dtype=torch.uint8)
-        lengths = self.highest(*(len(own) * (rank == self.rank) for rank in range(self.size)))
+        lengths = self.highest(*(len(own) if r == self.rank else 0 for r in range(self.size)))
         values = []
         for rank, length in enumerate(lengths):
             data = own if rank == self.rank else torch.empty(length, dtype=torch.uint8)
             distributed.broadcast(data, rank, self._host)
-            values.append(_read(data))
+            values.append(torch.load(io.BytesIO(data.numpy().data), "cpu", weights_only=True))
         return values
 
     def highest(self, *numbers: int) -> list[int]:
@@ -97,9 +98,5 @@ def _nccl_group(device: torch.device) -> Any:
 
 @cache
 def join(place: Place) -> ProcessGroup:
-    """Once a process: under torchrun, a sweep's jobs share the group."""
+    """A process joins only once, because under torchrun a sweep's jobs share the group."""
     return ProcessGroup(place)
-
-
-def _read(data: Tensor) -> Any:
-    return torch.load(io.BytesIO(data.numpy().data), map_location="cpu", weights_only=True)

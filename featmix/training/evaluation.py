@@ -1,4 +1,4 @@
-"""Passes over a split that learn nothing."""
+"""Evaluation, and other passes over a split that train nothing."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from featmix.training.task import Task
 
 @dataclass(frozen=True)
 class Split:
-    """The ranks take its batches in turn, so each image is seen once, and none is made up."""
+    """Samples to evaluate. The ranks take the batches in turn, so no sample is seen twice."""
 
     loader: BatchSource
     examples: int
@@ -28,21 +28,22 @@ class Split:
     ranks: Ranks = ALONE
 
     def batches(self, start: int = 0) -> Iterator[Any]:
-        """This rank's, from image `start` on."""
+        """Return this rank's batches, from sample `start` on."""
         own = self._rows(start)[self.ranks.rank :: self.ranks.size]
         return self.loader.batches([np.arange(rows.start, rows.stop) for rows in own], 0)
 
     def map(
         self, work: Callable[[slice, Any], T], description: str | None = None, start: int = 0
     ) -> Iterator[tuple[slice, T]]:
-        """On every rank, each batch's rows and result, in order. A description gets a bar."""
+        """Yield every batch's rows and result, in order, on every rank. A `description` shows a
+        progress bar."""
         ranks, all_rows, batches = self.ranks, self._rows(start), self.batches(start)
         with progress(description, self.examples, start) as advance:
             for first in range(0, len(all_rows), ranks.size):
                 stop_if_requested(ranks)
                 turn = all_rows[first : first + ranks.size]
                 own = [work(turn[ranks.rank], next(batches))] if ranks.rank < len(turn) else []
-                results = (result for each in ranks.gather(own) for result in each)
+                results = (result for of_rank in ranks.gather(own) for result in of_rank)
                 for rows, result in zip(turn, results, strict=True):
                     yield rows, result
                     advance(rows.stop - rows.start)

@@ -1,13 +1,14 @@
-"""Compiled blocks and a CUDA graph, each used only after a comparison with the eager step.
+"""Faster or leaner ways to run a training pass: other forwards for blocks, and a CUDA graph.
 
-No fixed tolerance would serve: in bfloat16, rounding alone changes a new ResNet-110's gradients
-by about their own size. So the eager step runs twice, and its own spread sets the tolerance.
+A block is a repeated unit of the network, such as a residual block. It can be folded, recomputed
+or compiled. Only its `forward` is replaced, so a method's hook on its output works as before.
+Methods act between blocks, so no random draw can cause a recompilation.
 """
 
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import MethodType
 from typing import Any, NamedTuple
@@ -19,22 +20,77 @@ from torch.utils.checkpoint import checkpoint
 from featmix.augment.augmented import Augmented, Plan
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
-from featmix.training.cuda_graph import (
-    ForwardBackward,
-    replay_step,
-    replayed_forwards,
-    restoring_buffers,
-    sparing_buffers,
-)
+from featmix.training.cuda_graph import StepGraph, replayed
 from featmix.training.runtime import Runtime
 from featmix.training.task import Task, inputs_of, map_tensors
 
 Forward = Callable[..., Any]
+ForwardBackward = Callable[[Any, Plan, float], Tensor]
+# What a pass has computed: by kind, such as "gradients", and then by name.
+PassResults = dict[str, dict[str, Tensor]]
+
 CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+# One class of block may come in any number of shapes. DDP has nothing to split in a block.
+DYNAMO_SETTINGS = {
+    "recompile_limit": 10_000,
+    "accumulated_recompile_limit": 10_000,
+    "optimize_ddp": False,
+}
+# A fast pass may differ from the eager one by this many times the eager pass's own spread.
+SPREAD_FACTOR = 4
+# These are relative. Compiled kernels may tip a ReLU that the repeat did not, even in float32.
+MIN_TOLERANCE, MIN_COMPILED_TOLERANCE = 1e-3, 0.05
+# Some true gradients are zero, so a tensor's norm counts as at least this fraction of the median.
+MIN_NORM = 0.1
+# float16's loss scale starts too high on purpose, and gradients that overflow cannot be compared.
+TRIAL_LOSS_SCALE = 256.0
+# The rest of a GPU's memory is for the allocator's gaps, the loader and evaluation.
+USABLE_MEMORY = 0.8
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    """The fast paths that a trainer uses."""
+
+    # Folded and recomputed blocks serve any batch.
+    forwards: dict[nn.Module, Forward]
+    folded: bool
+    recomputed: bool
+    # Compiled blocks and replayed modules serve only inputs of these shapes.
+    shapes: frozenset[torch.Size] = frozenset()
+    fixed_forwards: dict[nn.Module, Forward] = field(default_factory=dict)
+    graph: StepGraph | None = None
+    compiled: bool = False
+    cuda_graph: bool = False
+
+    def run(self, eager: ForwardBackward, batch: Any, plan: Plan, weight: float) -> Tensor:
+        """Compute `eager(batch, plan, weight)` in the fastest way that fits the batch."""
+        if self.graph and weight == 1 and self.graph.fits(batch):
+            return self.graph.replay(batch, plan)
+        fixed = self.fixed_forwards if inputs_of(batch).shape in self.shapes else {}
+        settings = torch._dynamo.config.patch(DYNAMO_SETTINGS) if self.compiled else nullcontext()
+        with settings, replacing_forwards(self.forwards | fixed):
+            return eager(batch, plan, weight)
+
+    def names(self) -> list[str]:
+        in_use = {
+            "CUDA graph": self.cuda_graph,
+            "compiled blocks": self.compiled,
+            "folded BatchNorm": self.folded and not self.compiled,
+            "recomputed blocks": self.recomputed,
+        }
+        return [name for name in in_use if in_use[name]]
+
+
+def eager_paths(net: Augmented, runtime: Runtime) -> FastPaths:
+    """Return the fast paths that need no trial on the device."""
+    blocks = free_blocks(net)
+    folded = any(is_folded(block, runtime) for block in blocks)
+    return FastPaths(block_forwards(net, runtime), folded, runtime.recompute and bool(blocks))
 
 
 def free_blocks(net: Augmented) -> list[nn.Module]:
-    """The blocks that no method reaches into."""
+    """Return the blocks inside which no method acts."""
     paths = net.edited_paths()
     return [
         block
@@ -52,18 +108,19 @@ def is_folded(block: nn.Module, runtime: Runtime) -> bool:
 def block_forwards(
     net: Augmented, runtime: Runtime, compile: bool = False
 ) -> dict[nn.Module, Forward]:
-    """For each block that has one, the function to run in place of its `forward`."""
+    """For each block that has one, return the function to run in place of its `forward`."""
     forwards: dict[nn.Module, Forward] = {}
     block: Any
     for block in free_blocks(net):
+        forward = block.forward
         if compile:
-            # The class's own forward, since the compiler fuses what folding avoids. With torch's
-            # own random kernels, dropout can be compared with the eager block's.
+            # The compiler fuses what folding avoids, so it gets the plain forward. With torch's own
+            # random kernels, the compiled dropout can be compared with the eager one.
             options: Any = {"fallback_random": runtime.device.type == "cuda"}
-            own = MethodType(type(block).forward, block)
-            forward = torch.compile(own, dynamic=False, options=options)
-        else:
-            forward = block.folded_forward if is_folded(block, runtime) else block.forward
+            plain = MethodType(type(block).forward, block)
+            forward = torch.compile(plain, dynamic=False, options=options)
+        elif is_folded(block, runtime):
+            forward = block.folded_forward
         if runtime.recompute:
             forward = partial(_recompute, block, forward)
         if forward != block.forward:
@@ -79,10 +136,31 @@ def replacing_forwards(forwards: dict[nn.Module, Forward]) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, own in earlier.items():
+        for module, own_forward in earlier.items():
             del module.forward
-            if own is not None:
-                module.forward = own
+            if own_forward is not None:
+                module.forward = own_forward
+
+
+@contextmanager
+def sparing_buffers(module: nn.Module, in_place: bool = False) -> Iterator[None]:
+    """Keep a pass from changing the module's buffers, such as BatchNorm's statistics.
+
+    The pass works on copies. A CUDA graph holds the buffers' addresses, and so needs `in_place`:
+    the pass then works on the buffers themselves, whose values are written back afterwards.
+    """
+    saved = [
+        (owner, name, buffer, buffer.clone())
+        for owner in module.modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+    ]
+    for owner, name, buffer, copy in saved:
+        setattr(owner, name, buffer if in_place else copy)
+    try:
+        yield
+    finally:
+        for owner, name, buffer, copy in saved:
+            setattr(owner, name, buffer.copy_(copy) if in_place else buffer)
 
 
 def _blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
@@ -90,11 +168,11 @@ def _blocks(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
     for name, child in module.named_children():
         if inner := list(_blocks(child, f"{prefix}{name}.")):
             yield from inner
-        elif isinstance(module, CONTAINERS) and _weighted_layers(child) > 1:
+        elif isinstance(module, CONTAINERS) and _count_weighted_layers(child) > 1:
             yield prefix + name, child
 
 
-def _weighted_layers(module: nn.Module) -> int:
+def _count_weighted_layers(module: nn.Module) -> int:
     return sum(bool(list(layer.parameters(recurse=False))) for layer in module.modules())
 
 
@@ -121,227 +199,204 @@ def _recompute(block: nn.Module, forward: Forward, /, *inputs: Any, **options: A
     )
 
 
-# By kind, such as "gradients", and then by name.
-Results = dict[str, dict[str, Tensor]]
-
-TIMES_THE_SPREAD = 4
-# Relative. Compiled kernels may tip a ReLU that the repeat did not, even in float32.
-MIN_TOLERANCE, MIN_COMPILED_TOLERANCE = 1e-3, 0.05
-# Some true gradients are zero, so a tensor counts as at least this fraction of the median one.
-MIN_SIZE = 0.1
-# float16's scale starts too high on purpose, and gradients that overflow cannot be compared.
-LOSS_SCALE = 256.0
-# The rest is for the allocator's gaps, the loader and evaluation.
-USABLE_MEMORY = 0.8
-# One class of block may come in any number of shapes. DDP has nothing to split in a block.
-DYNAMO_SETTINGS = {
-    "recompile_limit": 10_000,
-    "accumulated_recompile_limit": 10_000,
-    "optimize_ddp": False,
-}
+class FastPathRejected(Exception):
+    """Its text says why a fast path is not used."""
 
 
-class FastPaths(NamedTuple):
-    cuda_graph: bool
-    compiled: bool
-    folded: bool
-    recomputed: bool
-
-    def names(self) -> list[str]:
-        names = ("CUDA graph", "compiled blocks", "folded BatchNorm", "recomputed blocks")
-        return [name for name, is_on in zip(names, self, strict=True) if is_on]
-
-
-class Rejected(Exception):
-    """Why a fast path is not used."""
+class _TrialCase(NamedTuple):
+    batch: Any
+    methods_on: bool
+    seed: int
 
 
 @dataclass
-class Trial:
-    """It changes no weight, buffer or loss scale, and each real step seeds its own generators."""
+class FastPathTrial:
+    """Adds compiled blocks and a CUDA graph, each only if it matches the pass without it.
+
+    No fixed tolerance would serve: in bfloat16, rounding alone changes a new ResNet-110's gradients
+    by about their own size. So the plain pass runs twice, and its own spread sets the tolerance.
+    A trial changes no weight, buffer or loss scale, and each real step seeds its own generators.
+    """
 
     net: Augmented
     task: Task
     runtime: Runtime
     scaler: torch.amp.GradScaler
-    samples: list[Any]  # this rank's micro-batches of one step
+    eager: ForwardBackward
+    micro_batches: list[Any]  # This rank's share of one step.
 
-    def choose(self, eager: ForwardBackward, compile: bool) -> tuple[ForwardBackward, FastPaths]:
-        """Wrap `eager` in the fast paths that are wanted and that pass the comparison."""
-        blocks = free_blocks(self.net)
-        if (compile or self.runtime.recompute) and not blocks:
+    def choose(self, paths: FastPaths, compile: bool) -> FastPaths:
+        if (compile or self.runtime.recompute) and not free_blocks(self.net):
             warn(
                 "Nothing is compiled or recomputed: this network has no repeated blocks, or a "
                 "method acts inside each of them."
             )
-        compiled = self._try_compiling(eager) if compile and blocks else None
-        replayed = self._try_graph(compiled or eager)
-        folded = not compiled and any(is_folded(block, self.runtime) for block in blocks)
-        recomputed = self.runtime.recompute and bool(blocks)
-        in_use = FastPaths(bool(replayed), bool(compiled), folded, recomputed)
-        return replayed or compiled or eager, in_use
+            compile = False
+        paths = replace(paths, shapes=frozenset(inputs_of(b).shape for b in self.micro_batches))
+        return self._with_graph(self._with_compiled_blocks(paths) if compile else paths)
 
-    def _try_compiling(self, eager: ForwardBackward) -> ForwardBackward | None:
-        """All ranks come to the same answer."""
-
-        def compile() -> ForwardBackward:
-            torch.compiler.reset()  # the jobs of a sweep share a process
+    def _with_compiled_blocks(self, plain: FastPaths) -> FastPaths:
+        def compile() -> FastPaths:
+            torch.compiler.reset()  # The jobs of a sweep share a process.
             forwards = block_forwards(self.net, self.runtime, compile=True)
-            return torch._dynamo.config.patch(DYNAMO_SETTINGS)(
-                _using(forwards, eager, self.samples)
-            )
+            return replace(plain, fixed_forwards=forwards, compiled=True)
 
         say("Compiling the network's blocks, which may take minutes.")
-        compiled, reason = None, ""
+        compiled, own_reason = plain, ""
         try:
-            compiled = self._verified(eager, compile, same_kernels=False)
-        except Rejected as rejection:
-            reason = str(rejection)
-        if reason := next(filter(None, self.runtime.ranks.gather(reason)), ""):
-            warn(f"No torch.compile: {reason}, so the run goes on uncompiled.")
-            return None
+            compiled = self._verified(plain, compile, same_kernels=False)
+        except FastPathRejected as rejection:
+            own_reason = str(rejection)
+        # All ranks must come to the same answer.
+        if reasons := [reason for reason in self.runtime.ranks.gather(own_reason) if reason]:
+            warn(f"No torch.compile: {reasons[0]}, so the run goes on uncompiled.")
+            return plain
         return compiled
 
-    def _try_graph(self, plain: ForwardBackward) -> ForwardBackward | None:
-        runtime, sample = self.runtime, self.samples[0]
+    def _with_graph(self, plain: FastPaths) -> FastPaths:
+        runtime = self.runtime
         if not runtime.cuda_graph or runtime.device.type != "cuda" or runtime.devices > 1:
-            return None
+            return plain
         try:
             if not runtime.fixed_shapes:
-                forwards = replayed_forwards(self.net)
-                if forwards:
-                    return self._verified(plain, lambda: _using(forwards, plain, [sample]))
-            elif not runtime.recompute and len(self.samples) == 1:
-                if runtime.cuda_graph == "auto":
-                    self._require_memory_for_two_steps(plain)
-                plan = self.task.draw(self.net, sample, (), 0.0)
-                return self._verified(plain, lambda: replay_step(self.net, plain, sample, plan))
-        except Rejected as reason:
+                return self._with_module_graphs(plain)
+            if not runtime.recompute and len(self.micro_batches) == 1:
+                return self._with_step_graph(plain)
+        except FastPathRejected as reason:
             if runtime.cuda_graph is True:
                 raise FeatmixError(
                     f"No CUDA graph: {reason}. Set runtime.cuda_graph=auto, to train without one."
                 ) from reason
             say(f"No CUDA graph: {reason}, so the run trains eagerly.")
-        gc.collect()  # a failure's traceback held the graph's memory
-        return None
+        gc.collect()  # A failure's traceback held the graph's memory.
+        return plain
 
-    def _require_memory_for_two_steps(self, plain: ForwardBackward) -> None:
+    def _with_module_graphs(self, plain: FastPaths) -> FastPaths:
+        """Where a step's tensors vary in size, a module may still set `replayable = True`. It must
+        map one tensor to one without gradients, and the input's shape must decide its kernels."""
+        modules = [module for module in self.net.modules() if getattr(module, "replayable", False)]
+        if not modules:
+            return plain
+        forwards = plain.fixed_forwards | {module: replayed(module.forward) for module in modules}
+        shapes = frozenset({inputs_of(self.micro_batches[0]).shape})
+        fast = replace(plain, shapes=shapes, fixed_forwards=forwards, cuda_graph=True)
+        return self._verified(plain, lambda: fast)
+
+    def _with_step_graph(self, plain: FastPaths) -> FastPaths:
+        batch = self.micro_batches[0]
+        if self.runtime.cuda_graph == "auto":
+            self._require_memory_for_two_steps(plain)
+        plan = self.task.draw(self.net, batch, (), 0.0)
+
+        def capture() -> FastPaths:
+            with self._leaving_no_trace():
+                graph = StepGraph(self.net, partial(plain.run, self.eager), batch, plan)
+            return replace(plain, graph=graph, cuda_graph=True)
+
+        return self._verified(plain, capture)
+
+    def _require_memory_for_two_steps(self, plain: FastPaths) -> None:
         """A graph keeps a step's memory to itself, and an epoch's short batch runs beside it."""
         device = self.runtime.device
-        for _ in range(2):  # in the first pass, cuDNN tries out its workspaces
+        for _ in range(2):  # In the first pass, cuDNN tries out its workspaces.
             torch.cuda.reset_peak_memory_stats(device)
-            self._results(plain, self.samples[0], methods_on=True, seed=0)
+            self._results(plain, _TrialCase(self.micro_batches[0], methods_on=True, seed=0))
         needed = 2 * torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
         total = torch.cuda.get_device_properties(device).total_memory
         if needed > USABLE_MEMORY * total / self.runtime.jobs_per_gpu:
-            raise Rejected(f"memory is short (it would take {needed / 2**30:.1f} GiB)")
+            raise FastPathRejected(f"memory is short (it would take {needed / 2**30:.1f} GiB)")
 
     def _verified(
-        self, plain: ForwardBackward, make: Callable[[], ForwardBackward], same_kernels: bool = True
-    ) -> ForwardBackward:
-        """Return `make()` if its loss, gradients and buffers are those of `plain`, with every
-        method on and with every method off. Otherwise raise `Rejected`."""
-        # The two cases differ in data and seed too, so that nothing stale can serve both.
-        sample, inputs = self.samples[0], inputs_of(self.samples[0])
-        reversed_images = map_tensors(lambda x: x.flip(0) if x is inputs else x, sample)
-        cases = [(reversed_images, True, 0), (sample, False, 1)]
-        references = [self._reference(plain, *case, same_kernels) for case in cases]
+        self, plain: FastPaths, make: Callable[[], FastPaths], same_kernels: bool = True
+    ) -> FastPaths:
+        """Return `make()` if it gives the loss, gradients and buffers that `plain` gives, with
+        every method on and with every method off. Otherwise raise `FastPathRejected`."""
+        batch, inputs = self.micro_batches[0], inputs_of(self.micro_batches[0])
+        # The cases differ in data and seed too, so that no stale result can serve both.
+        flipped = map_tensors(lambda x: x.flip(0) if x is inputs else x, batch)
+        cases = [_TrialCase(flipped, True, 0), _TrialCase(batch, False, 1)]
+        references = [self._reference(plain, case, same_kernels) for case in cases]
         try:
             fast = make()
-            found = [self._results(fast, *case) for case in cases]
+            found = [self._results(fast, case) for case in cases]
         except torch.OutOfMemoryError as error:
-            raise Rejected("memory is short") from error
+            raise FastPathRejected("memory is short") from error
         except Exception as error:
             first_line = str(error).strip().partition("\n")[0]
-            raise Rejected(f"it failed ({first_line or type(error).__name__})") from error
+            raise FastPathRejected(f"it failed ({first_line or type(error).__name__})") from error
         for results, reference in zip(found, references, strict=True):
             _require_close(results, *reference)
         return fast
 
     def _reference(
-        self, plain: ForwardBackward, batch: Any, methods_on: bool, seed: int, same_kernels: bool
-    ) -> tuple[Results, Results, float]:
-        """The plain step's results, those of a repeat, and the smallest relative tolerance."""
-        expected = self._results(plain, batch, methods_on, seed)
+        self, plain: FastPaths, case: _TrialCase, same_kernels: bool
+    ) -> tuple[PassResults, PassResults, float]:
+        """Return the plain pass's results, those of a repeat, and the least relative tolerance."""
+        expected = self._results(plain, case)
         eps = torch.finfo(getattr(torch, self.runtime.precision)).eps
-        if same_kernels:  # only the order of atomic sums may differ
+        if same_kernels:  # Only the order of atomic sums may differ.
             tolerance = 0.0 if self.runtime.deterministic else max(MIN_TOLERANCE, eps)
-            return expected, self._results(plain, batch, methods_on, seed), tolerance
+            return expected, self._results(plain, case), tolerance
         # Other kernels round differently, so the repeat's inputs move by a rounding error.
-        nudged = map_tensors(lambda x: _nudged(x, eps), batch)
-        # On a CPU, compiled dropout has a random stream of its own.
-        other_seed = seed + 1 if self.runtime.device.type == "cpu" else seed
-        repeated = self._results(plain, nudged, methods_on, other_seed)
-        return expected, repeated, MIN_COMPILED_TOLERANCE
+        repeat = case._replace(batch=map_tensors(lambda x: _with_noise(x, eps), case.batch))
+        if self.runtime.device.type == "cpu":  # There, compiled dropout has its own random stream.
+            repeat = repeat._replace(seed=case.seed + 1)
+        return expected, self._results(plain, repeat), MIN_COMPILED_TOLERANCE
 
-    def _results(self, run: ForwardBackward, batch: Any, methods_on: bool, seed: int) -> Results:
-        """They are copied to the host, since a graph overwrites its own."""
-        net, batch = self.net, map_tensors(torch.clone, batch)
-        plan = self.task.draw(net, self.samples[0], (int(methods_on),), 0.0).forced(methods_on)
-        self.runtime.seed_global_generators(seed)
-        with self._leaving_no_trace() as before:
-            loss, mixed, *_ = run(batch, plan, 1.0)
-            changes = {
-                name: (buffer.float() - before[name].float()).nan_to_num()
-                for name, buffer in net.named_buffers()
-            }
+    def _results(self, paths: FastPaths, case: _TrialCase) -> PassResults:
+        net = self.net
+        plan = self.task.draw(net, self.micro_batches[0], (int(case.methods_on),), 0.0)
+        before = {name: buffer.to(torch.float32, copy=True) for name, buffer in net.named_buffers()}
+        self.runtime.seed_global_generators(case.seed)
+        with self._leaving_no_trace():
+            batch = map_tensors(torch.clone, case.batch)
+            loss, mixed, *_ = paths.run(self.eager, batch, plan.forced(case.methods_on), 1.0)
+            changes = {n: (b.float() - before[n]).nan_to_num() for n, b in net.named_buffers()}
             results = {
                 "loss": {"loss": loss, "mixed": mixed},
                 "gradients": {n: p.grad for n, p in net.named_parameters() if p.grad is not None},
                 "running statistics": changes,
             }
+            # A graph's next replay would overwrite these tensors.
             return map_tensors(lambda x: x.detach().to("cpu", copy=True), results)
 
     @contextmanager
-    def _leaving_no_trace(self) -> Iterator[dict[str, Tensor]]:
-        """Yield the buffers' earlier values. All is put back in place, where a graph reads it."""
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """Buffers and the loss scale are restored in place, because a graph reads them there."""
         scaling = self.scaler.state_dict()
-        self.scaler.load_state_dict(scaling | {"scale": LOSS_SCALE})
+        self.scaler.load_state_dict(scaling | {"scale": TRIAL_LOSS_SCALE})
         try:
-            with restoring_buffers(self.net) as before:
-                yield before
+            with sparing_buffers(self.net, in_place=True):
+                yield
         finally:
             self.net.zero_grad()
             self.scaler.load_state_dict(scaling)
 
 
-def _using(
-    forwards: dict[nn.Module, Forward], plain: ForwardBackward, samples: list[Any]
-) -> ForwardBackward:
-    """`plain` with these forwards. They serve fixed sizes, so a short batch runs without."""
-    shapes = {inputs_of(sample).shape for sample in samples}
-
-    def forward_backward(batch: Any, plan: Plan, weight: float) -> Tensor:
-        with replacing_forwards(forwards if inputs_of(batch).shape in shapes else {}):
-            return plain(batch, plan, weight)
-
-    return forward_backward
-
-
-def _nudged(x: Tensor, eps: float) -> Tensor:
+def _with_noise(x: Tensor, eps: float) -> Tensor:
     if not x.is_floating_point():
         return x
     noise = torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
     return x.clone().mul_((1 + eps * noise).to(x.device))
 
 
-def _require_close(found: Results, expected: Results, repeated: Results, least: float) -> None:
+def _require_close(
+    found: PassResults, expected: PassResults, repeated: PassResults, least: float
+) -> None:
     for kind, tensors in expected.items():
         if not tensors:
             continue
-        sizes = torch.stack([tensor.double().norm() for tensor in tensors.values()])
-        sizes = sizes + MIN_SIZE * sizes.median()
+        norms = torch.stack([tensor.double().norm() for tensor in tensors.values()])
+        norms = norms + MIN_NORM * norms.median()
         spreads = _distances(tensors, repeated[kind])
         # A small tensor's own spread may be near zero by chance.
-        typical = (spreads / sizes).nan_to_num().median() * sizes
-        tolerances = TIMES_THE_SPREAD * spreads.maximum(typical) + least * sizes
+        typical = (spreads / norms).nan_to_num().median() * norms
+        tolerances = SPREAD_FACTOR * spreads.maximum(typical) + least * norms
         if not tolerances.isfinite().all():
-            raise Rejected(f"it cannot be checked, as the plain step overflows in its {kind}")
-        if (
-            found[kind].keys() != tensors.keys()
-            or not (_distances(tensors, found[kind]) <= tolerances).all()
-        ):
-            raise Rejected(f"it differs from the plain step in its {kind}")
+            raise FastPathRejected(f"the plain step overflows in its {kind}")
+        same_names = found[kind].keys() == tensors.keys()
+        if not same_names or not (_distances(tensors, found[kind]) <= tolerances).all():
+            raise FastPathRejected(f"it differs from the plain step in its {kind}")
 
 
 def _distances(expected: dict[str, Tensor], found: dict[str, Tensor]) -> Tensor:

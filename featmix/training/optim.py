@@ -1,4 +1,4 @@
-"""Fused optimisers, with a task's parameter groups and timm's rules for decay."""
+"""The optimiser, the schedule of batches and learning rates, and averages of the weights."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,7 +18,7 @@ from featmix.errors import FeatmixError
 from featmix.ranks import ALONE, Ranks
 from featmix.training.context import RunContext, backbones_in
 
-Options = dict[nn.Parameter, dict[str, float]]
+DecayOptions = dict[nn.Parameter, dict[str, float]]
 
 
 def make_optimizer(
@@ -27,8 +27,11 @@ def make_optimizer(
     param_groups: Iterable[dict[str, Any]] = (),
     decay_options: Mapping[nn.Parameter, dict[str, float]] = {},
 ) -> torch.optim.Optimizer:
-    """Each group keeps its peak learning rate under "peak_lr". Groups with equal options merge,
-    and a parameter that is listed twice takes the later options. `decay_options` come on top."""
+    """Return a fused optimiser whose groups keep their peak learning rates under "peak_lr".
+
+    Groups with equal options are merged. A parameter that is listed twice takes the later options,
+    and `decay_options` override both.
+    """
     default = {"peak_lr": settings.lr}
     options: dict[int, dict[str, Any]] = {}
     for group in map(dict, param_groups):
@@ -42,7 +45,7 @@ def make_optimizer(
             group["peak_lr"] *= group.pop("lr_scale", 1)
             merged.setdefault(tuple(sorted(group.items())), []).append(parameter)
     groups = [{"params": members, **dict(own)} for own, members in merged.items() if members]
-    if settings.layer_decay < 1:  # the first group's learning rate is the one that is logged
+    if settings.layer_decay < 1:  # The first group's learning rate is the one that is logged.
         groups.sort(key=lambda group: -group["peak_lr"])
     shared: dict[str, Any] = {"lr": settings.lr, "weight_decay": settings.weight_decay}
     if settings.name != "sgd":
@@ -53,17 +56,17 @@ def make_optimizer(
         groups, momentum=settings.momentum, nesterov=nesterov, fused=True, **shared
     )
     if settings.momentum > 0:
-        # Zeros give the same steps. Left to itself, fused SGD allocates these without filling
-        # them when loss scaling skips its first step.
+        # If loss scaling skips its first step, fused SGD allocates the momenta without filling
+        # them. Starting from zeros gives the same steps.
         for group in sgd.param_groups:
             for parameter in group["params"]:
                 sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return sgd
 
 
-def decay_options(context: RunContext, net: nn.Module) -> Options:
-    """A `weight_decay` or an `lr_scale`, for the parameters that the settings give one."""
-    optim, options = context.config.optim, Options()
+def decay_options(context: RunContext, net: nn.Module) -> DecayOptions:
+    """Return each parameter's own `weight_decay` and `lr_scale`, by timm's rules."""
+    optim, options = context.config.optim, DecayOptions()
     if not optim.decay_norms_and_biases:
         options = {parameter: {"weight_decay": 0.0} for parameter in _not_decayed(net)}
     if optim.layer_decay < 1:
@@ -73,7 +76,7 @@ def decay_options(context: RunContext, net: nn.Module) -> Options:
 
 
 def _not_decayed(net: nn.Module) -> list[nn.Parameter]:
-    from timm.optim import param_groups_weight_decay  # slow to import
+    from timm.optim import param_groups_weight_decay  # timm is slow to import.
 
     listed = [
         f"{path}.{name}"
@@ -103,7 +106,7 @@ def _layer_scales(context: RunContext, net: nn.Module) -> Iterator[tuple[nn.Para
 
 
 def shuffled_batches(samples: int, batch_size: int, seed: int, epoch: int) -> list[np.ndarray]:
-    """The short last batch is kept."""
+    """Return an epoch's batches of sample indices, including a short last batch."""
     order = rng.generator(seed, "order", epoch).permutation(samples)
     return np.split(order, range(batch_size, samples, batch_size))
 
@@ -118,18 +121,20 @@ def no_full_batch(size: int, samples: int) -> FeatmixError:
 class Shard(NamedTuple):
     """What one rank does in a step."""
 
-    micro_batches: list[np.ndarray]  # sample indices
-    loss_weights: list[float]  # each one's fraction of the global batch's weight
-    batch_weight: float
+    micro_batches: list[np.ndarray]  # Each holds sample indices.
+    loss_weights: list[float]  # Each micro-batch's fraction of `batch_weight`.
+    batch_weight: float  # The sum of the sample weights, over all ranks.
 
 
 @dataclass(frozen=True)
 class Schedule:
+    """Each step's samples and learning rate, both computed from the step's number alone."""
+
     train: TrainSettings
     optim: OptimSettings
-    batch_indices: Callable[[int], list[np.ndarray]]  # by epoch
+    batch_indices: Callable[[int], list[np.ndarray]]  # It takes the epoch.
     sample_weights: np.ndarray
-    cycles: int = 1  # the learning rate's course repeats this often over the run
+    cycles: int = 1  # The learning-rate schedule repeats this often over the run.
 
     @property
     def examples(self) -> int:
@@ -144,7 +149,7 @@ class Schedule:
         return self.train.epochs * self.steps_per_epoch
 
     def shards(self, epoch: int, ranks: Ranks = ALONE) -> list[Shard]:
-        """One for each step of the epoch."""
+        """Return this rank's part of each step of the epoch."""
         batches, size = self._batches(epoch), self.train.batch_size
         if len(batches) != self.steps_per_epoch:
             raise FeatmixError(
@@ -152,11 +157,11 @@ class Schedule:
                 f"{self.steps_per_epoch} for epoch 0. It must give as many for every epoch."
             )
         # Among equal batches, the short last one needs fewer micro-batches.
-        is_regular = all(len(each) == size for each in batches[:-1]) and len(batches[-1]) <= size
-        return [self._shard(each, size if is_regular else len(each), ranks) for each in batches]
+        is_regular = all(len(b) == size for b in batches[:-1]) and len(batches[-1]) <= size
+        return [self._shard(b, size if is_regular else len(b), ranks) for b in batches]
 
     def epoch_totals(self, epoch: int) -> tuple[int, float]:
-        """The number of samples that it shows, and their weight."""
+        """Return the number of samples in the epoch, and the sum of their weights."""
         shown = self.sample_weights[np.concatenate(self._batches(epoch))]
         return len(shown), float(shown.sum())
 
@@ -176,11 +181,11 @@ class Schedule:
             return Shard([batch[:1]], [0.0], total)
         largest = math.ceil(full_size / ranks.size / self.train.accumulation)
         micro_batches = np.array_split(own, math.ceil(len(own) / largest))
-        weights = [float(self.sample_weights[each].sum()) / total for each in micro_batches]
+        weights = [float(self.sample_weights[part].sum()) / total for part in micro_batches]
         return Shard(micro_batches, weights, total)
 
     def lr_factor(self, steps_done: int) -> float:
-        """The fraction of the peak learning rate for the next step."""
+        """Return the fraction of the peak learning rate for the next step."""
         epochs, steps = self.train.epochs // self.cycles, self.steps // self.cycles
         step = steps_done % steps
         warmup = self.optim.warmup_steps or round(self.optim.warmup_epochs * self.steps_per_epoch)
@@ -196,12 +201,12 @@ class Schedule:
         if self.optim.schedule == "step":
             epoch = step // self.steps_per_epoch
             # Rounded, because 0.55 · 100 is a little above 55 in floating point.
-            drops = sum(epoch >= round(each * epochs, 6) for each in self.optim.milestones)
+            drops = sum(epoch >= round(fraction * epochs, 6) for fraction in self.optim.milestones)
             return self.optim.gamma**drops
         return 1.0
 
     def _rising_from(self, lr: float, fraction: float) -> float:
-        """The factor at `fraction` of the way from `lr` to the peak."""
+        """Return the factor at `fraction` of the way from `lr` to the peak."""
         lowest = lr / self.optim.lr
         return lowest + (1 - lowest) * fraction
 
@@ -211,7 +216,7 @@ class Schedule:
 
 
 class Ema:
-    """An exponential moving average of the weights and buffers. It holds tensors only, as a copy
+    """An exponential moving average of the weights and buffers. It holds only tensors, as a copy
     of the module would share the hooks and compiled blocks."""
 
     def __init__(self, net: nn.Module, decay: float) -> None:
@@ -232,7 +237,7 @@ class Ema:
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
-        """Within this the network has the averaged values. In place, as a CUDA graph needs."""
+        """Give the network the averaged values for a while. A CUDA graph needs this in place."""
         live = _tensors(self.net)
         own = {name: tensor.clone() for name, tensor in live.items()}
         try:
@@ -250,8 +255,8 @@ class EpochAverage:
     mean: dict[str, Tensor] = field(default_factory=dict)
 
     def after_epoch(self, net: nn.Module, epoch: int, train: TrainSettings) -> None:
-        """`epoch` counts from 1; after the last, `net` takes the mean. To call it again for the
-        same epoch, as a resumed run may, changes nothing."""
+        """Add the weights to the mean, and load the mean after the last epoch. `epoch` counts
+        from 1. A second call for the same epoch, as after a resume, changes nothing."""
         count = epoch - max(train.epochs - train.average_last, 0)
         if train.average_last == 1 or count < 1:
             return
@@ -271,5 +276,5 @@ def _tensors(net: nn.Module) -> dict[str, Tensor]:
 
 
 def _copy(source: dict[str, Tensor], target: dict[str, Tensor]) -> None:
-    if target:  # in one launch, as a deep network has hundreds of counters
+    if target:  # One launch copies them all; a deep network has hundreds of counters.
         torch._foreach_copy_(list(target.values()), [source[name] for name in target])

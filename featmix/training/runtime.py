@@ -1,4 +1,4 @@
-"""Resolves the `runtime` settings on this machine."""
+"""The device and precision of a run on this machine, and explanations of CUDA's errors."""
 
 import ctypes
 import os
@@ -17,11 +17,17 @@ from featmix.errors import DeviceLost, FeatmixError
 from featmix.ranks import ALONE, Ranks
 from featmix.training.pool_gradients import correct_pool_gradients
 
-MOST_AUTOMATIC_WORKERS = 16
+MAX_AUTOMATIC_WORKERS = 16
+DEVICE_FILES = Path("/dev")
+SLURM_GPU_LISTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
+BUILDS_HINT = "pytorch.org/get-started lists the builds"
+CPU_HINT = "To work on the CPU, set runtime.device=cpu."
 
 
 @dataclass(frozen=True)
 class Runtime:
+    """The `runtime` settings, resolved for this machine."""
+
     device: torch.device
     precision: str
     workers: int
@@ -30,9 +36,9 @@ class Runtime:
     recompute: bool = False
     cuda_graph: bool | str = False
     ranks: Ranks = ALONE
-    # That share a batch in training. A plan or a preview has no ranks for them.
+    # How many devices share a training batch. A plan or a preview starts no ranks for them.
     devices: int = 1
-    # cuDNN times its algorithms anew for each input shape.
+    # cuDNN times its algorithms anew for each input shape, which only pays if shapes are fixed.
     fixed_shapes: bool = True
     jobs_per_gpu: int = 1
 
@@ -56,14 +62,14 @@ class Runtime:
         return torch.autocast(self.device.type, dtype=dtype, enabled=reduced)
 
     def seed_global_generators(self, seed: int) -> None:
-        """For dropout and plugins, which may take no generator of their own."""
+        """Seed dropout and plugins, which may take no generator of their own."""
         rng.seed_global_generators(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
     @contextmanager
     def configured(self) -> Iterator[None]:
-        """Sets every backend flag that matters, since the jobs of a sweep share a process."""
+        """Set every backend flag that matters, since the jobs of a sweep share a process."""
         if self.device.type != "cuda":
             _keep_freed_memory()
             yield
@@ -111,11 +117,12 @@ def usable_cores() -> int:
 
 
 def workers_for_one_of(processes: int) -> int:
+    """Return the number of loader workers for one of the processes that share this machine."""
     cores = usable_cores() // processes
     # Slurm's tasks have their cores to themselves, whether or not it binds them there.
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
         cores = int(os.environ.get("SLURM_CPUS_PER_TASK", cores))
-    return min(max(1, cores), MOST_AUTOMATIC_WORKERS)
+    return min(max(1, cores), MAX_AUTOMATIC_WORKERS)
 
 
 def _precision(name: str, device: torch.device) -> str:
@@ -140,24 +147,20 @@ def _keep_freed_memory() -> None:
         libc.mallopt(m_trim_threshold, 2**31 - 1)
 
 
-DEVICE_FILES = Path("/dev")
-SLURM_GPU_LISTS = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
-BUILDS = "pytorch.org/get-started lists the builds"
-OR_CPU = "To work on the CPU, set runtime.device=cpu."
-
-
 def choose_device(name: str, ranks: Ranks) -> torch.device:
+    """A GPU that torch cannot use is an error, and never a silent run on the CPU."""
     if name == "cpu":
         return torch.device("cpu")
-    with warnings.catch_warnings(record=True, action="always") as complaints:
+    with warnings.catch_warnings(record=True, action="always") as warned:
         is_available = torch.cuda.is_available()
     if not is_available:
         # torch is silent where there is no driver or no card, and warns of any other obstacle.
-        if _expects_gpu(bool(complaints)):
-            raise FeatmixError(f"{_why_unavailable()} {OR_CPU}")
+        if _expects_gpu(bool(warned)):
+            raise FeatmixError(f"{_why_unavailable()} {CPU_HINT}")
         if name == "auto":
             return torch.device("cpu")
-    first, count = int(name.partition(":")[2] or 0), torch.cuda.device_count() * is_available
+    first = int(name.partition(":")[2] or 0)
+    count = torch.cuda.device_count() if is_available else 0
     if first >= count:
         raise FeatmixError(
             f"runtime.device={name}, but torch sees {count} GPUs here. Use runtime.device=auto."
@@ -172,7 +175,7 @@ def choose_device(name: str, ranks: Ranks) -> torch.device:
     return device
 
 
-def _expects_gpu(torch_complained: bool) -> bool:
+def _expects_gpu(torch_warned: bool) -> bool:
     """A Slurm job has only the GPUs that it was given, and a user may hide them all."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
@@ -180,7 +183,7 @@ def _expects_gpu(torch_complained: bool) -> bool:
         return _slurm_gave_gpus()
     # torch counts through the management library, which works with an old driver too.
     is_counted = torch.cuda.device_count() > 0
-    return torch_complained or is_counted or any(DEVICE_FILES.glob("nvidia[0-9]*"))
+    return torch_warned or is_counted or any(DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def _slurm_gave_gpus() -> bool:
@@ -189,11 +192,11 @@ def _slurm_gave_gpus() -> bool:
 
 
 def _why_unavailable() -> str:
-    there = "Slurm gave this job a GPU" if _slurm_gave_gpus() else "This machine has a GPU"
+    gpu_exists = "Slurm gave this job a GPU" if _slurm_gave_gpus() else "This machine has a GPU"
     if torch.version.cuda is None:
         return (
-            f"{there}, but torch {torch.__version__} is built without CUDA. Install a CUDA build "
-            f"of torch and torchvision; {BUILDS}."
+            f"{gpu_exists}, but torch {torch.__version__} is built without CUDA. Install a CUDA "
+            f"build of torch and torchvision; {BUILDS_HINT}."
         )
     reason = "it sees none"
     try:
@@ -202,9 +205,10 @@ def _why_unavailable() -> str:
         reason = str(error)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (
-        f"{there}, but torch cannot use it: {_first_sentence(reason)}. torch {torch.__version__} "
-        f"needs an NVIDIA driver for CUDA {torch.version.cuda}. Install such a driver, or a torch "
-        f"built for the CUDA version that nvidia-smi shows; {BUILDS}. "
+        f"{gpu_exists}, but torch cannot use it: {_first_sentence(reason)}. "
+        f"torch {torch.__version__} needs an NVIDIA driver for CUDA {torch.version.cuda}. Install "
+        "such a driver, or a torch built for the CUDA version that nvidia-smi shows; "
+        f"{BUILDS_HINT}. "
         + (f"Check CUDA_VISIBLE_DEVICES={visible}. " if visible else "")
         + "A container needs --gpus or --nv."
     )
@@ -217,7 +221,7 @@ def _require_working(device: torch.device) -> None:
         raise FeatmixError(
             f"torch cannot use {device}: {_first_sentence(str(error))}. See in nvidia-smi whether "
             "another process holds it. An old card needs a torch that is built for an older CUDA "
-            f"version; {BUILDS}. {OR_CPU}"
+            f"version; {BUILDS_HINT}. {CPU_HINT}"
         ) from error
 
 
@@ -238,7 +242,7 @@ def explaining_out_of_memory(when: str, remedy: str = "") -> Iterator[None]:
 
 @contextmanager
 def explaining_sticky_errors() -> Iterator[None]:
-    """Raises `DeviceLost` in place of an error that has left CUDA unusable in this process."""
+    """Raise `DeviceLost` in place of an error that has left CUDA unusable in this process."""
     try:
         yield
     except Exception as error:
@@ -256,7 +260,7 @@ def _sticky_error() -> str | None:
     """After an error such as an illegal memory access, every CUDA call of the process fails."""
     try:
         for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
-            if torch.cuda.memory_reserved(index):  # another GPU may be busy, and is not ours
+            if torch.cuda.memory_reserved(index):  # Leave the GPUs of other processes alone.
                 torch.cuda.synchronize(index)
     except RuntimeError as again:
         return str(again)

@@ -32,13 +32,14 @@ class Metric:
 
 
 class StepOutput(NamedTuple):
-    loss: Tensor  # the micro-batch's mean, weighted by `sample_weights`
-    num_mixed: Tensor | int = 0  # its samples that were mixed with another
-    logs: Mapping[str, Tensor] = {}  # further means for metrics.jsonl; the same keys in each step
+    loss: Tensor  # The micro-batch's mean, weighted by `sample_weights`.
+    num_mixed: Tensor | int = 0  # How many of its samples were mixed with another.
+    logs: Mapping[str, Tensor] = {}  # More means for metrics.jsonl; the same keys in each step.
 
 
 class Task(TaskSettings):
-    """Its fields are settings, under `task.NAME`. Those in `REQUIRED` have no default."""
+    """Subclass this for a new kind of data or loss. A subclass must set `metric` and define the
+    methods in `REQUIRED`. Its fields are settings, under `task.NAME`."""
 
     metric: ClassVar[Metric]
     # Whether `load_model_card` is called even where the training samples are at hand.
@@ -51,11 +52,11 @@ class Task(TaskSettings):
     # The model
 
     def build_model(self) -> nn.Module:
-        """On the CPU. `model(inputs)` must work, and call the layers at which methods act."""
+        """Build the model on the CPU. `model(inputs)` must call the layers at which methods act."""
         return self.context.backbone()
 
     def example_batch(self) -> Tensor:
-        """The model's input for two samples, on the device, for dry runs."""
+        """Return the model's input for two samples, on the device, for dry runs."""
         raise NotImplementedError
 
     def freeze(self, model: nn.Module) -> list[nn.Module]:
@@ -63,7 +64,7 @@ class Task(TaskSettings):
         return []
 
     def param_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        """As for a torch optimiser, with "lr" or "lr_scale". Other parameters get `optim.lr`."""
+        """Return optimiser groups, with "lr" or "lr_scale". Other parameters get `optim.lr`."""
         return [{"params": self.context.new_parameters(model), "lr": self.context.new_lr}]
 
     # The data
@@ -81,42 +82,42 @@ class Task(TaskSettings):
         raise NotImplementedError
 
     def batch_indices(self, samples: Any, epoch: int) -> list[np.ndarray]:
-        """The global batches of an epoch; as many in every epoch."""
+        """Return an epoch's batches, for all ranks together. Every epoch must have as many."""
         batch_size = self.context.config.train.batch_size
         return shuffled_batches(len(samples), batch_size, self.data_seed, epoch)
 
     def fewest_batches(self) -> int:
-        """A lower bound on an epoch's batches, which needs no stage."""
+        """Return a lower bound on an epoch's batches, which is known before any stage has run."""
         return max(1, len(self.context.dataset.train) // self.context.config.train.batch_size)
 
     def sample_weights(self, samples: Any) -> np.ndarray:
-        """What each sample counts in a batch's loss, such as its number of tokens."""
+        """Return each sample's weight in a batch's loss, such as its number of tokens."""
         return np.ones(len(samples))
 
     def eval_batch_size(self) -> int:
         return self.context.micro_batch_size
 
     def fingerprint(self) -> dict[str, Any]:
-        """For the hash: plain data that moves a result, beside the config and the samples."""
+        """Return plain data for the hash: what else decides a result, besides config and data."""
         return {"classes": len(self.context.dataset.classes)}
 
     def model_card(self) -> dict[str, Any]:
-        """For the checkpoint: what a reader of the weights needs."""
+        """Return what a user of the weights needs to know. The checkpoint stores it."""
         card: dict[str, Any] = {"classes": self.context.dataset.classes}
         if self._seen is not None:
             card["seen"] = self._seen
         if grid := patch_grid(self.context.start.model):
             card["patch_grid"] = grid
-        if ":" in self.context.config.backbone.name:  # its source may be gone by then
-            from featmix.backbones.timm_models import architecture_of  # slow to import
+        if ":" in self.context.config.backbone.name:  # The hub or folder may be gone later.
+            from featmix.backbones.timm_models import architecture_of  # timm is slow to import.
 
             card["architecture"] = architecture_of(self.context.start.model)
         return card
 
     @cached_property
     def _seen(self) -> Tensor | None:
-        """The digests of all that the weights are trained on, in this run and before it."""
-        samples = self.train_samples()  # with a pool, more than the dataset's
+        """The digests of all samples that the weights are trained on, in this run and before."""
+        samples = self.train_samples()  # A pool adds samples to the dataset's.
         is_known = isinstance(samples, SampleSet) and samples.digests() is not None
         digests = (samples if is_known else self.context.dataset.train).digests()
         parts = [] if digests is None else [torch.from_numpy(digests.astype(np.int64))]
@@ -130,19 +131,20 @@ class Task(TaskSettings):
         """Called before an epoch's steps, also after a resume. `epoch` counts from 0."""
 
     def draw(self, net: Augmented, batch: Any, position: tuple[int, ...], progress: float) -> Plan:
-        """All that is random, on the host. `position` names the micro-batch; `progress` is the
-        fraction of the run that is done."""
+        """Draw all of a step's random values, on the host. `position` identifies the micro-batch,
+        and `progress` is the fraction of the run that is done."""
         return net.draw(position, inputs_of(batch).shape, progress)
 
     def train_step(self, net: Augmented, batch: Any, plan: Plan) -> StepOutput:
-        """Depends on the tensors of `batch` and `plan` alone, so that it can be replayed."""
+        """Run the forward pass and compute the loss. The result may depend only on the tensors of
+        `batch` and `plan`, so that a CUDA graph can replay it."""
         raise NotImplementedError
 
     def end_epoch(self, net: Augmented, epoch: int) -> None:
         """Called in evaluation mode; called again for the same epoch if the run stops in it."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Tensors and plain data to keep in the checkpoint."""
+        """Return tensors and plain data to keep in the checkpoint."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -155,34 +157,34 @@ class Task(TaskSettings):
         raise NotImplementedError
 
     def compute_metrics(self, outputs: list[Any]) -> dict[str, float]:
-        """From all ranks' outputs on a split; `metric` among them. All must be finite."""
+        """Turn all ranks' outputs on a split into finite metrics, which include `metric`."""
         raise NotImplementedError
 
     def plot_batch(self, path: Path, net: Augmented, batch: Any) -> None:
-        """What `featmix preview` shows."""
+        """Save the picture that `featmix preview` shows."""
         raise FeatmixError(f"{type(self).__name__} has no plot_batch, so no preview.")
 
     def plot_results(self, folder: Path, net: Augmented) -> None:
-        """Plots of what a finished run has learned."""
+        """Save plots of what a finished run has learned."""
 
     # Using a trained network. The dataset then has its classes, and no samples.
 
     def load_model_card(self, card: dict[str, Any]) -> None:
-        """Takes what `model_card` gave. Called after `setup` and before `build_model`."""
+        """Receive what `model_card` returned. Called after `setup` and before `build_model`."""
 
     def predict(
         self, net: Augmented, paths: list[Path]
     ) -> Iterable[Mapping[str, Any] | FeatmixError]:
-        """The rows of `featmix predict` for these files and folders, all with the same keys.
+        """Yield the rows of `featmix predict` for these files and folders, all with the same keys.
         In place of an input that cannot be read, yield an error that names it."""
         raise self._lacks("featmix predict")
 
     def inference_model(self, net: Augmented, description: str) -> nn.Module:
-        """What `featmix.load_run` returns."""
+        """Build the module that `featmix.load_run` returns."""
         raise self._lacks("featmix.load_run")
 
     def plain_backbone(self, model: nn.Module) -> tuple[BackboneSettings, dict[str, Tensor]]:
-        """For `featmix export`: a backbone that gives the class logits, and its state dict."""
+        """Return, for `featmix export`, a backbone that gives the class logits, and its weights."""
         raise self._lacks("featmix export")
 
     def _lacks(self, feature: str) -> FeatmixError:
@@ -210,13 +212,8 @@ def map_tensors(function: Callable[[Tensor], Any], batch: Any) -> Any:
 
 
 def inputs_of(batch: Any) -> Tensor:
-    """Its first tensor, (B, ...): what the methods see."""
+    """Return the batch's first tensor (B, ...), which is the input that the methods see."""
     return tensors_of(batch)[0]
-
-
-def signature(batch: Any) -> list[Any]:
-    """Equal for batches that can share a CUDA graph."""
-    return [leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in tree_leaves(batch)]
 
 
 AnyTask = TypeVar("AnyTask", bound=TaskSettings)

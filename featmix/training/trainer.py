@@ -1,4 +1,4 @@
-"""One optimiser step. Nothing here reads back from the device."""
+"""The training step, and how a trainer is built from a task."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -21,16 +21,15 @@ from featmix.config.schema import Config
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.registry import METHODS
 from featmix.training.context import backbones_in
-from featmix.training.cuda_graph import ForwardBackward, sparing_buffers
 from featmix.training.distributed import ProcessGroup
-from featmix.training.fast_paths import FastPaths, Trial, block_forwards, replacing_forwards
+from featmix.training.fast_paths import FastPaths, FastPathTrial, eager_paths, sparing_buffers
 from featmix.training.optim import Ema, decay_options, make_optimizer
 from featmix.training.runtime import Runtime
 from featmix.training.stage import HasStages
 from featmix.training.task import StepOutput, Task
 
-# The loop's own columns in metrics.jsonl.
-ROW_KEYS = frozenset({"step", "epoch", "lr", "loss"})
+# The loop writes these columns of metrics.jsonl, so a task's logs cannot use their names.
+RESERVED_LOG_NAMES = frozenset({"step", "epoch", "lr", "loss"})
 
 
 class TaskStep(nn.Module):
@@ -47,7 +46,10 @@ class TaskStep(nn.Module):
 
 
 class Trainer:
-    """Trains `net` on `task`. The modules in `frozen` stay in evaluation mode."""
+    """Trains `net` on `task`. The modules in `frozen` stay in evaluation mode.
+
+    A step never waits for the device: it returns tensors, which the loop reads now and then.
+    """
 
     def __init__(
         self,
@@ -63,11 +65,10 @@ class Trainer:
         self.seed, self.frozen, self.clip_norm = seed, frozen, clip_norm
         is_scaled = runtime.precision == "float16"
         self.scaler = torch.amp.GradScaler(runtime.device.type, enabled=is_scaled)
+        self.task_step: nn.Module = TaskStep(net, task)
+        self.fast_paths = eager_paths(net, runtime)
         self.ema: Ema | None = None
         self.log_names: tuple[str, ...] = ()
-        # `prepared` wraps the first of these in DDP, and the second in a CUDA graph.
-        self._task_step: nn.Module = TaskStep(net, task)
-        self._forward_backward: ForwardBackward = self.forward_backward
 
     def step(
         self,
@@ -76,14 +77,18 @@ class Trainer:
         step: int,
         progress: float,
     ) -> Tensor:
-        """Return [loss, samples mixed, *logs], whose sums over the ranks are the batch's."""
+        """Take one optimiser step. Return this rank's share of [loss, samples mixed, *logs].
+
+        A loss weight is its micro-batch's fraction of the batch that all ranks share.
+        """
+        # Rank 0 leaves its number out, so that it draws as a process on its own does.
         rank = () if self.runtime.ranks.is_main else (self.runtime.ranks.rank,)
         self.runtime.seed_global_generators(rng.seed_for(self.seed, "dropout", step, *rank))
         values = []
         for number, (weight, batch) in enumerate(zip(loss_weights, micro_batches, strict=True)):
             plan = self.task.draw(self.net, batch, (step, number, *rank), progress)
             with self._no_sync(number < len(loss_weights) - 1):
-                values.append(self._forward_backward(batch, plan, weight))
+                values.append(self.fast_paths.run(self.forward_backward, batch, plan, weight))
         if self.clip_norm is not None:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.net.parameters(), self.clip_norm)
@@ -95,12 +100,12 @@ class Trainer:
         return torch.stack(values).sum(0)
 
     def forward_backward(self, batch: Any, plan: Plan, weight: float) -> Tensor:
-        """Add one micro-batch's gradients to the parameters'. Return its part of `step`'s sum."""
+        """Accumulate one micro-batch's gradients. Return its share of what `step` returns."""
         with _tolerating_one_image(self.net, len(plan.perm)):
             with self.runtime.autocast():
-                loss, mixed, logs = self._task_step(batch, plan)
+                loss, mixed, logs = self.task_step(batch, plan)
             loss = loss * weight
-            # The ranks' gradients are averaged, and their weights must add up.
+            # DDP averages the ranks' gradients, but the weights are meant for a sum.
             ranks = self.runtime.ranks.size
             self.scaler.scale(loss if ranks == 1 else loss * ranks).backward()
         self.log_names = tuple(logs)
@@ -108,35 +113,27 @@ class Trainer:
         logged = (value.detach().to(loss.dtype) * weight for value in logs.values())
         return torch.stack([loss.detach(), count * (weight > 0), *logged])
 
-    @contextmanager
-    def prepared(self, samples: list[Any], compile: bool) -> Iterator[FastPaths]:
-        """Within this, steps take the fast paths that work here, and run under DDP on several
-        ranks. `samples` are this rank's micro-batches of one step, for the dry runs."""
-        alone = self._task_step
-        try:
-            with replacing_forwards(block_forwards(self.net, self.runtime)):
-                with alone.register_forward_hook(_check_step_output):
-                    has_unused = self._dry_run(samples[0])
-                self._forward_backward, in_use = Trial(
-                    self.net, self.task, self.runtime, self.scaler, samples
-                ).choose(self.forward_backward, compile)
-                if isinstance(ranks := self.runtime.ranks, ProcessGroup) and ranks.size > 1:
-                    self._task_step = DistributedDataParallel(
-                        alone,
-                        process_group=ranks.for_tensors_on(self.runtime.device),
-                        find_unused_parameters=any(ranks.highest(has_unused)),
-                    )
-                    # DDP regroups its buckets after the first pass, which changes the order of
-                    # its sums. With that behind it, a resumed run rounds as an unbroken one does.
-                    self._dry_run(samples[0])
-                del samples  # so that they do not take the device's memory for the whole run
-                yield in_use
-        finally:
-            self._task_step, self._forward_backward = alone, self.forward_backward
+    def prepare(self, micro_batches: list[Any], compile: bool) -> FastPaths:
+        """Check the task's step, choose the fast paths and, on several ranks, set up DDP.
 
-    def start_ema(self, decay: float) -> None:
-        """Start a moving average from the weights that the network has now."""
-        self.ema = Ema(self.net, decay)
+        Call this once, with the weights loaded, and with this rank's micro-batches of one step.
+        """
+        runtime = self.runtime
+        with self.task_step.register_forward_hook(_check_step_output):
+            has_unused = self._dry_run(micro_batches[0])
+        self.fast_paths = FastPathTrial(
+            self.net, self.task, runtime, self.scaler, self.forward_backward, micro_batches
+        ).choose(self.fast_paths, compile)
+        if isinstance(runtime.ranks, ProcessGroup) and runtime.ranks.size > 1:
+            self.task_step = DistributedDataParallel(
+                self.task_step,
+                process_group=runtime.ranks.for_tensors_on(runtime.device),
+                find_unused_parameters=any(runtime.ranks.highest(has_unused)),
+            )
+            # DDP regroups its buckets after the first pass, which changes the order of its sums.
+            # With that pass done here, a resumed run rounds as an unbroken one does.
+            self._dry_run(micro_batches[0])
+        return self.fast_paths
 
     def enter_training_mode(self) -> None:
         self.net.train()
@@ -144,23 +141,24 @@ class Trainer:
             module.eval()
 
     def set_lr(self, factor: float) -> float:
-        """Return the learning rate of the first parameter group."""
+        """Set each group's rate to `factor` times its peak. Return the first group's rate."""
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
         return self.optimizer.param_groups[0]["lr"]
 
     def _no_sync(self, is_accumulating: bool) -> AbstractContextManager[None]:
-        if is_accumulating and isinstance(self._task_step, DistributedDataParallel):
-            return self._task_step.no_sync()
+        if is_accumulating and isinstance(self.task_step, DistributedDataParallel):
+            return self.task_step.no_sync()
         return nullcontext()
 
     def _dry_run(self, batch: Any) -> bool:
-        """A pass that changes nothing. Return True if it leaves a parameter without a gradient,
-        such as the norm in a classifier that another head has replaced."""
+        """Run a pass that changes nothing. Return True if it leaves a parameter without a
+        gradient, such as the norm in a classifier that another head has replaced."""
         self.enter_training_mode()
         task_state = deepcopy(self.task.state_dict())
+        plan = self.task.draw(self.net, batch, (), 0.0)
         with sparing_buffers(self.net):
-            self._forward_backward(batch, self.task.draw(self.net, batch, (), 0.0), 1.0)
+            self.fast_paths.run(self.forward_backward, batch, plan, 1.0)
         has_unused = any(p.grad is None for p in self.net.parameters() if p.requires_grad)
         self.net.zero_grad()
         self.task.load_state_dict(task_state)
@@ -171,18 +169,18 @@ def _check_step_output(step: TaskStep, _inputs: Any, out: Any) -> None:
     if (
         not isinstance(out, StepOutput)
         or any(getattr(value, "ndim", None) != 0 for value in (out.loss, *out.logs.values()))
-        or ROW_KEYS & out.logs.keys()
+        or RESERVED_LOG_NAMES & out.logs.keys()
     ):
         raise FeatmixError(
             f"{type(step.task).__name__}.train_step must return a StepOutput whose loss and "
-            f"logs are scalar tensors, with no log named {', '.join(sorted(ROW_KEYS))}."
+            f"logs are scalar tensors, with no log named {', '.join(sorted(RESERVED_LOG_NAMES))}."
         )
 
 
 @contextmanager
-def _tolerating_one_image(net: nn.Module, images: int) -> Iterator[None]:
-    """One image on a 1 × 1 map has no variance, so there BatchNorm uses its running one."""
-    if images > 1:
+def _tolerating_one_image(net: nn.Module, batch_size: int) -> Iterator[None]:
+    """One image on a 1 × 1 map has no variance, so there BatchNorm uses its running statistics."""
+    if batch_size > 1:
         yield
         return
 
@@ -207,12 +205,13 @@ def augmentations(config: Config) -> list[Augmentation]:
 
 
 def make_net(task: Task, methods: Iterable[Augmentation]) -> Augmented:
+    """Build the task's model with its methods, on the device, and check that they fit together."""
     context = task.context
     context.seed_weights("task weights")
     model, classes = task.build_model(), max(1, len(context.dataset.classes))
     context.seed_weights("augmentation weights")
     config, methods = context.config, list(methods)
-    one_of = config.aug.alternatives if methods else ()  # a stage may train without methods
+    one_of = config.aug.alternatives if methods else ()  # A stage may train without methods.
     net = Augmented(
         model, methods, num_classes=classes, seed=config.seed, passes=task.passes, one_of=one_of
     )
@@ -225,14 +224,16 @@ def make_net(task: Task, methods: Iterable[Augmentation]) -> Augmented:
 def make_trainer(task: Task, methods: Iterable[Augmentation]) -> Trainer:
     context, net = task.context, make_net(task, methods)
     frozen = [*_freeze(task, net.model), *task.freeze(net.model)]
-    of_methods = {"params": net.weights.parameters(), "lr": context.new_lr}
-    optim, groups = context.config.optim, [*task.param_groups(net.model), of_methods]
+    method_group = {"params": net.weights.parameters(), "lr": context.new_lr}
+    optim, groups = context.config.optim, [*task.param_groups(net.model), method_group]
     optimizer = make_optimizer(net, optim, groups, decay_options(context, net))
     seed = context.config.seed
     return Trainer(net, task, optimizer, context.runtime, seed, frozen, optim.clip_norm)
 
 
 def _freeze(task: Task, model: nn.Module) -> list[nn.Module]:
+    """Apply `backbone.freeze`, to the model or else to each backbone in it. Return the modules
+    that must stay in evaluation mode."""
     layer = task.context.config.backbone.freeze
     if layer is None:
         return []

@@ -110,7 +110,7 @@ def test_a_wrong_gradient_is_found_without_deterministic_kernels(tmp_path, capsy
 
 
 def test_a_graph_that_reads_stale_inputs_is_found(tmp_path, capsys):
-    with patch.object(cuda_graph.Inputs, "load"):
+    with patch.object(cuda_graph.GraphInputs, "load"):
         assert not result(train(tmp_path, "aug=none", base=ON_GPU))["cuda_graph"]
     assert "differs from the plain step" in capsys.readouterr().out
 
@@ -123,11 +123,8 @@ def test_a_graph_must_fit_into_the_jobs_fraction_of_the_card(jobs, replayed):
         torch.cuda.get_device_properties(0).total_memory // 4,
     )
     samples = list(training.loader.batches(training.schedule.shards(0)[0].micro_batches, 0))
-    with (
-        patch("torch.cuda.max_memory_allocated", return_value=quarter),
-        training.trainer.prepared(samples, False) as in_use,
-    ):
-        assert in_use.cuda_graph == replayed
+    with patch("torch.cuda.max_memory_allocated", return_value=quarter):
+        assert training.trainer.prepare(samples, False).cuda_graph == replayed
 
 
 def test_a_graph_that_was_demanded_is_not_dropped_in_silence(tmp_path, capsys):
@@ -165,8 +162,8 @@ def test_replayed_point_sampling_gives_the_eager_run(tmp_path, task_data):
 
 def test_a_plan_times_replayed_steps(tmp_path, capsys):
     (table := tmp_path / "mine.yaml").write_text(f"rows:\n  Ours: {' '.join(ON_GPU)}\n")
-    load = cuda_graph.Inputs.load
-    with patch.object(cuda_graph.Inputs, "load", autospec=True, side_effect=load) as replays:
+    load = cuda_graph.GraphInputs.load
+    with patch.object(cuda_graph.GraphInputs, "load", autospec=True, side_effect=load) as replays:
         assert main(["reproduce", str(table), "--plan", f"run.root={tmp_path}"]) == 0
     # Two of the replays are the trial's.
     assert replays.call_count > 2 and "CUDA graph" in capsys.readouterr().out

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from featmix.cli.main import main
-from featmix.training import runtime as devices
+from featmix.training import runtime
 from tests.running import command, folders, result, train
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 11040). Please update it."
@@ -18,9 +18,9 @@ def machine(tmp_path, monkeypatch):
     """It has no card and no Slurm, and torch's CUDA build."""
     for name in ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "SLURM_GPUS_ON_NODE"):
         monkeypatch.delenv(name, raising=False)
-    for name in devices.SLURM_GPU_LISTS:
+    for name in runtime.SLURM_GPU_LISTS:
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
+    monkeypatch.setattr(runtime, "DEVICE_FILES", tmp_path)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

@@ -11,8 +11,13 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import featmix
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.training.cuda_graph import Inputs, _tensors, sparing_buffers
-from featmix.training.fast_paths import block_forwards, free_blocks, replacing_forwards
+from featmix.training.cuda_graph import GraphInputs, _tensors
+from featmix.training.fast_paths import (
+    block_forwards,
+    free_blocks,
+    replacing_forwards,
+    sparing_buffers,
+)
 from featmix.training.prepare import build_trainer, prepare_run
 from featmix.training.trainer import Trainer
 from tests.augment.nets import METHODS
@@ -144,12 +149,8 @@ def test_a_compiled_block_may_round_differently_but_not_be_wrong(capsys, precisi
     ours = trainer(featmix.create_backbone("cifar_resnet", 4, depth=14), device="cuda")
     runtime = replace(ours.runtime, precision=precision)
     ours = Trainer(ours.net, ours.task, ours.optimizer, runtime, 0)
-    with (
-        compiling_to(other_kernels),
-        ours.runtime.configured(),
-        ours.prepared([batch(0, device="cuda")], True) as in_use,
-    ):
-        assert in_use.compiled != is_wrong
+    with compiling_to(other_kernels), ours.runtime.configured():
+        assert ours.prepare([batch(0, device="cuda")], True).compiled != is_wrong
     assert ("in its gradients" in capsys.readouterr().err) == is_wrong
 
 
@@ -167,7 +168,7 @@ def test_a_recorded_pass_serves_every_plan(name):
         data = batch(step)._replace(masks=masks)
         return data, ours.task.draw(ours.net, data, (step,), 0.1)
 
-    fixed = Inputs(*inputs(0))
+    fixed = GraphInputs(*inputs(0))
 
     def loss(*_traced):
         return ours.task.train_step(ours.net, fixed.batch, fixed.plan)

@@ -66,8 +66,8 @@ def test_steps_match_the_authors(device, dtype, steps, tolerance, fast_path):
 
     net.check(batch(0).images)
     compile = fast_path == "compile"
-    with runtime.configured(), trainer.prepared([batch(0)], compile) as in_use:
-        assert in_use.compiled == compile
+    with runtime.configured():
+        assert trainer.prepare([batch(0)], compile).compiled == compile
         for step in range(steps):
             on, perm = bool(GOLDEN["exchanged"][step]), torch.from_numpy(GOLDEN["perm"][step])
             plan = draw((), batch(step).images.shape, coin=on, perm=perm)

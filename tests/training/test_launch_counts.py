@@ -47,10 +47,9 @@ def after_one_step(*overrides):
     with closing(training.loader) as loader, trainer.runtime.configured():
         batches = loader.batches([np.arange(2)] * 5, 0)
         first = next(batches)
-        with trainer.prepared([first], False):
-            trainer.enter_training_mode()
-            trainer.step([first], [1.0], 0, 0.0)
-            yield trainer, batches
+        trainer.prepare([first], False)
+        trainer.step([first], [1.0], 0, 0.0)
+        yield trainer, batches
 
 
 @pytest.mark.parametrize(

@@ -97,9 +97,9 @@ def test_the_dry_run_changes_no_weight_no_statistic_and_no_state_of_the_task():
     plain = trainer(convolution(nn.BatchNorm2d(8)))
     ours = Trainer(plain.net, Counting(), plain.optimizer, plain.runtime, seed=0)
     before = deepcopy(ours.net.state_dict())
-    with ours.prepared([batch(8)], compile=False):
-        torch.testing.assert_close(ours.net.state_dict(), before, rtol=0, atol=0)
-        assert ours.task.steps == 0 and all(p.grad is None for p in ours.net.parameters())
+    ours.prepare([batch(8)], compile=False)
+    torch.testing.assert_close(ours.net.state_dict(), before, rtol=0, atol=0)
+    assert ours.task.steps == 0 and all(p.grad is None for p in ours.net.parameters())
 
 
 def test_loss_scaling_that_skips_the_first_step_leaves_no_trace():

@@ -8,7 +8,8 @@ import featmix
 from featmix.config.training import OptimSettings
 from featmix.data.loader import Batch
 from featmix.tasks.classification.task import Classification
-from featmix.training.cuda_graph import replay_step
+from featmix.training.cuda_graph import StepGraph
+from featmix.training.fast_paths import sparing_buffers
 from featmix.training.optim import make_optimizer
 from featmix.training.runtime import Runtime
 from featmix.training.trainer import Trainer
@@ -33,20 +34,19 @@ def replayed_step(trainer, sample):
     """The trainer's forward and backward pass as a CUDA graph. Its capture refuses any wait."""
     trainer.enter_training_mode()
     plan = trainer.task.draw(trainer.net, sample, (), 0.0)
-    return replay_step(trainer.net, trainer.forward_backward, sample, plan)
+    with sparing_buffers(trainer.net, in_place=True):
+        graph = StepGraph(trainer.net, trainer.forward_backward, sample, plan)
+    return lambda batch, plan, _weight: graph.replay(batch, plan)
 
 
 def trained(trainer, compile=False, sizes=(6, 6, 1, 6)):
     device = trainer.runtime.device
-    with (
-        trainer.runtime.configured(),
-        trainer.prepared([batch(9, device=device)], compile) as in_use,
-        torch._dynamo.config.patch(error_on_recompile=True),
-    ):
-        assert in_use.compiled == compile
+    with trainer.runtime.configured():
+        assert trainer.prepare([batch(9, device=device)], compile).compiled == compile
         trainer.enter_training_mode()
-        for step, size in enumerate(sizes):
-            trainer.set_lr(1 / (1 + step))
-            trainer.step([batch(step, size, device)], [1.0], step, 0.0)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            for step, size in enumerate(sizes):
+                trainer.set_lr(1 / (1 + step))
+                trainer.step([batch(step, size, device)], [1.0], step, 0.0)
     assert not any("forward" in vars(module) for module in trainer.net.modules())
     return trainer.net.state_dict()
