@@ -1,8 +1,7 @@
 """What a loader delivers, and a loader for samples that threads make one by one."""
 
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
 from typing import Any, Generic, NamedTuple, Protocol
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from featmix.data.samples import Sample, SampleSet
+from featmix.data.samples import Sample
 from featmix.upload import send
 
 BATCHES_AHEAD = 2
@@ -36,21 +35,23 @@ class BatchSource(Protocol):
         """End the workers, if there are any. They start again when they are needed."""
 
 
-class ThreadLoader(ABC, Generic[Sample]):
-    """Makes the samples of the next batches in threads, while the current step runs."""
+class ThreadLoader(Generic[Sample]):
+    """Makes the samples of the next batches in threads, while the current step runs.
 
-    def __init__(self, samples: SampleSet, device: torch.device, workers: int) -> None:
-        self.device = device
-        self.labels, self._threads = samples.labels, max(1, workers)
+    Args:
+        make: `(index, epoch)` to a sample. It may depend on nothing else but the seed, so that a
+            resume is exact.
+        collate: `(samples, indices, epoch)` to a batch on the device.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[int, int], Sample],
+        collate: Callable[[list[Sample], np.ndarray, int], Any],
+        workers: int,
+    ) -> None:
+        self.make, self.collate, self._threads = make, collate, max(1, workers)
         self._pool: ThreadPoolExecutor | None = None
-
-    @abstractmethod
-    def make(self, index: int, epoch: int) -> Sample:
-        """Make a sample from the arguments and the seed alone, so that a resume is exact."""
-
-    @abstractmethod
-    def collate(self, samples: list[Sample], indices: np.ndarray) -> Any:
-        """Return the batch, on the device."""
 
     def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Any]:
         self.close()
@@ -60,11 +61,12 @@ class ThreadLoader(ABC, Generic[Sample]):
         for indices in index_batches:
             samples = [sample.result() for sample in ahead.popleft()]
             ahead.extend(islice(ordered, 1))
-            yield self.collate(samples, indices.astype(np.int64))
+            yield self.collate(samples, indices.astype(np.int64), epoch)
 
     def close(self) -> None:
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
 
-    def upload(self, array: np.ndarray) -> Tensor:
-        return send(torch.from_numpy(array), self.device)
+
+def to_device(device: torch.device, *arrays: np.ndarray) -> list[Tensor]:
+    return [send(torch.from_numpy(array), device) for array in arrays]

@@ -12,7 +12,8 @@ from featmix.backbones.weights import DamagedFile, load_torch_file
 from featmix.errors import FeatmixError
 from featmix.files import replacing
 from featmix.runs.dropping import Drop
-from featmix.runs.folder import FORMAT, RunFolder, check_format, refuse_if_dropped
+from featmix.runs.folder import RunFolder, check_format, refuse_if_dropped
+from featmix.runs.result import FORMAT
 from featmix.training.trainer import Trainer
 
 MODEL_PREFIX = "model."

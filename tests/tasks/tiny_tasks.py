@@ -1,5 +1,9 @@
 """Settings that train on digits or tiny copies of ModelNet and VOC, in three steps an epoch."""
 
+from types import SimpleNamespace
+
+import torch
+
 SHAPES = (
     *("dataset=modelnet10", "dataset.points=32", "train.batch_size=5", "train.epochs=2"),
     "runtime.device=cpu",
@@ -28,3 +32,14 @@ DIGITS = (
 # The fourth step is the first sparse one.
 S3N = (*DIGITS, "task=s3n", "task.s3n.sparse_after=0.5")
 MGE_CNN = (*DIGITS, "task=mge_cnn")
+
+
+def task_loader(task, settings, samples, split, seed=0, workers=0):
+    """The task's loader, without the cost of preparing a run."""
+    task.context = SimpleNamespace(
+        config=SimpleNamespace(seed=seed, section=lambda kind: settings),
+        runtime=SimpleNamespace(device=torch.device("cpu"), workers=workers),
+        mean=(0.5,) * 3,
+        std=(0.5,) * 3,
+    )
+    return task.build_loader(samples, split)

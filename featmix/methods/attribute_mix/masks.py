@@ -17,7 +17,8 @@ from featmix.console import say
 from featmix.data.images import ImageSet
 from featmix.errors import FeatmixError
 from featmix.files import replacing
-from featmix.runs.folder import FORMAT, check_format
+from featmix.runs.folder import check_format
+from featmix.runs.result import FORMAT
 from featmix.runs.stop import Stopped
 from featmix.settings import Settings, height_and_width, setting
 from featmix.training.context import RunContext

@@ -13,19 +13,18 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from featmix import rng
 from featmix.augment.augmented import Augmented, Plan
 from featmix.augment.layers import layer_names
 from featmix.augment.method import Augmentation, Phase
 from featmix.augment.tiles import save_figure
 from featmix.backbones.freeze import freeze_through
-from featmix.data.loader import BatchSource, ThreadLoader
+from featmix.data.loader import BatchSource, ThreadLoader, to_device
 from featmix.data.settings import PIXEL_KEYS
 from featmix.errors import FeatmixError
 from featmix.rng import generator
 from featmix.tasks.detection.average_precision import Detections, Objects, average_precisions, match
 from featmix.tasks.detection.faster_rcnn import DetectorSettings, FasterRCNN, Overflow
-from featmix.tasks.detection.voc import BoxedImages, Boxes, VocSettings
+from featmix.tasks.detection.voc import Boxes, VocSettings
 from featmix.training.context import RunContext
 from featmix.training.task import Metric, StepOutput, Task, register_task
 
@@ -34,11 +33,8 @@ LONG_SIDE = 5 / 3
 # The feature pyramid halves its maps five times.
 SIDE_MULTIPLE = 32
 
-Sample = tuple[np.ndarray, Boxes]
-
 EXAMPLE_SIDE = 64
 PLOTTED_IMAGES, LEAST_PLOTTED_SCORE = 8, 0.5
-
 COLUMNS, INCHES = 4, 3.2
 
 
@@ -47,53 +43,7 @@ class BoxBatch(NamedTuple):
     objects: list[Objects]
 
 
-class BoxLoader(ThreadLoader[Sample]):
-    def __init__(
-        self,
-        images: BoxedImages,
-        settings: VocSettings,
-        *,
-        view: str,
-        mean: Sequence[float],
-        std: Sequence[float],
-        seed: int,
-        device: torch.device,
-        workers: int,
-    ) -> None:
-        super().__init__(images, device, workers)
-        self.images, self.settings, self.view, self.seed = images, settings, view, seed
-        self._mean, self._std = (255 * torch.tensor(x, device=device) for x in (mean, std))
-
-    def make(self, index: int, epoch: int) -> Sample:
-        image, boxes, settings = self.images.load(index), self.images.boxes[index], self.settings
-        short, flip = float(settings.image_size), False
-        if self.view == "train":
-            draws = generator(self.seed, "crop", epoch, index)
-            short *= draws.uniform(settings.smallest_scale, 1)
-            flip = settings.flip and draws.random() < 0.5
-        scale = min(short / min(image.size), LONG_SIDE * settings.image_size / max(image.size))
-        width, height = (max(1, round(side * scale)) for side in image.size)
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
-        if flip:
-            left, top, right, bottom = boxes.corners.T
-            boxes = boxes._replace(corners=np.column_stack([1 - right, top, 1 - left, bottom]))
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return np.array(image), boxes
-
-    def collate(self, samples: list[Sample], indices: np.ndarray) -> BoxBatch:
-        largest = np.max([pixels.shape[:2] for pixels, _ in samples], axis=0)
-        padded = [math.ceil(side / SIDE_MULTIPLE) * SIDE_MULTIPLE for side in largest]
-        images = torch.zeros(len(samples), *padded, 3, device=self.device)
-        objects = []
-        for image, (pixels, boxes) in zip(images, samples, strict=True):
-            height, width, _ = pixels.shape
-            image[:height, :width] = (self.upload(pixels) - self._mean) / self._std
-            corners = (boxes.corners * (width, height, width, height)).astype(np.float32)
-            on_device = map(self.upload, (corners, boxes.classes, boxes.difficult))
-            objects.append(Objects._make([*on_device, (height, width)]))
-        return BoxBatch(images.permute(0, 3, 1, 2), objects)
-
-
+Sample = tuple[np.ndarray, Boxes]
 # A batch has an entry for each image, which is None if the network has overflowed.
 Matches = list[dict[str, Tensor] | None]
 
@@ -147,17 +97,18 @@ class Detection(Task):
         return [norm.requires_grad_(False) for norm in norms]
 
     def build_loader(self, samples: Any, split: str) -> BatchSource:
-        context = self.context
-        return BoxLoader(
-            samples,
-            context.config.section(VocSettings),
-            view=split,
-            mean=context.mean,
-            std=context.std,
-            seed=self.data_seed,
-            device=context.runtime.device,
-            workers=context.runtime.workers,
-        )
+        context, device = self.context, self.context.runtime.device
+        settings = context.config.section(VocSettings)
+        mean, std = (255 * torch.tensor(x, device=device) for x in (context.mean, context.std))
+
+        def make(index: int, epoch: int) -> Sample:
+            draws = generator(self.data_seed, "crop", epoch, index) if split == "train" else None
+            return _resized(samples.load(index), samples.boxes[index], settings, draws)
+
+        def collate(resized: list[Sample], indices: np.ndarray, epoch: int) -> BoxBatch:
+            return _padded_batch(resized, mean, std)
+
+        return ThreadLoader(make, collate, context.runtime.workers)
 
     def eval_batch_size(self) -> int:
         """The padding that a larger neighbour brings would change an image's detections."""
@@ -203,7 +154,7 @@ class Detection(Task):
 
     def plot_results(self, folder: Path, net: Augmented) -> None:
         test, scenes = self.context.dataset.test, []
-        chosen = rng.generator(0, "picture").permutation(len(test))[:PLOTTED_IMAGES, None]
+        chosen = generator(0, "picture").permutation(len(test))[:PLOTTED_IMAGES, None]
         with (
             closing(self.build_loader(test, "test")) as loader,
             torch.no_grad(),
@@ -228,6 +179,37 @@ class Detection(Task):
         height, width = objects.size
         normalised = image[:, :height, :width].permute(1, 2, 0).cpu().numpy()
         return (normalised * self.context.std + self.context.mean).clip(0, 1)
+
+
+def _resized(
+    image: Image.Image, boxes: Boxes, settings: VocSettings, draws: np.random.Generator | None
+) -> Sample:
+    """With `draws`, which is for training, the scale and the flip are random."""
+    short, flip = float(settings.image_size), False
+    if draws is not None:
+        short *= draws.uniform(settings.smallest_scale, 1)
+        flip = settings.flip and draws.random() < 0.5
+    scale = min(short / min(image.size), LONG_SIDE * settings.image_size / max(image.size))
+    width, height = (max(1, round(side * scale)) for side in image.size)
+    image = image.resize((width, height), Image.Resampling.BILINEAR)
+    if flip:
+        left, top, right, bottom = boxes.corners.T
+        boxes = boxes._replace(corners=np.column_stack([1 - right, top, 1 - left, bottom]))
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return np.array(image), boxes
+
+
+def _padded_batch(samples: list[Sample], mean: Tensor, std: Tensor) -> BoxBatch:
+    largest = np.max([pixels.shape[:2] for pixels, _ in samples], axis=0)
+    padded = [math.ceil(side / SIDE_MULTIPLE) * SIDE_MULTIPLE for side in largest]
+    images, objects = torch.zeros(len(samples), *padded, 3, device=mean.device), []
+    for image, (pixels, boxes) in zip(images, samples, strict=True):
+        height, width, _ = pixels.shape
+        corners = (boxes.corners * (width, height, width, height)).astype(np.float32)
+        raw, *targets = to_device(mean.device, pixels, corners, boxes.classes, boxes.difficult)
+        image[:height, :width] = (raw - mean) / std
+        objects.append(Objects._make([*targets, (height, width)]))
+    return BoxBatch(images.permute(0, 3, 1, 2), objects)
 
 
 def detect(net: Augmented, batch: BoxBatch) -> Sequence[Detections | None]:

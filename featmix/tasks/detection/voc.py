@@ -16,7 +16,7 @@ from featmix.data.decode import Finding, decode, stored_size
 from featmix.data.images import FileImages, ImageSet
 from featmix.data.lists import read_names
 from featmix.data.locate import ONE_COPY, absent, candidates, choose, plain, root_of
-from featmix.data.samples import Concat, FileSamples, Unreadable
+from featmix.data.samples import Concat, FileSamples, Unreadable, naming_file
 from featmix.data.settings import DatasetSettings, register_dataset
 from featmix.errors import FeatmixError
 from featmix.settings import setting
@@ -97,7 +97,7 @@ class Boxes(NamedTuple):
 
 
 def drawn_as_stored(files: FileImages, boxes: Sequence[Boxes]) -> bool:
-    """Whether the labelling tool ignored EXIF orientation, as the sizes that it wrote tell."""
+    """Return True if the annotated sizes show that the labelling tool ignored EXIF orientation."""
     sideways = [(boxes[at], files.read(at, stored_size)) for at in files.having(Finding.SIDEWAYS)]
     return any(drawn.fits(*size) and not drawn.fits(*size[::-1]) for drawn, size in sideways)
 
@@ -107,7 +107,7 @@ class BoxedImages(ImageSet):
 
     def __init__(self, images: ImageSet, boxes: Sequence[Boxes]) -> None:
         self.images, self.boxes = images, list(boxes)
-        self.labels = np.array([each.main_class() for each in boxes], dtype=np.int64)
+        self.labels = np.array([drawn.main_class() for drawn in boxes], dtype=np.int64)
 
     def name(self, index: int) -> str:
         return self.images.name(index)
@@ -129,13 +129,14 @@ class BoxedImages(ImageSet):
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.images.fingerprint().encode())
-        for each in self.boxes:
-            table = np.column_stack([each.corners, each.classes, each.difficult])
+        for boxes in self.boxes:
+            table = np.column_stack([boxes.corners, boxes.classes, boxes.difficult])
             digest.update(table.astype("<f8").tobytes() + b";")
         return digest.hexdigest()[:16]
 
     def present_classes(self) -> np.ndarray:
-        return np.unique(np.concatenate([self.labels[:0], *(each.classes for each in self.boxes)]))
+        classes = [boxes.classes for boxes in self.boxes]
+        return np.unique(np.concatenate([self.labels[:0], *classes]))
 
     def files(self) -> list[FileSamples]:
         return self.images.files()
@@ -225,9 +226,9 @@ def _split(years: list[Path], parts: list[str], errors: list[Unreadable]) -> Box
         files.set_decoding(as_stored=as_stored)
         sets.append(files)
     images = BoxedImages(Concat(sets), boxes)
-    for name, count in Counter(map(images.name, range(len(images)))).most_common(1):
-        if count > 1:
-            raise FeatmixError(f"{name} is listed twice in {'+'.join(parts)}. List it once.")
+    counts = Counter(map(images.name, range(len(images))))
+    if twice := [name for name, count in counts.items() if count > 1]:
+        raise FeatmixError(f"{twice[0]} is listed twice in {'+'.join(parts)}. List it once.")
     return images
 
 
@@ -253,23 +254,15 @@ def _no_list(years: list[Path], part: str) -> str:
     )
 
 
-class UnreadableAnnotation(Unreadable):
-    noun = "annotation"
-
-
 def read_boxes(path: Path, image: Path) -> Boxes:
-    try:
+    with naming_file(path):
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is above the limit of {MAX_BYTES >> 20} MiB")
-        return _boxes(ElementTree.parse(path).getroot(), image)
-    except Unreadable:
-        raise
-    except FileNotFoundError:
-        raise UnreadableAnnotation.at(path, "it is missing") from None
-    except (ElementTree.ParseError, LookupError) as error:
-        raise UnreadableAnnotation.at(path, f"it is not well-formed XML ({error})") from None
-    except (OSError, ValueError) as error:
-        raise UnreadableAnnotation.at(path, getattr(error, "strerror", "") or str(error)) from None
+        try:
+            root = ElementTree.parse(path).getroot()
+        except (ElementTree.ParseError, LookupError) as error:
+            raise ValueError(f"it is not well-formed XML ({error})") from None
+        return _boxes(root, image)
 
 
 def _boxes(root: ElementTree.Element, image: Path) -> Boxes:

@@ -5,28 +5,23 @@ A mesh is parsed once, kept as arrays in the cache, and sampled as a point cloud
 
 import hashlib
 import io
-import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, BinaryIO, NamedTuple, Self
 
 import numpy as np
 
-from featmix import console
+from featmix.data.cache import file_stamp, load_arrays, store_arrays
 from featmix.data.dataset import Counts, Dataset
 from featmix.data.listing import is_junk
 from featmix.data.locate import ONE_COPY, absent, candidates, choose, root_of, subfolder
-from featmix.data.samples import SampleSet, Unreadable
+from featmix.data.samples import UNKNOWN, FileSamples, naming_file
 from featmix.data.settings import DatasetSettings, register_dataset
-from featmix.data.threads import in_threads
 from featmix.errors import FeatmixError
-from featmix.files import cache_folder, replacing
 
-# Raise this number when a file would be parsed or cached differently.
-FORMAT = 2
+# Change this name when a file would be parsed or cached differently.
+CACHE = "meshes-2"
 MAX_BYTES = 1 << 30
 # The MoEx authors scale vertices to lie strictly inside (−1, 1).
 MAX_COORDINATE = 0.999999
@@ -39,10 +34,6 @@ HOW_TO_GET = (
     "Unpack ModelNet10.zip or ModelNet40.zip from modelnet.cs.princeton.edu there. "
     "Copies with points in place of meshes (.txt, .h5) cannot be used."
 )
-
-
-class UnreadableMesh(Unreadable):
-    noun = "mesh"
 
 
 class Mesh(NamedTuple):
@@ -79,28 +70,26 @@ def require_trimesh() -> ModuleType:
 
 
 def load_mesh(path: Path) -> Mesh:
-    if stored := _stored(path, *Mesh._fields):
-        return Mesh(*stored)
-    stamp, mesh = _stamp(path), parse(path)
-    with suppress(OSError, RuntimeError):  # A cache is optional. RuntimeError means no home folder.
-        _cache_file(path).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(_cache_file(path)) as file:
-            np.savez(file, stamp=stamp, digest=mesh.digest(), **mesh._asdict())
+    stamp, stored = file_stamp(path), load_arrays(CACHE, path)
+    if stored and tuple(stored.pop("stamp")) == stamp:
+        return Mesh(**stored)
+    with naming_file(path):
+        mesh = parse(path)
+    store_arrays(CACHE, path, stamp=stamp, **mesh._asdict())
     return mesh
-
-
-def mesh_digest(path: Path) -> str:
-    """Digest the geometry, so that line ends and comments do not change a run's hash."""
-    stored = _stored(path, "digest")
-    return str(stored[0]) if stored else load_mesh(path).digest()
 
 
 def parse(path: Path) -> Mesh:
     trimesh = require_trimesh()
-    text = re.sub(r"#.*", "", _text(path))
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is above the limit of {MAX_BYTES >> 30} GiB")
+    try:
+        text = re.sub(r"#.*", "", path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError:
+        raise ValueError("it is not UTF-8 text") from None
     if not (counts := COUNTS.match(text)):
         reason = "it does not begin with OFF and two counts" if text.strip() else "it is empty"
-        raise UnreadableMesh.at(path, reason)
+        raise ValueError(reason)
     expected = f"{int(counts[1]):,} vertices and {int(counts[2]):,} faces"
     try:
         content = trimesh.exchange.off.load_off(io.StringIO(text))
@@ -109,11 +98,11 @@ def parse(path: Path) -> Mesh:
             raise ValueError("faces are missing or wrong")
         corners = vertices[faces.reshape(-1, 3)]
     except (ValueError, IndexError, OverflowError) as error:
-        raise UnreadableMesh.at(path, f"its lines are not the {expected} of its header") from error
+        raise ValueError(f"its lines are not the {expected} of its header") from error
     if not np.isfinite(vertices).all():
-        raise UnreadableMesh.at(path, "a vertex is not a finite number")
+        raise ValueError("a vertex is not a finite number")
     if not len(faces) or not trimesh.triangles.area(corners).any():
-        raise UnreadableMesh.at(path, "it has no surface to take points from")
+        raise ValueError("it has no surface to take points from")
     centred = vertices - vertices.mean(0)
     scaled = (centred * (MAX_COORDINATE / np.abs(centred).max())).astype(np.float32)
     areas = trimesh.triangles.area(scaled[faces].astype(np.float64))
@@ -128,66 +117,30 @@ def _is_cut_off(text: str, counts: re.Match[str]) -> bool:
     return len(faces) < int(counts[2]) or len(listed) < int(corners)
 
 
-def _text(path: Path) -> str:
-    if _stamp(path)[0] > MAX_BYTES:
-        raise UnreadableMesh.at(path, f"it is above the limit of {MAX_BYTES >> 30} GiB")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise UnreadableMesh.at(path, "it is not UTF-8 text") from None
-    except OSError as error:
-        raise UnreadableMesh.at(path, str(error.strerror)) from error
+class ShapeSet(FileSamples[Mesh]):
+    """Only the geometry counts, so that line ends and comments do not change a run's hash."""
 
-
-def _stamp(path: Path) -> list[int]:
-    try:
-        status = path.stat()
-    except OSError as error:
-        raise UnreadableMesh.at(path, str(error.strerror)) from error
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-
-
-def _cache_file(path: Path) -> Path:
-    key = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()[:24]
-    return cache_folder() / "meshes" / f"{key}-v{FORMAT}.npz"
-
-
-def _stored(path: Path, *names: str) -> list[np.ndarray] | None:
-    try:
-        with _cache_file(path).open("rb") as file, np.load(file, allow_pickle=False) as arrays:
-            is_current = arrays["stamp"].tolist() == _stamp(path)
-            return [arrays[name] for name in names] if is_current else None
-    except Exception:  # The file is missing, or fails the archive's checksums.
-        return None
-
-
-class ShapeSet(SampleSet):
     noun = "shape"
+    facts_kind, fact_fields = f"{CACHE}-digests", [("geometry", "S64")]
 
-    def __init__(self, root: Path, names: Sequence[str], labels: np.ndarray) -> None:
-        self.root, self.names = root, list(names)
-        self.labels = np.asarray(labels, dtype=np.int64)
-        self._fingerprint = ""
-
-    def name(self, index: int) -> str:
-        return self.names[index]
-
-    def load(self, index: int) -> Mesh:
-        return load_mesh(self.root / self.names[index])
-
-    def subset(self, indices: np.ndarray) -> "ShapeSet":
-        return ShapeSet(self.root, [self.names[index] for index in indices], self.labels[indices])
+    def inspect(self, file: BinaryIO) -> tuple[Any, ...]:
+        return UNKNOWN, self.decode(file).digest()
 
     def fingerprint(self) -> str:
-        """Parses each mesh that is not cached yet, so a damaged one is found before training."""
-        if not self._fingerprint:
-            digest = hashlib.sha256(self.labels.astype("<i8").tobytes())
-            with console.progress("Reading meshes", len(self)) as advance:
-                for each in in_threads(mesh_digest, [self.root / name for name in self.names], 2):
-                    digest.update(each.encode())
-                    advance(1)
-            self._fingerprint = digest.hexdigest()[:16]
-        return self._fingerprint
+        self.require_readable()
+        content = self.labels.astype("<i8").tobytes() + self.facts()["geometry"].tobytes()
+        return hashlib.sha256(content).hexdigest()[:16]
+
+    def prepared(self) -> Self:
+        """Parsing is slow, so `fingerprint` checks only the meshes that a run uses."""
+        return self
+
+    def contents(self) -> None:
+        return None
+
+    def digests(self) -> None:
+        """ModelNet is scored as it is published, so copies between its splits are not removed."""
+        return None
 
 
 @register_dataset("modelnet10", task="shapes")
@@ -205,7 +158,8 @@ def modelnet(settings: DatasetSettings) -> Dataset:
             for path in sorted(part.iterdir())
             if path.suffix.lower() == ".off" and not is_junk(path.name)
         ]
-        return ShapeSet(folder, [path for path, _ in found], np.array([n for _, n in found]))
+        names, labels = [path for path, _ in found], [label for _, label in found]
+        return ShapeSet(folder, names, labels, lambda file: load_mesh(Path(file.name)))
 
     return Dataset(
         name=settings.name,

@@ -10,41 +10,16 @@ from PIL import Image, ImageDraw
 from featmix.augment.augmented import Augmented
 from featmix.augment.method import Augmentation
 from featmix.augment.tiles import Tile, in_rows, label_lines, save_sheet
-from featmix.data.loader import Batch, BatchSource, ThreadLoader
+from featmix.data.loader import Batch, BatchSource, ThreadLoader, to_device
 from featmix.data.settings import CLASS_KEYS, DatasetSettings
 from featmix.rng import seed_for
 from featmix.settings import setting
 from featmix.tasks.classification.task import Classification
-from featmix.tasks.shapes.modelnet import ShapeSet
 from featmix.training.task import register_task
 
+# A plot's side and the radius of its dots in pixels, and the angles from which it is seen.
 SIDE, DOT = 380, 3.5
 TURN, TILT = np.radians(35), np.radians(20)
-
-
-class ShapeLoader(ThreadLoader[np.ndarray]):
-    def __init__(
-        self,
-        shapes: ShapeSet,
-        points: int,
-        *,
-        view: str,
-        seed: int,
-        device: torch.device,
-        workers: int,
-    ) -> None:
-        super().__init__(shapes, device, workers)
-        self.shapes, self.points, self.view, self.seed = shapes, points, view, seed
-
-    def make(self, index: int, epoch: int) -> np.ndarray:
-        mesh = self.shapes.load(index)
-        if self.view == "train":
-            return mesh.sample(self.points, seed_for(self.seed, "points", epoch, index))
-        # The mesh alone decides, so every seed, method and subset is tested on the same points.
-        return mesh.sample(self.points, int(mesh.digest()[:15], 16))
-
-    def collate(self, samples: list[np.ndarray], indices: np.ndarray) -> Batch:
-        return Batch(*map(self.upload, (np.stack(samples), self.labels[indices], indices)))
 
 
 class MeshSettings(DatasetSettings):
@@ -73,15 +48,20 @@ class Shapes(Classification):
     def build_loader(
         self, samples: Any, split: str, masks: np.ndarray | None = None
     ) -> BatchSource:
-        runtime = self.context.runtime
-        return ShapeLoader(
-            samples,
-            self.points,
-            view=split,
-            seed=self.data_seed,
-            device=runtime.device,
-            workers=runtime.workers,
-        )
+        runtime, points = self.context.runtime, self.points
+
+        def make(index: int, epoch: int) -> np.ndarray:
+            mesh = samples.load(index)
+            if split == "train":
+                return mesh.sample(points, seed_for(self.data_seed, "points", epoch, index))
+            # The mesh is its own seed, so that every run is tested on the same points.
+            return mesh.sample(points, int(mesh.digest()[:15], 16))
+
+        def collate(clouds: list[np.ndarray], indices: np.ndarray, epoch: int) -> Batch:
+            arrays = np.stack(clouds), samples.labels[indices], indices
+            return Batch(*to_device(runtime.device, *arrays))
+
+        return ThreadLoader(make, collate, runtime.workers)
 
     def eval_batch_size(self) -> int:
         return self.context.micro_batch_size
@@ -89,7 +69,6 @@ class Shapes(Classification):
     @torch.no_grad()
     def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
         """Every method is forced on, and each sample's partner is the next one."""
-
         classes = self.context.dataset.classes
         perm = torch.arange(len(batch.labels)).roll(-1)
         plan = net.draw((0, 0), batch.images.shape, coin=True, perm=perm)

@@ -5,15 +5,13 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 
-from featmix.data.cache import cached_facts
-from featmix.data.listing import pack, scan, suffix_of
-from featmix.data.samples import UNKNOWN, SampleSet, Unreadable, content_digest
+from featmix.data.listing import scan, suffix_of
+from featmix.data.samples import UNKNOWN, FileSamples, Unreadable, content_digest, naming_file
 from featmix.errors import FeatmixError
 
 RATE = 16_000  # samples a second
@@ -31,24 +29,18 @@ UNKNOWN_BYTES = 0x7F00_0000
 MARGIN_SECONDS = 0.1
 # Full scale is 1, or 2³¹ where integers were stored as floats. Far above, the power overflows.
 LOUDEST = 2.0**32
-# A WAV file and its FLAC copy have other bytes, and the same content.
-FACTS = np.dtype([("bytes", "<u8"), ("content", "<u8"), ("seconds", "<f8")])
 
 SILENCE = ""  # in place of a file's name
 NOISE_FOLDER = "_background_noise_"
 NOISE_SECONDS = 600  # of all recordings together
 
 
-class UnreadableClip(Unreadable):
-    noun = "clip"
-
-
 def require_libraries() -> tuple[Any, Any]:
-    """The modules soundfile and soxr."""
+    """Return the modules soundfile and soxr."""
     try:
         import soundfile
         import soxr
-    except (ImportError, OSError):  # OSError: soundfile finds no libsndfile
+    except (ImportError, OSError):  # soundfile raises OSError if it finds no libsndfile.
         raise FeatmixError(
             "Reading audio needs featmix's extra `speech`: pip install soundfile soxr."
         ) from None
@@ -72,39 +64,28 @@ def read_clip(path: Path, seconds: float) -> np.ndarray:
     return (wave if rate == RATE else soxr.resample(wave, rate, RATE))[: round(seconds * RATE)]
 
 
-def read_facts(path: str) -> tuple[int, int, float]:
-    """A row of FACTS. The content is not resampled, so that every machine gets the same digest."""
-    try:
-        wave, _, seconds = _decode(Path(path), MAX_SECONDS)
-    except UnreadableClip:  # `read_clip` reports it
-        return UNKNOWN, UNKNOWN, 0
-    return content_digest(Path(path).read_bytes()), content_digest(wave.tobytes()), seconds
-
-
 def _decode(path: Path, seconds: float) -> tuple[np.ndarray, int, float]:
-    """The start of the wave at its own rate, that rate, and the whole file's seconds."""
+    """Return the start of the wave at its own rate, that rate, and the whole file's seconds."""
     soundfile, _ = require_libraries()
-    try:
+    with naming_file(path):
         if not path.stat().st_size or not path.is_file():
-            raise UnreadableClip.at(path, "it is empty")
-        with soundfile.SoundFile(os.fsencode(path)) as file:
-            rate, log, duration = file.samplerate, file.extra_info, file.frames / file.samplerate
-            wanted = min(file.frames, math.ceil((seconds + MARGIN_SECONDS) * rate))
-            channels = file.read(wanted, dtype="float32", always_2d=True)
-            # The length of an MP3 file is only an estimate.
-            is_short = len(channels) < wanted and file.format != "MP3"
-    except OSError as error:
-        raise UnreadableClip.at(path, str(error.strerror).lower()) from error
-    except (soundfile.SoundFileError, TypeError) as error:  # TypeError: a .raw file has no rate
-        reason = "it is damaged, or not WAV, FLAC, Ogg, MP3 or AIFF"
-        raise UnreadableClip.at(path, reason) from error
-    if is_short or any(int(size) < UNKNOWN_BYTES for size in DECLARED_BYTES.findall(log)):
-        raise UnreadableClip.at(path, "it is cut off")
-    if not len(channels):
-        raise UnreadableClip.at(path, "it holds no samples")
-    if not np.abs(channels).max() <= LOUDEST:
-        raise UnreadableClip.at(path, "it has samples that are not finite, or far too large")
-    return channels.mean(1), rate, duration
+            raise ValueError("it is empty")
+        try:
+            with soundfile.SoundFile(os.fsencode(path)) as file:
+                rate, frames, log = file.samplerate, file.frames, file.extra_info
+                wanted = min(frames, math.ceil((seconds + MARGIN_SECONDS) * rate))
+                channels = file.read(wanted, dtype="float32", always_2d=True)
+                # The length of an MP3 file is only an estimate.
+                is_short = len(channels) < wanted and file.format != "MP3"
+        except (soundfile.SoundFileError, TypeError):  # A .raw file raises TypeError.
+            raise ValueError("it is damaged, or not WAV, FLAC, Ogg, MP3 or AIFF") from None
+        if is_short or any(int(size) < UNKNOWN_BYTES for size in DECLARED_BYTES.findall(log)):
+            raise ValueError("it is cut off")
+        if not len(channels):
+            raise ValueError("it holds no samples")
+        if not np.abs(channels).max() <= LOUDEST:
+            raise ValueError("it has samples that are not finite, or far too large")
+    return channels.mean(1), rate, frames / rate
 
 
 def padded(wave: np.ndarray, length: int) -> np.ndarray:
@@ -126,59 +107,48 @@ def duration_of(path: Path) -> float:
     """Return 0 for an unreadable file, which `read_clip` reports."""
     try:
         return _decode(path, 0)[2]
-    except UnreadableClip:
+    except Unreadable:
         return 0
 
 
-@dataclass(eq=False)
-class ClipSet(SampleSet):
-    noun = "clip"
+class ClipSet(FileSamples[np.ndarray]):
+    """Clips of at most `seconds`, not padded, and the background noise for training."""
 
-    root: Path
-    names: list[str]
-    labels: np.ndarray
-    seconds: float
-    noise: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
-    _facts: np.ndarray | None = None
+    noun = "clip"
+    facts_kind, fact_fields = "clips-2", [("seconds", "<f8")]
+
+    def __init__(self, root: Path, names: list[str], labels: list[int], seconds: float) -> None:
+        super().__init__(root, names, labels, lambda file: read_clip(Path(file.name), seconds))
+        self.seconds, self.noise = seconds, np.empty(0, np.float32)
 
     def name(self, index: int) -> str:
-        return self.names[index] or "silence"
+        return super().name(index) or "silence"
 
     def load(self, index: int) -> np.ndarray:
-        """Not padded."""
-        if self.names[index] == SILENCE:
-            return np.empty(0, np.float32)
-        return read_clip(self.root / self.names[index], self.seconds)
+        return super().load(index) if self.names[index] else np.empty(0, np.float32)
 
-    def subset(self, indices: np.ndarray) -> "ClipSet":
-        names = [self.names[index] for index in indices]
-        facts = None if self._facts is None else self._facts[indices]
-        return replace(self, names=names, labels=self.labels[indices], _facts=facts)
+    def inspect(self, file: BinaryIO) -> tuple[Any, ...]:
+        """The content is not resampled, so that every machine gets the same digest."""
+        try:
+            wave, _, seconds = _decode(Path(file.name), MAX_SECONDS)
+        except Unreadable:  # The damage may lie after the part that is used.
+            return UNKNOWN, 0
+        return content_digest(wave.tobytes()), seconds
 
     def fingerprint(self) -> str:
-        for index in np.flatnonzero(self.digests() == UNKNOWN).tolist():
-            self.load(index)  # so that a damaged file is named before training
-        digests = self.facts()["bytes"][self._is_file()]
+        for index in np.flatnonzero(self.facts()["content"] == UNKNOWN).tolist():
+            self.load(index)  # This names a damaged file before training.
+        digests = self.facts()["bytes"][self.names != SILENCE.encode()]
         parts = (self.labels.astype("<i8"), digests, self.noise.astype("<f4"))
         return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()[:16]
 
-    def digests(self) -> np.ndarray:
-        return self.facts()["content"]
+    def prepared(self) -> Self:
+        """Silence has no file, and `fingerprint` checks the clips that a run uses."""
+        return self
 
-    def facts(self) -> np.ndarray:
-        if self._facts is None:
-            facts = np.zeros(len(self), FACTS)
-            facts[self._is_file()] = facts_of(self.root, [n for n in self.names if n != SILENCE])
-            self._facts = facts
-        return self._facts
-
-    def _is_file(self) -> np.ndarray:
-        return np.array([name != SILENCE for name in self.names], dtype=bool)
-
-
-def facts_of(root: Path, names: Sequence[str]) -> np.ndarray:
-    paths = [f"{root}/{name}" for name in names]
-    return cached_facts("clips", root, pack(names), FACTS, lambda i: read_facts(paths[i]))
+    def contents(self) -> None:
+        """The fingerprint covers every byte already."""
+        return None
 
 
 def is_noise(name: str) -> bool:

@@ -25,7 +25,6 @@ from featmix.tasks.speech.audio import (
     RATE,
     SILENCE,
     ClipSet,
-    facts_of,
     is_noise,
     list_clips,
     read_noise,
@@ -105,7 +104,7 @@ def speech_commands(settings: ClipSettings) -> Dataset:
     def clips(files: list[str], silent: int) -> ClipSet:
         words = [name.partition("/")[0] for name in files]
         classes = [word if word in KEYWORDS else "unknown" for word in words] + ["silence"] * silent
-        labels = np.array([CLASSES.index(name) for name in classes], dtype=np.int64)
+        labels = [CLASSES.index(name) for name in classes]
         return ClipSet(folder, files + [SILENCE] * silent, labels, settings.clip_seconds)
 
     train, val = (clips(files, _silent(len(files))) for files in (train_names, val_names))
@@ -202,7 +201,7 @@ def audio_folder(settings: ClipSettings) -> Dataset:
 
     def clips(split: str) -> ClipSet:
         own = class_of.get(split, {})
-        labels = np.array([label_of[name] for name in own.values()], dtype=np.int64)
+        labels = [label_of[name] for name in own.values()]
         return ClipSet(root, list(own), labels, settings.clip_seconds)
 
     train, val, test = map(clips, ("train", "val", "test"))
@@ -234,7 +233,7 @@ def needed_seconds(root: Path) -> float | None:
     found, _ = list_clips(root) if root.exists() else ([], [])
     if not (names := [name for name in found if not is_noise(name)]):
         return None
-    durations = facts_of(root, names)["seconds"]
+    durations = ClipSet(root, names, [0] * len(names), MAX_SECONDS).facts()["seconds"]
     # Sets of 30 s clips, such as GTZAN, have some that are a little longer.
     if (longest := durations.max()) > 1.1 * MAX_SECONDS:
         raise FeatmixError(

@@ -1,6 +1,6 @@
 """Classifies audio clips with image networks, on their log-mel spectrograms."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from featmix.augment.augmented import Augmented
 from featmix.augment.method import Augmentation
 from featmix.config.schema import Config
 from featmix.console import warn
-from featmix.data.loader import Batch, BatchSource, ThreadLoader
+from featmix.data.loader import Batch, BatchSource, ThreadLoader, to_device
 from featmix.data.settings import CLASS_KEYS
 from featmix.errors import FeatmixError
 from featmix.rng import generator
@@ -21,7 +21,6 @@ from featmix.tasks.classification.predict import classify_files, files_in
 from featmix.tasks.classification.task import Classification
 from featmix.tasks.speech.audio import (
     RATE,
-    ClipSet,
     cut_notes,
     duration_of,
     list_clips,
@@ -89,15 +88,52 @@ class Speech(Classification):
     def build_loader(
         self, samples: Any, split: str, masks: np.ndarray | None = None
     ) -> BatchSource:
-        runtime = self.context.runtime
-        return ClipLoader(
-            samples,
-            self,
-            view=split,
-            seed=self.data_seed,
-            device=runtime.device,
-            workers=runtime.workers,
-        )
+        device, length = self.context.runtime.device, round(samples.seconds * RATE)
+        log_mel, noise_pieces = LogMel(self.mels, device), None
+        if self.noise and len(samples.noise):
+            repeated = np.resize(samples.noise, max(len(samples.noise), 2 * length))
+            noise_pieces = np.lib.stride_tricks.sliding_window_view(repeated, length)
+
+        def make(index: int, epoch: int) -> np.ndarray:
+            return padded(samples.load(index), length)
+
+        def collate(clips: list[np.ndarray], indices: np.ndarray, epoch: int) -> Batch:
+            waves, *rest = to_device(device, np.stack(clips), samples.labels[indices], indices)
+            if split != "train" or not self.p:
+                return Batch(spectrograms(log_mel, waves), *rest)
+            # The whole batch is the seed, so a clip that an epoch draws twice differs each time.
+            rng = generator(self.data_seed, "audio", epoch, *indices)
+            return Batch(self._augmented(log_mel, waves, noise_pieces, rng), *rest)
+
+        return ThreadLoader(make, collate, self.context.runtime.workers)
+
+    def draw_changes(self, rng: np.random.Generator, count: int) -> np.ndarray:
+        """Return (5, count, 1), in the order of `Changes`."""
+        drawn = [
+            rng.uniform(*GAIN, count),
+            1 / (1 + rng.uniform(-self.speed, self.speed, count)),
+            1 + rng.uniform(-self.stretch, self.stretch, count),
+            rng.integers(-self.shift, self.shift + 1, count),
+            rng.uniform(0, self.noise, count),
+        ]
+        unchanged = np.array([[1], [1], [1], [0], [0]])
+        is_on = rng.random((len(drawn), count)) < self.p
+        return np.where(is_on, drawn, unchanged).astype(np.float32)[..., None]
+
+    def _augmented(
+        self, log_mel: LogMel, waves: Tensor, pieces: np.ndarray | None, rng: np.random.Generator
+    ) -> Tensor:
+        """Return augmented spectrograms. Each clip's noise is one of the `pieces`."""
+
+        def with_changes(waves: Tensor) -> tuple[Tensor, Changes]:
+            (changes,) = to_device(waves.device, self.draw_changes(rng, len(waves)))
+            return waves, Changes(*changes)
+
+        clips, noise = with_changes(waves), None
+        if pieces is not None:
+            chosen = pieces[rng.integers(len(pieces), size=len(waves))]
+            noise = with_changes(*to_device(waves.device, chosen))
+        return as_images(log_mel.decibels(augmented_power(log_mel.stft, clips, noise)))
 
     def batch_indices(self, samples: Any, epoch: int) -> list[np.ndarray]:
         if not self.balanced:
@@ -156,64 +192,3 @@ def _clips_in(folder: Path) -> list[Path]:
     if not names:
         raise FeatmixError("it holds no audio files")
     return [folder / name for name in names]
-
-
-def draw_changes(rng: np.random.Generator, count: int, settings: Speech) -> np.ndarray:
-    """(5, count, 1), in the order of `Changes`."""
-    drawn = [
-        rng.uniform(*GAIN, count),
-        1 / (1 + rng.uniform(-settings.speed, settings.speed, count)),
-        1 + rng.uniform(-settings.stretch, settings.stretch, count),
-        rng.integers(-settings.shift, settings.shift + 1, count),
-        rng.uniform(0, settings.noise, count),
-    ]
-    unchanged = np.array([[1], [1], [1], [0], [0]])
-    is_on = rng.random((len(drawn), count)) < settings.p
-    return np.where(is_on, drawn, unchanged).astype(np.float32)[..., None]
-
-
-class ClipLoader(ThreadLoader[np.ndarray]):
-    def __init__(
-        self,
-        clips: ClipSet,
-        settings: Speech,
-        *,
-        view: str,
-        seed: int,
-        device: torch.device,
-        workers: int,
-    ) -> None:
-        super().__init__(clips, device, workers)
-        self.clips, self.settings, self.seed = clips, settings, seed
-        self.augments = view == "train" and settings.p > 0
-        self.length, self.log_mel = round(clips.seconds * RATE), LogMel(settings.mels, device)
-        self._noise_pieces = None
-        if self.augments and settings.noise and len(clips.noise):
-            repeated = np.resize(clips.noise, max(len(clips.noise), 2 * self.length))
-            self._noise_pieces = np.lib.stride_tricks.sliding_window_view(repeated, self.length)
-
-    def make(self, index: int, epoch: int) -> np.ndarray:
-        return padded(self.clips.load(index), self.length)
-
-    def collate(self, samples: list[np.ndarray], indices: np.ndarray) -> Batch:
-        return Batch(*map(self.upload, (np.stack(samples), self.labels[indices], indices)))
-
-    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Batch]:
-        for indices, batch in zip(
-            index_batches, super().batches(index_batches, epoch), strict=True
-        ):
-            if self.augments:
-                # Seeded by the whole batch, so a clip that an epoch draws twice differs each time.
-                rng = generator(self.seed, "audio", epoch, *indices)
-                yield batch._replace(images=self._augmented(batch.images, rng))
-            else:
-                yield batch._replace(images=spectrograms(self.log_mel, batch.images))
-
-    def _augmented(self, waves: Tensor, rng: np.random.Generator) -> Tensor:
-        def with_changes(waves: Tensor) -> tuple[Tensor, Changes]:
-            return waves, Changes(*self.upload(draw_changes(rng, len(waves), self.settings)))
-
-        clips, noise, pieces = with_changes(waves), None, self._noise_pieces
-        if pieces is not None:
-            noise = with_changes(self.upload(pieces[rng.integers(len(pieces), size=len(waves))]))
-        return as_images(self.log_mel.decibels(augmented_power(self.log_mel.stft, clips, noise)))

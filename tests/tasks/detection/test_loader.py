@@ -5,10 +5,11 @@ import pytest
 import torch
 from PIL import Image
 
-from featmix.tasks.detection.task import BoxLoader
+from featmix.tasks.detection.task import Detection
 from featmix.tasks.detection.voc import VocSettings
 from tests.data.copies import opened, write_lines
 from tests.tasks import scenes
+from tests.tasks.tiny_tasks import task_loader
 
 
 @pytest.fixture
@@ -17,16 +18,8 @@ def data(tmp_path):
 
 
 def batch_of(data, view, indices, epoch=0, workers=0):
-    loader = BoxLoader(
-        opened("voc", data).train,
-        VocSettings(name="voc", image_size=60),
-        view=view,
-        mean=(0.5,) * 3,
-        std=(0.5,) * 3,
-        seed=0,
-        device=torch.device("cpu"),
-        workers=workers,
-    )
+    images, settings = opened("voc", data).train, VocSettings(name="voc", image_size=60)
+    loader = task_loader(Detection(), settings, images, view, workers=workers)
     with closing(loader):
         (batch,) = loader.batches([np.array(indices)], epoch)
     return batch

@@ -112,7 +112,7 @@ def test_another_annotation_is_another_set(data, old, new):
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        ("cat", "airplane", "'airplane' is none of VOC's 20 classes; perhaps aeroplane"),
+        ("cat", "airplane", "'airplane' is none of VOC's 20 classes"),
         ("<xmin>3", "<xmin>30", r"the box \(30, 5, 20, 28\) is empty"),
         ("<xmax>20", "<xmax>200", "not inside 48 × 32"),
         ("<xmin>3", "<xmin>3,5", "holds '3,5', not a number"),

@@ -93,12 +93,12 @@ def test_a_mesh_is_parsed_once_until_its_file_or_cache_changes(tmp_path, monkeyp
     path = saved(data, cuboid())
     with patch("featmix.tasks.shapes.modelnet.parse", wraps=parse) as parsing:
         first = load_mesh(path).digest()
-        assert load_mesh(path).digest() == modelnet.mesh_digest(path) == first
+        assert load_mesh(path).digest() == first
         assert parsing.call_count == 1 and list(data.iterdir()) == [path]
-        (stored,) = cache.glob("meshes/*")
+        (stored,) = cache.glob("meshes*/*")
         stored.write_bytes(stored.read_bytes()[:200])
         assert load_mesh(path).digest() == first
-        assert modelnet.mesh_digest(saved(data, cuboid((4, 2, 1.5)))) != first
+        assert load_mesh(saved(data, cuboid((4, 2, 1.5)))).digest() != first
         assert parsing.call_count == 3
 
 

@@ -8,10 +8,11 @@ from featmix.data.check import check_dataset
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.tasks.shapes.modelnet import TEN
-from featmix.tasks.shapes.task import ShapeLoader
+from featmix.tasks.shapes.task import MeshSettings, Shapes
 from tests.data import copies
 from tests.data.copies import opened, write_lines
 from tests.tasks import scenes
+from tests.tasks.tiny_tasks import task_loader
 
 
 @pytest.fixture
@@ -20,8 +21,7 @@ def data(tmp_path):
 
 
 def points(shapes, view, indices, *, seed=0, epoch=0, workers=0):
-    cpu = torch.device("cpu")
-    with closing(ShapeLoader(shapes, 32, view=view, seed=seed, device=cpu, workers=workers)) as it:
+    with closing(task_loader(Shapes(), MeshSettings(points=32), shapes, view, seed, workers)) as it:
         (batch,) = it.batches([np.array(indices)], epoch)
     assert batch.labels.tolist() == shapes.labels[indices].tolist()
     return batch.images

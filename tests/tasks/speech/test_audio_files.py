@@ -46,7 +46,7 @@ def test_a_wav_from_a_pipe_is_whole_although_it_declares_more(tmp_path):
     ("name", "damage", "reason"),
     [
         ("a.wav", lambda path: path.write_bytes(b""), "it is empty"),
-        ("a.wav", lambda path: path.unlink(), "no such file"),
+        ("a.wav", lambda path: path.unlink(), "it is missing"),
         ("a.wav", lambda path: path.write_text("<html>" * 9), "it is damaged"),
         ("a.wav", lambda path: write(path, np.zeros(0)), "it holds no samples"),
         ("a.wav", lambda path: write(path, [0, np.nan], subtype="FLOAT"), "not finite"),

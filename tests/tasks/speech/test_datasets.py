@@ -17,6 +17,7 @@ from featmix.data.catalog import open_dataset
 from featmix.data.splits import without_seen
 from featmix.errors import FeatmixError
 from featmix.tasks.speech.datasets import OFFICIAL, SOURCES
+from tests.data import copies
 from tests.tasks import sounds
 from tests.tasks.sounds import tone, write
 
@@ -41,7 +42,7 @@ def test_other_words_are_unknown_and_silence_is_not_tested(copy):
     dataset = opened("speech_commands", copy.parent)
     assert classes_of(dataset, "train") == ["unknown"] * 4 + ["no"] * 4 + ["yes"] * 4 + ["silence"]
     assert classes_of(dataset, "test") == ["unknown"] * 2 + ["no"] * 2 + ["yes"] * 2
-    assert dataset.val.names == ["bed/4.wav", "no/4.wav", "yes/4.wav"]
+    assert copies.names(dataset.val) == ["bed/4.wav", "no/4.wav", "yes/4.wav"]
     assert not dataset.train.load(12).any() and len(dataset.train.noise) == 20000
     assert '"unknown" scores 33.3 %' in dataset.layout
     assert "33.3" not in opened("speech_commands", copy.parent, "dataset.test_size=3").layout
@@ -70,7 +71,7 @@ def test_a_training_clip_in_another_format_is_not_scored(copy):
     wave, _ = soundfile.read(copy / "yes/0.wav", dtype="int16")
     write(copy / "yes/5.wav", np.column_stack([wave, wave]), format="FLAC")
     scored = without_seen(opened("speech_commands", copy))
-    assert scored.left_out == {"test": 1} and "yes/5.wav" not in scored.test.names
+    assert scored.left_out == {"test": 1} and "yes/5.wav" not in copies.names(scored.test)
 
 
 def test_a_clip_in_both_lists_is_refused(copy):
@@ -135,7 +136,8 @@ def test_class_folders_get_a_drawn_test_split(tmp_path):
     write(tmp_path / "dog" / "0.wav", tone(440, 3))
     dataset = opened("audio_folder", tmp_path, "dataset.test_fraction=0.25")
     assert dataset.classes == ["dog", "test", "train"] and dataset.is_test_drawn
-    assert len({*dataset.train.names, *dataset.test.names}) == 12 and len(dataset.train.noise)
+    assert len({*copies.names(dataset.train), *copies.names(dataset.test)}) == 12
+    assert len(dataset.train.noise)
     assert "a.xyz" in dataset.notes[0] and dataset.test.seconds == 3
 
 
@@ -160,7 +162,8 @@ def test_a_long_recording_needs_a_length(tmp_path):
 
 def test_lists_of_held_out_clips_give_the_splits(copy):
     dataset, official = opened("audio_folder", copy), opened("speech_commands", copy)
-    assert (dataset.val.names, dataset.test.names) == (official.val.names, official.test.names)
+    assert copies.names(dataset.val) == copies.names(official.val)
+    assert copies.names(dataset.test) == copies.names(official.test)
     assert len(dataset.train) == 12 and not dataset.notes
     for number in range(4):  # A part of a set may have a word only among the listed clips.
         (copy / "bed" / f"{number}.wav").unlink()
@@ -209,7 +212,7 @@ def test_a_test_fraction_beside_test_clips_is_named(tmp_path):
 def test_split_folders_share_one_class_map(tmp_path):
     clips(tmp_path, "Train/cat/a.wav Train/dog/anna/a.wav valid/dog/a.wav")
     dataset = opened("audio_folder", tmp_path)
-    assert dataset.val is None and dataset.test.names == ["valid/dog/a.wav"]
+    assert dataset.val is None and copies.names(dataset.test) == ["valid/dog/a.wav"]
     dataset = opened("audio_folder", clips(tmp_path, "test/dog/a.wav"))
     assert np.concatenate([s.labels for s in dataset.splits().values()]).tolist() == [0, 1, 1, 1]
 

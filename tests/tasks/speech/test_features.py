@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from featmix.tasks.speech.features import Changes, LogMel, augmented_power, spectrograms
-from featmix.tasks.speech.task import Speech, draw_changes
+from featmix.tasks.speech.task import Speech
 from tests.tasks.sounds import tone
 
 CPU = torch.device("cpu")
@@ -67,7 +67,7 @@ def test_noise_is_mixed_into_the_complex_spectrum(librosa):
 
 
 def test_each_change_has_its_own_chance_and_its_range():
-    drawn = draw_changes(np.random.default_rng(0), 20000, Speech())[..., 0]
+    drawn = Speech().draw_changes(np.random.default_rng(0), 20000)[..., 0]
     np.testing.assert_allclose(drawn.min(1), [0.7, 1 / 1.2, 0.8, -8, 0], atol=1e-3)
     np.testing.assert_allclose(drawn.max(1), [1.1, 1 / 0.8, 1.2, 8, 0.45], atol=1e-3)
     is_on = drawn != np.array([[1], [1], [1], [0], [0]])
