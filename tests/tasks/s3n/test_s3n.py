@@ -138,8 +138,6 @@ def test_the_rule_follows_the_run_and_the_warps_learn_slowly():
 
 def test_an_option_of_the_replaced_head_is_refused_before_training():
     timm = ["backbone=timm", "backbone.name=test_resnet", "+backbone.options.drop_rate=0.5"]
-    run = prepare_run(
-        config_from(["task=s3n", *timm, "dataset.image_size=64", "runtime.device=cpu"])
-    )
+    config = config_from(["task=s3n", *timm, "dataset.image_size=64", "runtime.device=cpu"])
     with pytest.raises(FeatmixError, match=r"backbone\.options\.drop_rate"):
-        run.identity()
+        prepare_run(config)
