@@ -16,8 +16,7 @@ import torch
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 
-from featmix.data.policy_names import TORCHVISION_POLICIES
-from featmix.data.settings import DatasetSettings
+from featmix.data.settings import TORCHVISION_POLICIES, DatasetSettings
 
 # In both libraries, the names of the operations that move pixels begin like this.
 GEOMETRIC = ("Rotate", "Shear", "Translate")

@@ -1,32 +1,51 @@
-"""The `dataset` section of the config. Imports no torch."""
+"""The `dataset` section of the config."""
 
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from featmix.data.policy_names import check_policy
 from featmix.errors import FeatmixError
 from featmix.registry import DATASETS, TASKS
 from featmix.runs.result import is_folder_dataset
 from featmix.settings import Settings, height_and_width, setting
 
 Reader = TypeVar("Reader")
-# For a task's `dataset_keys`.
+# A task lists the keys that apply to its datasets in `dataset_keys`, from these groups.
 CLASS_KEYS = ("first_classes", "imbalance")
 PIXEL_KEYS = ("image_size", "flip", "mean", "std", "pixel_range")
 CROP_KEYS = (
     *("crop", "padding", "padding_mode", "crop_scale", "crop_fraction", "squash", "interpolation"),
     *("auto_augment", "color_jitter", "lighting", "random_erasing", "erasing_mode"),
 )
-# torchvision's RandomResizedCrop.
+# This is the default of torchvision's RandomResizedCrop.
 CROP_SCALE = [0.08, 1.0]
 # At these sizes `crop=pad` resamples nothing.
 STORED_SHAPES = {"digits": (8, 8), "cifar10": (32, 32), "cifar100": (32, 32)}
 
 TEST_FRACTION = 0.2
 
+TORCHVISION_POLICIES = ("trivial", "cifar10", "imagenet", "svhn")
+_DECIMAL = r"\d+(?:\.\d+)?"
+_RAND_PARTS = {
+    "m": r"\d\d?",
+    "n": r"[1-9]",
+    "p": r"0\.\d+|1(?:\.0+)?",
+    "mstd": _DECIMAL,
+    "mmax": r"[1-9]|[12]\d|30",
+    "inc": r"[01]",
+    "t": r"weights|3a|3aw",
+}
+# The values that may follow each key, by the first word of `dataset.auto_augment`.
+_PARTS: dict[str, dict[str, str]] = {
+    "rand": _RAND_PARTS,
+    **{name: {"mstd": _DECIMAL} for name in ("original", "originalr", "v0", "v0r", "3a")},
+    **{name: {} for name in TORCHVISION_POLICIES},
+}
+_DEFAULT_MAGNITUDE = 10
+
 
 def register_dataset(name: str, task: str = "classification") -> Callable[[Reader], Reader]:
-    """Decorator for `(settings, **options) -> Dataset`: makes it the option `dataset=NAME`."""
+    """Make a function `(settings, **options) -> Dataset` available as `dataset=NAME`."""
     return DATASETS.decorator(name, task)
 
 
@@ -104,7 +123,7 @@ class DatasetSettings(Settings):
         "Default: the range that the training images use.",
         in_recipe=False,
     )
-    # int | list[int], which OmegaConf cannot type.
+    # The type is int | list[int], which OmegaConf cannot express.
     image_size: Any = setting(
         32,
         "Input side in pixels, or `[H,W]`; the short side where images keep their shape.",
@@ -187,7 +206,7 @@ class DatasetSettings(Settings):
 
     def __post_init__(self) -> None:
         if isinstance(self.image_size, str) and self.image_size.isdecimal():
-            self.image_size = int(self.image_size)  # as from ${oc.env:SIZE}
+            self.image_size = int(self.image_size)  # ${oc.env:SIZE} gives text.
 
     @property
     def image_shape(self) -> tuple[int, int]:
@@ -196,7 +215,7 @@ class DatasetSettings(Settings):
 
     @property
     def task(self) -> str:
-        """The one that it is registered for."""
+        """The task that this dataset is registered for."""
         return str(DATASETS.require(self.name).task)
 
     @property
@@ -273,9 +292,48 @@ class DatasetSettings(Settings):
         ):
             raise FeatmixError("dataset.pixel_range needs a low and a high value, as in [0,4095].")
         if self.auto_augment is not None:
-            check_policy(self.auto_augment)
+            _check_policy(self.auto_augment)
         if "options" not in self.inactive():
             DATASETS[self.name].check_options(self.options)
         for name, values in (("mean", self.mean), ("std", self.std)):
             if values is not None and len(values) != 3:
                 raise FeatmixError(f"dataset.{name} needs three values, as in [0.5,0.5,0.5].")
+
+
+def _check_policy(name: str) -> None:
+    """timm skips the parts of a string that it cannot read, so a typo would change the recipe."""
+    if fault := _policy_fault(name):
+        raise FeatmixError(f"dataset.auto_augment={name} is not allowed: {fault}")
+
+
+def _policy_fault(name: str) -> str | None:
+    family, *parts = name.split("-")
+    if family not in _PARTS:
+        return f"it must be null, or begin with one of {', '.join(_PARTS)}."
+    values: dict[str, str] = {}
+    for part in parts:
+        keys = (
+            key
+            for key, value in _PARTS[family].items()
+            if re.fullmatch(f"(?a){key}({value})", part)
+        )
+        if (key := next(keys, None)) is None:
+            return f"cannot read '-{part}'. {_policy_usage(family)}"
+        if key in values:
+            return f"it sets {key} twice."
+        values[key] = part.removeprefix(key)
+    magnitude, limit = (int(values.get(key, _DEFAULT_MAGNITUDE)) for key in ("m", "mmax"))
+    if "m" in values and magnitude > limit:
+        return f"timm would cut the magnitude to {limit}. Lower m, or raise mmax (at most 30)."
+    return None
+
+
+def _policy_usage(family: str) -> str:
+    if family == "rand":
+        return (
+            "RandAugment takes m (a whole number), n (1 to 9), p (0 to 1), mstd, mmax (1 to 30), "
+            "inc (0 or 1) and t (weights, 3a or 3aw), as in rand-m9-mstd0.5-inc1."
+        )
+    if _PARTS[family]:
+        return f"{family} takes only mstd, as in {family}-mstd0.5."
+    return f"{family} takes no further parts."

@@ -10,7 +10,7 @@ from featmix.data.download import SOURCES
 from featmix.data.images import FileImages
 from featmix.data.lists import read_names, read_table, records, words
 from featmix.data.locate import find_folder, image_folder
-from featmix.data.settings import DatasetSettings
+from featmix.data.settings import DatasetSettings, register_dataset
 from featmix.datasets.class_folders import numbered
 from featmix.errors import FeatmixError, did_you_mean
 
@@ -20,6 +20,7 @@ FOLDERS = ("fgvc-aircraft-2013b", "fgvc-aircraft", "aircraft", "aircrafts", "fgv
 SIGNS = ("variants.txt", "images_variant_trainval.txt", "images_variant_test.txt")
 
 
+@register_dataset("aircraft")
 def read(settings: DatasetSettings) -> Dataset:
     folder = find_folder(settings, FOLDERS, SIGNS, SOURCES["aircraft"])
     classes = read_names(folder / "variants.txt")
@@ -31,6 +32,7 @@ def read(settings: DatasetSettings) -> Dataset:
     label_of = numbered(classes)
     images = image_folder(folder, "images") or folder / "images"
     seen: dict[str, Path] = {}
+    banner = BANNER_ROWS if settings.cut_banner else 0
 
     def split(*parts: str) -> FileImages:
         names, labels = [], []
@@ -49,7 +51,7 @@ def read(settings: DatasetSettings) -> Dataset:
                     )
                 names.append(f"{image}.jpg")
                 labels.append(label_of[variant])
-        return FileImages.from_names(images, names, labels, BANNER_ROWS * settings.cut_banner)
+        return FileImages.from_names(images, names, labels, banner)
 
     in_halves = _list_file(folder, "val").exists() and not _list_file(folder, "trainval").exists()
     return Dataset(
@@ -69,7 +71,7 @@ def _list_file(folder: Path, part: str) -> Path:
 
 
 def _image_id(text: str) -> str:
-    """Kept as text, for its leading zeros."""
+    """An id stays text, because it has leading zeros."""
     return text.removesuffix(".jpg")
 
 

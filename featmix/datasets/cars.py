@@ -9,7 +9,7 @@ import numpy as np
 from featmix.data.dataset import Annotation, Counts, Dataset
 from featmix.data.images import FileImages
 from featmix.data.locate import candidates, choose, find_folder, image_folder
-from featmix.data.settings import DatasetSettings
+from featmix.data.settings import DatasetSettings, register_dataset
 from featmix.errors import FeatmixError
 
 FOLDERS = ("stanford_cars", "stanford-cars-dataset", "cars196", "cars")
@@ -23,12 +23,13 @@ HOW_TO_GET = (
 )
 
 
-class _Split(NamedTuple):
+class _CarsSplit(NamedTuple):
     images: Path
     labels_file: Path
     rows: np.ndarray  # the file's `annotations` for this split
 
 
+@register_dataset("cars")
 def read(settings: DatasetSettings) -> Dataset:
     folder = find_folder(settings, FOLDERS, SIGNS, HOW_TO_GET)
     merged_images, merged_labels = image_folder(folder, "car_ims"), _find(folder, "cars_annos.mat")
@@ -65,17 +66,19 @@ def _label_files(folder: Path, pattern: str) -> list[Path]:
     return [path for place in places for path in sorted(place.glob(pattern))]
 
 
-def _read_merged(images: Path, path: Path) -> tuple[list[str], _Split, _Split]:
+def _read_merged(images: Path, path: Path) -> tuple[list[str], _CarsSplit, _CarsSplit]:
     rows, names = _load(path, "annotations", "class_names")
     is_test = _numbers(path, rows, "test", range(2)) == 1
-    return _texts(names), _Split(images, path, rows[~is_test]), _Split(images, path, rows[is_test])
-
-
-def _read_devkit(folder: Path) -> tuple[list[str], _Split, _Split]:
-    train_images, test_images = (
-        image_folder(folder, "cars_train"),
-        image_folder(folder, "cars_test"),
+    return (
+        _texts(names),
+        _CarsSplit(images, path, rows[~is_test]),
+        _CarsSplit(images, path, rows[is_test]),
     )
+
+
+def _read_devkit(folder: Path) -> tuple[list[str], _CarsSplit, _CarsSplit]:
+    train_images = image_folder(folder, "cars_train")
+    test_images = image_folder(folder, "cars_test")
     train_file, merged = _find(folder, "cars_train_annos.mat"), _find(folder, "cars_annos.mat")
     if merged and not train_file:
         if not train_images and not test_images:
@@ -96,14 +99,14 @@ def _read_devkit(folder: Path) -> tuple[list[str], _Split, _Split]:
         raise FeatmixError(f"{folder} lacks {lacking}. {HOW_TO_GET}")
 
     classes = _texts(*_load(name_file, "class_names"))
-    train_images = train_images or folder / "cars_train"  # scoring does without
-    train = _Split(train_images, train_file, *_load(train_file, "annotations"))
+    train_images = train_images or folder / "cars_train"  # Scoring does not need them.
+    train = _CarsSplit(train_images, train_file, *_load(train_file, "annotations"))
     # Mirrors rename the labelled file, so its content decides.
     for pattern in (TEST_LABELS, "cars_test_annos*.mat"):
         rows = {path: _load(path, "annotations")[0] for path in _label_files(folder, pattern)}
         labelled = [path for path in rows if "class" in (rows[path].dtype.names or ())]
         if path := choose(labelled, (), ONE_FILE):
-            return classes, train, _Split(test_images, path, rows[path])
+            return classes, train, _CarsSplit(test_images, path, rows[path])
     raise FeatmixError(
         f"{folder} has no test labels: the devkit's cars_test_annos.mat holds only boxes. "
         f"Get {TEST_LABELS} and put it beside devkit/."
@@ -111,14 +114,14 @@ def _read_devkit(folder: Path) -> tuple[list[str], _Split, _Split]:
 
 
 def _load(path: Path, *variables: str) -> list[np.ndarray]:
-    from scipy.io import loadmat
+    from scipy.io import loadmat  # The import is slow.
 
     try:
         content = loadmat(path, squeeze_me=True, variable_names=variables)
         return [np.atleast_1d(content[variable]) for variable in variables]
     except KeyError as error:
         raise FeatmixError(f"{path} has no variable {error}. Get the original file.") from error
-    except Exception as error:  # scipy raises many kinds on a damaged file
+    except Exception as error:  # scipy raises many kinds of error on a damaged file.
         raise FeatmixError(f"Cannot read {path} ({error}). Get the original file.") from error
 
 
@@ -143,19 +146,19 @@ def _numbers(path: Path, rows: np.ndarray, field: str, allowed: range) -> np.nda
     return values.astype(np.int64)
 
 
-def _names(split: _Split) -> list[str]:
+def _names(split: _CarsSplit) -> list[str]:
     # Each release has its own field, so a file renamed after the other's is caught too.
     field = "relative_im_path" if split.labels_file.name == "cars_annos.mat" else "fname"
     paths = _texts(_column(split.labels_file, split.rows, field))
     return [path.replace("\\", "/").rpartition("/")[2] for path in paths]
 
 
-def _images(split: _Split, classes: int) -> FileImages:
+def _images(split: _CarsSplit, classes: int) -> FileImages:
     labels = _numbers(split.labels_file, split.rows, "class", range(1, classes + 1)) - 1
     return FileImages.from_names(split.images, _names(split), labels)
 
 
-def _annotations(split: _Split) -> dict[str, Annotation]:
+def _annotations(split: _CarsSplit) -> dict[str, Annotation]:
     fields = ("bbox_x1", "bbox_y1", "bbox_x2", "bbox_y2")
     if not set(fields) <= set(split.rows.dtype.names or ()):
         return {}

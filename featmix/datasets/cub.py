@@ -11,13 +11,14 @@ from featmix.data.download import SOURCES
 from featmix.data.images import FileImages
 from featmix.data.lists import read_table, records, words
 from featmix.data.locate import find_folder, image_folder
-from featmix.data.settings import DatasetSettings
+from featmix.data.settings import DatasetSettings, register_dataset
 from featmix.errors import FeatmixError
 
 FOLDERS = ("CUB_200_2011", "cub2011", "cub200", "cub")
 LISTS = ("images.txt", "image_class_labels.txt", "train_test_split.txt")
 
 
+@register_dataset("cub")
 def read(settings: DatasetSettings) -> Dataset:
     folder = find_folder(settings, FOLDERS, LISTS, SOURCES["cub"])
     names, class_ids, is_train, classes = _read_lists(folder)
@@ -48,7 +49,7 @@ def _read_names(folder: Path) -> dict[int, str]:
 def _read_lists(
     folder: Path,
 ) -> tuple[dict[int, str], dict[int, int], dict[int, int], dict[int, str]]:
-    """By image id: path, class id, and 1 for train. Then the names by class id."""
+    """Return the path, class id and training flag by image id, and the names by class id."""
     labels_file, split_file = folder / "image_class_labels.txt", folder / "train_test_split.txt"
     names = _read_names(folder)
     class_ids = read_table(labels_file, id=int, class_id=int)
@@ -56,9 +57,8 @@ def _read_lists(
     classes = read_table(folder / "classes.txt", class_id=int, name=words)
 
     remedy = "Restore the lists from the dataset's archive."
-    for name, times in Counter(names.values()).most_common(1):
-        if times > 1:
-            raise FeatmixError(f"{folder / 'images.txt'} lists {name} twice. {remedy}")
+    if twice := [name for name, times in Counter(names.values()).items() if times > 1]:
+        raise FeatmixError(f"{folder / 'images.txt'} lists {twice[0]} twice. {remedy}")
     class_names = set(classes.values())
     for image, name in names.items():
         for path, table in ((labels_file, class_ids), (split_file, is_train)):
@@ -73,8 +73,8 @@ def _read_lists(
                 f"{labels_file} gives image {image} the class {class_ids[image]}, which is not in "
                 f"classes.txt. {remedy}"
             )
-        home, labelled = name.partition("/")[0], classes[class_ids[image]]
-        if home in class_names and home != labelled:
+        class_folder, labelled = name.partition("/")[0], classes[class_ids[image]]
+        if class_folder in class_names and class_folder != labelled:
             raise FeatmixError(
                 f"{labels_file} labels {name} as {labelled}: these labels belong to other "
                 f"images. {remedy}"

@@ -6,14 +6,15 @@ import numpy as np
 
 from featmix.data.dataset import Dataset
 from featmix.data.images import ArrayImages
-from featmix.data.settings import DatasetSettings
+from featmix.data.settings import DatasetSettings, register_dataset
 from featmix.data.splits import stratified
 
 TEST_FRACTION = 0.25
-# The file behind sklearn.datasets.load_digits, whose import alone takes seconds.
+# sklearn.datasets.load_digits reads this file, but importing that function takes seconds.
 TABLE = "sklearn/datasets/data/digits.csv.gz"
 
 
+@register_dataset("digits")
 def read(settings: DatasetSettings) -> Dataset:
     table = np.loadtxt(str(distribution("scikit-learn").locate_file(TABLE)), delimiter=",")
     grey = np.rint(table[:, :64] * 255 / 16).astype(np.uint8).reshape(-1, 8, 8, 1)

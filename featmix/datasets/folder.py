@@ -9,31 +9,31 @@ from featmix.data.dataset import Dataset
 from featmix.data.images import FileImages
 from featmix.data.listing import listing_of
 from featmix.data.locate import MAX_DEPTH, DatasetAbsent, packed_hint, root_of, subfolders
-from featmix.data.settings import TEST_FRACTION, DatasetSettings
+from featmix.data.settings import TEST_FRACTION, DatasetSettings, register_dataset
 from featmix.data.splits import group_ids
 from featmix.datasets.class_folders import (
+    NAMES,
     TRAIN,
     ClassFolders,
+    folders_in,
     numbered,
     spelling,
-)
-from featmix.datasets.groups import read_groups
-from featmix.datasets.leftovers import LIST_FORMATS, require_explained
-from featmix.datasets.listed.columns import decides
-from featmix.datasets.listed.files import find_lists
-from featmix.datasets.listed.splits import ListReader
-from featmix.datasets.own_reading import Reading, Split
-from featmix.datasets.split_names import (
-    NAMES,
-    folders_in,
     split_folders,
     split_of,
 )
+from featmix.datasets.folder_reading import FolderReading, LabelledPaths
+from featmix.datasets.groups import read_groups
+from featmix.datasets.leftovers import LIST_FORMATS, require_explained
+from featmix.datasets.list_files import find_lists
+from featmix.datasets.list_tables import determines
+from featmix.datasets.lists import ListReader
 from featmix.errors import FeatmixError, did_you_mean
 
+DECIMAL = re.compile(r"-?\d{1,18}(\.\d+)?")
 ROLES = {"train": "training", "val": "validation", "test": "testing"}
 
 
+@register_dataset("folder")
 def read(settings: DatasetSettings) -> Dataset:
     folder = root_of(settings)
     if not folder.is_dir():
@@ -43,7 +43,7 @@ def read(settings: DatasetSettings) -> Dataset:
     splits, listed = _find_splits(folder, settings)
     if not listed.labels and (settings.file_column or settings.label_column):
         raise FeatmixError(f"A column is set, but {folder} has no list. Set dataset.lists.")
-    reading = Reading(splits, listed)
+    reading = FolderReading(splits, listed)
     splits = {name: split for name, split in splits.items() if split.labels or name == "train"}
     train = splits.get("train")
     if train and len(train.classes) < 2:
@@ -63,11 +63,8 @@ def read(settings: DatasetSettings) -> Dataset:
 
     classes = sorted(set(reading.labels.values()))
     first = train or splits.get("test")
-    if (
-        first
-        and first.prefix is None
-        and all(re.fullmatch(r"-?\d{1,18}(\.\d+)?", c) for c in classes)
-    ):
+    # Numbers in a list are sorted by value. Class folders are sorted as torchvision sorts them.
+    if first and first.prefix is None and all(map(DECIMAL.fullmatch, classes)):
         classes.sort(key=Decimal)
     images = {name: split.images(folder, numbered(classes)) for name, split in splits.items()}
     if groups := read_groups(reading):
@@ -99,19 +96,22 @@ def read(settings: DatasetSettings) -> Dataset:
 
 
 def _unwrapped(folder: Path) -> Path:
-    """The only folder in it, if that has the splits or the lists, as where an archive unpacked."""
+    """Descend into a lone subfolder that has the splits or the lists, as an archive leaves it."""
     inner = folder
     for _ in range(MAX_DEPTH):
         below = folders_in(inner)
         if len(below) != 1 or split_of(below[0].name) or find_lists(inner):
             break
         inner = below[0]
-        if find_lists(inner) or any(folders_in(each) for each in subfolders(inner, TRAIN)):
+        if find_lists(inner) or any(folders_in(path) for path in subfolders(inner, TRAIN)):
             return inner
     return folder
 
 
-def _find_splits(folder: Path, settings: DatasetSettings) -> tuple[dict[str, Split], ListReader]:
+def _find_splits(
+    folder: Path, settings: DatasetSettings
+) -> tuple[dict[str, LabelledPaths], ListReader]:
+    """Take each split from the lists, or else from its class folders."""
     trees = {name: ClassFolders(root) for name, root in split_folders(folder).items()}
     known = trees["train"].classes if "train" in trees else set()
     labelled = {
@@ -121,41 +121,37 @@ def _find_splits(folder: Path, settings: DatasetSettings) -> tuple[dict[str, Spl
     }
     is_whole = any(trees[name].classes & known for name in labelled - {"train"})
     listed = ListReader(folder, settings, labelled)
-    if (
-        settings.lists
-        or settings.file_column
-        or settings.label_column
-        or not is_whole
-        or "train" not in labelled
-    ):
+    is_asked = settings.lists or settings.file_column or settings.label_column
+    if is_asked or not is_whole or "train" not in labelled:
         listed.read()
     # The images are sorted, so that the order of the rows changes nothing.
     splits = {
-        name: Split(listed.sources[name], dict(sorted(labels.items())), listed.images.sizes)
+        name: LabelledPaths(listed.sources[name], dict(sorted(labels.items())), listed.images.sizes)
         for name, labels in listed.labels.items()
         if labels
     }
     if not listed.labels and (not trees or _has_a_class_named_train(folder, trees)):
         is_held_out = folder.name.lower() in (*NAMES["val"], *NAMES["test"])
-        return {
-            "test" if is_held_out else "train": Split.of_folders(_unsplit(folder), folder)
-        }, listed
+        split = LabelledPaths.of_folders(_unsplit(folder), folder)
+        return {"test" if is_held_out else "train": split}, listed
 
     used = {path for labels in listed.labels.values() for path in labels}
     has_shards = "train" in labelled and _are_shards(trees["train"], folder, listed)
-    for name in (name for name in NAMES if name in trees and name not in listed.labels):
+    for name in NAMES:
+        if name not in trees or name in listed.labels:
+            continue
         tree, prefix = trees[name], trees[name].root.relative_to(folder).as_posix()
         if any(path.startswith(f"{prefix}/") for path in used):
-            if name == "train" and name in labelled:  # a list takes its test images out of it
-                whole = Split.of_folders(tree, folder)
+            if name == "train" and name in labelled:  # A list takes the test images from it.
+                whole = LabelledPaths.of_folders(tree, folder)
                 if rest := {p: label for p, label in sorted(whole.labels.items()) if p not in used}:
-                    splits[name] = Split(f"the rest of {prefix}/", rest, whole.sizes)
+                    splits[name] = LabelledPaths(f"the rest of {prefix}/", rest, whole.sizes)
             continue
         is_named = any(tree.classes & split.classes for split in splits.values())
         if has_shards or (name == "test" and splits and name not in labelled and not is_named):
             # Competitions come with an unlabelled test/.
             if not len(tree.listing.names) and packed_hint(tree.root):
-                tree.require_classes()
+                tree.require_classes()  # This raises an error that names the packed files.
             val = trees["val"].root if "val" in trees else listed.sources.get("val")
             instead = f"; {val} is the test set" if val and "test" not in listed.labels else ""
             listed.notes.append(f"{tree.root} has no class folders, and is not scored{instead}.")
@@ -164,30 +160,30 @@ def _find_splits(folder: Path, settings: DatasetSettings) -> tuple[dict[str, Spl
         else:
             if tree.listing.counts[0] and not tree.classes:
                 raise _no_labels(tree.root, folder)
-            splits[name] = Split.of_folders(tree, folder)
+            splits[name] = LabelledPaths.of_folders(tree, folder)
     return splits, listed
 
 
 def _are_shards(train: ClassFolders, folder: Path, listed: ListReader) -> bool:
-    """Whether a list shows that the folders in train/ are no classes, and so nor are test/'s."""
+    """Return True if a list shows that the folders in train/, and so in test/, are not classes."""
     prefix = f"{train.root.relative_to(folder).as_posix()}/"
     labels = {
         p: label for p, label in listed.labels.get("train", {}).items() if p.startswith(prefix)
     }
     folders = [path.removeprefix(prefix).partition("/")[0] for path in labels]
     alike = sum(map(str.__eq__, folders, labels.values()))
-    return alike < 0.75 * len(labels) and not decides(folders, list(labels.values()))
+    return alike < 0.75 * len(labels) and not determines(folders, list(labels.values()))
 
 
 def _has_a_class_named_train(folder: Path, trees: dict[str, ClassFolders]) -> bool:
-    """As beside bus/ and car/."""
+    """A train/ beside bus/ and car/ is a class."""
     if list(trees) != ["train"] or trees["train"].classes:
         return False
     return len(trees["train"].listing.names) > 0 and len(folders_in(folder)) > 2
 
 
 def _unsplit(folder: Path) -> ClassFolders:
-    """The class folders, which may lie in one wrapping folder such as images/."""
+    """Return the class folders, which may lie in one wrapping folder such as images/."""
     for below in folders_in(folder):
         if subfolders(below, TRAIN) and len(split_folders(below)) + 1 >= len(folders_in(below)):
             raise DatasetAbsent(
@@ -215,7 +211,7 @@ def _no_labels(images: Path, folder: Path) -> FeatmixError:
     )
 
 
-def _require_same_names(train: Split, other: Split) -> None:
+def _require_same_names(train: LabelledPaths, other: LabelledPaths) -> None:
     """One class under two spellings would be scored as two."""
     unmatched = {spelling(name): name for name in train.classes - other.classes}
     for name in sorted(other.classes - train.classes):

@@ -5,23 +5,24 @@ import re
 from collections.abc import Iterator
 
 from featmix.data.locate import plain
-from featmix.datasets.listed import columns
-from featmix.datasets.listed.paths import only
-from featmix.datasets.own_reading import Reading
-from featmix.datasets.split_names import IMAGE_FOLDERS, SHARD, words_of
+from featmix.datasets.class_folders import IMAGE_FOLDERS, SHARD, words_of
+from featmix.datasets.folder_reading import FolderReading
+from featmix.datasets.list_files import single_match
+from featmix.datasets.list_tables import GROUP_WORDS, NUMBER, determines, index_of
 from featmix.errors import FeatmixError
 
 SPLIT_WORDS = {"split", "partition", "fold", "kfold", "subset", "holdout", "train", "test", "val"}
-# Headers about the labels and their making, not about which images belong together.
+# These headers describe the images or their labelling, and not which images belong together.
 NO_GROUPS = re.compile(
-    r"label|class|categor|breed|species|annotator|worker|rater|review|licen[cs]e|project|atedat$"
+    r"label|class|categor|breed|species|colou?r"
+    r"|annotator|worker|rater|review|licen[cs]e|project|atedat$"
 )
 # Roboflow names the augmented copies of one photo PHOTO_jpg.rf.DIGEST.jpg.
 ROBOFLOW_PHOTO = re.compile(r".+(?=\.rf\.[0-9a-f]{32}\.)")
 
 
-def read_groups(reading: Reading) -> dict[str, str]:
-    """By image, its cell in `dataset.group_column`."""
+def read_groups(reading: FolderReading) -> dict[str, str]:
+    """Return each image's group, as `dataset.group_column` gives it."""
     asked = reading.settings.group_column
     if asked is None:
         train = reading.splits["train"].labels if "train" in reading.splits else {}
@@ -32,10 +33,10 @@ def read_groups(reading: Reading) -> dict[str, str]:
     for found in reading.lists:
         # A number counts the columns of the lists that give the labels, if any do.
         is_meant = not (asked.isdecimal() and reading.used) or found.path in reading.used
-        if is_meant and (at := columns.index_of(found.table, asked)) is not None:
+        if is_meant and (at := index_of(found.table, asked)) is not None:
             for row, paths in enumerate(found.matches):
                 if len(paths) > 1:
-                    only(paths, found.names[row], found.table.place(row))  # raises
+                    single_match(paths, found.names[row], found.table.place(row))  # This raises.
             groups |= found.cells(at)
     if asked == "folder" and not groups:
         groups = _subfolders(reading)
@@ -48,19 +49,20 @@ def read_groups(reading: Reading) -> dict[str, str]:
     return groups
 
 
-def unread_columns(reading: Reading) -> Iterator[str]:
+def unread_columns(reading: FolderReading) -> Iterator[str]:
+    """Yield a message for each column that seems to give groups or a split."""
     for found in reading.lists:
         for at in found.others:
             # The one column of a list without a header goes by the list's name.
             key, is_bare = found.table.header[at], len(found.others) == 1 and not any(found.splits)
             header = found.path.stem if is_bare and not found.table.has_header else key
-            count, is_plain = _groups_in(found.cells(at), header, reading)
+            count, is_clear = _groups_in(found.cells(at), header, reading)
             if reading.is_test_drawn and 0 < count <= 20 and SPLIT_WORDS & set(words_of(header)):
                 yield (
                     f"The column {key} of {found.path} seems to give a split. Call it split, with "
                     "train, val or test in each row, or set dataset.group_column=none to draw one."
                 )
-            elif is_plain:
+            elif is_clear:
                 yield (
                     f"The column {key} of {found.path} puts the images into {count:,} groups. Set "
                     f"dataset.group_column={plain(key) if ' ' in key else key} to keep each "
@@ -68,18 +70,18 @@ def unread_columns(reading: Reading) -> Iterator[str]:
                 )
 
 
-def unread_level(reading: Reading) -> Iterator[str]:
+def unread_level(reading: FolderReading) -> Iterator[str]:
     """Folders within the classes may be groups, or the classes themselves."""
     if not (cells := {path: name for path, name in _subfolders(reading).items() if name}):
         return
     path, names, classes = min(cells), set(cells.values()), set(reading.labels.values())
-    count, is_plain = _groups_in(cells, cells[path].rstrip("0123456789"), reading)
-    # The same words in every class, as in photo/cat/ and art/cat/.
+    count, is_clear = _groups_in(cells, cells[path].rstrip("0123456789"), reading)
+    # Every class has the same subfolders, as in photo/cat/ and art/cat/.
     is_crossed = len({(cells[p], reading.labels[p]) for p in cells}) == count * len(classes)
     is_crossed = is_crossed and not re.search(r"\d", "".join(names))
     is_nested = reading.is_test_drawn and count > 0 and len(cells) > len(reading.labels) / 2
     is_drawn = reading.is_test_drawn or reading.settings.val_fraction
-    if (reading.trees and (is_nested or is_crossed)) or (is_drawn and is_plain):
+    if (reading.trees and (is_nested or is_crossed)) or (is_drawn and is_clear):
         yield (
             f"{reading.folder} has a level of folders that is not read: {path} has the class "
             f"{reading.labels[path]}, and also lies in {cells[path]}/. Set dataset.group_column="
@@ -88,28 +90,26 @@ def unread_level(reading: Reading) -> Iterator[str]:
         )
 
 
-def _groups_in(cells: dict[str, str], header: str, reading: Reading) -> tuple[int, bool]:
-    """The number of values, and whether they are plainly groups. There are none if no value
-    repeats, or if the label decides the value, as it does a superclass."""
+def _groups_in(cells: dict[str, str], header: str, reading: FolderReading) -> tuple[int, bool]:
+    """Return the number of values, and whether they are clearly groups.
+
+    The number is 0 if no value repeats, or if the label determines the value, as for a superclass.
+    """
     held = [path for path, cell in cells.items() if cell and path in reading.labels]
     values, labels = [cells[path] for path in held], [reading.labels[path] for path in held]
     count, words = len(set(values)), ["", *words_of(header)]
-    if count == len(held) or columns.decides(labels, values):
+    if count == len(held) or determines(labels, values):
         return 0, False
-    is_named = count > 2 and any(
-        columns.GROUP_WORDS.fullmatch("".join(words[-n:])) for n in (1, 2, 3)
-    )
+    is_named = count > 2 and any(GROUP_WORDS.fullmatch("".join(words[-n:])) for n in (1, 2, 3))
     is_id = count >= 5 and (words[-1] in ("id", "uid", "uuid") or plain(header) == "group")
-    # Many small groups, each within one class. Numbers may be an age or a size.
+    # Many small groups, each within one class, need no header. Numbers may be ages or sizes.
     is_small = max(10, 3 * len(set(labels)), len(held) / 20) <= count <= len(held) / 1.5
-    is_small = (
-        is_small and not columns.NUMBER.fullmatch(values[0]) and columns.decides(values, labels)
-    )
+    is_small = is_small and not NUMBER.fullmatch(values[0]) and determines(values, labels)
     return count, (is_named or is_id or is_small) and not NO_GROUPS.search(plain(header))
 
 
-def _subfolders(reading: Reading) -> dict[str, str]:
-    """By image, the first folder that tells more than its split and class; else nothing."""
+def _subfolders(reading: FolderReading) -> dict[str, str]:
+    """Return each image's first folder that tells more than its split and class, if it has one."""
     groups: dict[str, str] = {}
     for split in reading.splits.values():
         folders = {path.rpartition("/")[0]: label for path, label in split.labels.items()}

@@ -23,7 +23,7 @@ from featmix.data.locate import (
     root_of,
     subfolders,
 )
-from featmix.data.settings import DatasetSettings
+from featmix.data.settings import DatasetSettings, register_dataset
 from featmix.datasets.class_folders import TRAIN, VAL, ClassFolders, numbered
 from featmix.errors import FeatmixError
 
@@ -41,6 +41,7 @@ HOW_TO_GET = (
 )
 
 
+@register_dataset("imagenet")
 def read(settings: DatasetSettings) -> Dataset:
     folder = _locate(settings)
     train_root, val_root = image_folder(folder, *TRAIN_FOLDERS), image_folder(folder, *VAL_FOLDERS)
@@ -48,9 +49,10 @@ def read(settings: DatasetSettings) -> Dataset:
         raise FeatmixError(
             f"{folder} has no val/. Unpack the validation images there.{packed_hint(folder)}"
         )
-    train, val = _read_train(train_root) if train_root else None, ClassFolders(val_root)
+    train = _read_train(train_root) if train_root else None
+    val = ClassFolders(val_root)
     if not len(val.listing.names):
-        val.require_classes()
+        val.require_classes()  # This raises the error for a folder without images.
 
     solution_file = _find_solution(val_root)
     solution = _read_solution(solution_file) if solution_file else {}
@@ -59,6 +61,9 @@ def read(settings: DatasetSettings) -> Dataset:
     classes = sorted((train.classes if train else set()) | set(wnids.values()))
     label_of = numbered(classes)
     test = _flat_images(val, wnids, solution, label_of) if flat else val.images(label_of)
+    notes = train.notes if train else []
+    if train_root and not train:
+        notes = [f"{train_root} has no images.{packed_hint(train_root)}"]
     return Dataset(
         name=settings.name,
         classes=classes,
@@ -67,7 +72,7 @@ def read(settings: DatasetSettings) -> Dataset:
         layout="train/WNID/ and " + (f"a flat val/ with {SOLUTION}" if flat else "val/WNID/"),
         folder=folder,
         official=Counts(1_281_167, 50_000, 1000),
-        notes=(train.notes if train else _why_empty(train_root)) + val.notes,
+        notes=notes + val.notes,
     )
 
 
@@ -75,13 +80,13 @@ def _locate(settings: DatasetSettings) -> Path:
     folders = list(candidates(root_of(settings), FOLDERS))
     own_names = [name for name in FOLDERS if name != "data"]
     for names in (TRAIN_FOLDERS, VAL_FOLDERS):
-        if folder := choose_copy([each for each in folders if subfolders(each, names)], own_names):
+        if folder := choose_copy([path for path in folders if subfolders(path, names)], own_names):
             return folder
     raise absent(settings, "train/", HOW_TO_GET)
 
 
 def _read_train(root: Path) -> ClassFolders | None:
-    """None without images, which scoring does not need."""
+    """Return None if there are no training images, which scoring does not need."""
     train = ClassFolders(root)
     if not len(train.listing.names):
         return None
@@ -100,12 +105,8 @@ def _read_train(root: Path) -> ClassFolders | None:
     return train
 
 
-def _why_empty(root: Path | None) -> list[str]:
-    return [f"{root} has no images.{packed_hint(root)}"] if root else []
-
-
 def _find_solution(val_root: Path) -> Path | None:
-    """Kaggle keeps it beside ILSVRC/, three folders above the images."""
+    """Kaggle keeps the file beside ILSVRC/, three folders above the images."""
     found = []
     for folder in (val_root, *val_root.parents):
         if (folder / SOLUTION).is_file():
@@ -118,17 +119,17 @@ def _find_solution(val_root: Path) -> Path | None:
 def _val_wnids(
     val: ClassFolders, solution: dict[str, str], solution_file: Path | None
 ) -> tuple[dict[str, str], bool]:
-    """Each image's WNID by its name, and whether any image lies outside the class folders."""
+    """Return each image's WNID by name, and whether any image lies outside the class folders."""
     wnids, flat = {}, False
     for name in map(os.fsdecode, val.listing.names.tolist()):
-        home, listed = name.partition("/")[0], solution.get(_image_id(name))
-        if WNID.fullmatch(home):
-            if listed not in (None, home):
+        folder, listed = name.partition("/")[0], solution.get(_image_id(name))
+        if WNID.fullmatch(folder):
+            if listed not in (None, folder):
                 raise FeatmixError(
                     f"{val.root / name} is {listed} according to {solution_file}. Sort val/ "
                     "again by that file, or remove the file if it is the one that is wrong."
                 )
-            wnids[name] = home
+            wnids[name] = folder
         elif listed:
             wnids[name], flat = listed, True
         elif solution_file:
@@ -149,12 +150,12 @@ def _flat_images(
     val: ClassFolders, wnids: dict[str, str], solution: dict[str, str], label_of: dict[str, int]
 ) -> FileImages:
     size_of = dict(zip(wnids, val.listing.sizes.tolist(), strict=True))
-    # Listed but not there: they join the split, to be reported as missing.
+    # Images that are listed but absent join the split, so that they are reported as missing.
     lost = solution.keys() - _image_ids(val.root, wnids).keys()
     wnids = wnids | {
         f"{image}.JPEG": solution[image] for image in lost if solution[image] in label_of
     }
-    # In the order of class folders, so that both layouts give the same subsets.
+    # The order is that of class folders, so that both layouts give the same subsets.
     names = sorted(wnids, key=lambda name: (wnids[name], name.rpartition("/")[2]))
     labels = np.array([label_of[wnids[name]] for name in names])
     sizes = np.array([size_of.get(name, MISSING) for name in names])
@@ -178,7 +179,7 @@ def _image_ids(val_root: Path, names: Iterable[str]) -> dict[str, str]:
 
 
 def _read_solution(path: Path) -> dict[str, str]:
-    """The WNID by image id. A row holds the id, and the WNID before each of its boxes."""
+    """Return the WNID by image id. A row holds the id, and the WNID before each of its boxes."""
     lines = read_lines(path)
     start = next((at for at, line in enumerate(lines) if "imageid" in plain(line)), None)
     if start is None:

@@ -1,6 +1,7 @@
-"""After a reading of a user's folder, nothing that bears on labels or splits may be left over.
+"""Refuses a user's folder if something that bears on labels or splits was left unread.
 
-Each finder yields a message with what it found, and the keys that settle it."""
+Each check yields a message with what it found, and with the keys that settle the matter.
+"""
 
 import os
 import re
@@ -9,15 +10,12 @@ from contextlib import suppress
 
 from featmix.data.listing import is_junk
 from featmix.data.locate import plain, subfolders
-from featmix.datasets import groups
-from featmix.datasets.class_folders import TEST, VAL
-from featmix.datasets.listed import columns
-from featmix.datasets.listed.files import SUFFIXES
-from featmix.datasets.listed.paths import home_of
-from featmix.datasets.listed.splits import ImageList
-from featmix.datasets.own_reading import Reading, is_put_aside
-from featmix.datasets.pairs import masks, other_pairs
-from featmix.datasets.split_names import SHARD, folders_in, split_of, words_of
+from featmix.datasets.class_folders import SHARD, TEST, VAL, folders_in, split_of, words_of
+from featmix.datasets.folder_reading import FolderReading, is_old_version, masks, other_pairs
+from featmix.datasets.groups import unread_columns, unread_level
+from featmix.datasets.list_files import SUFFIXES, base_of
+from featmix.datasets.list_tables import determines, labels_of, names_labels
+from featmix.datasets.lists import ImageList
 from featmix.errors import FeatmixError
 
 LIST_FORMATS = (*SUFFIXES, ".xlsx", ".xls", ".ods", ".json", ".mat", ".npy", ".pkl", ".parquet")
@@ -25,30 +23,30 @@ LIST_FORMATS = (*SUFFIXES, ".xlsx", ".xls", ".ods", ".json", ".mat", ".npy", ".p
 MAX_UNLISTED = 0.1
 
 
-def require_explained(reading: Reading) -> None:
-    settings, finders = reading.settings, []
+def require_explained(reading: FolderReading) -> None:
+    settings, checks = reading.settings, []
     if not reading.reader.is_chosen:
-        finders += [_unread_lists, _unread_formats, _unlisted_images]
+        checks += [_unread_lists, _unread_formats, _unlisted_images]
     if settings.ignore != []:
-        finders += [_odd_classes, _paired_images, _unread_folders]
+        checks += [_odd_classes, _paired_images, _unread_folders]
     if settings.group_column is None:
-        finders += [groups.unread_columns, groups.unread_level]
-    for finder in finders:
-        if message := next(finder(reading), None):
+        checks += [unread_columns, unread_level]
+    for check in checks:
+        if message := next(check(reading), None):
             raise FeatmixError(message)
 
 
-def _as_read(reading: Reading) -> str:
-    """The override that accepts the lists that were read, and declines all others."""
+def _as_read(reading: FolderReading) -> str:
+    """Return the override that accepts the lists that were read, and declines all others."""
     return f"dataset.lists=[{','.join(os.path.relpath(p, reading.folder) for p in reading.used)}]"
 
 
-def _ignoring(reading: Reading, patterns: list[str]) -> str:
+def _ignoring(reading: FolderReading, patterns: list[str]) -> str:
     quoted = (f"'{pattern}'" for pattern in (*(reading.settings.ignore or []), *patterns))
     return f'"dataset.ignore=[{",".join(quoted)}]"'
 
 
-def _unread_lists(reading: Reading) -> Iterator[str]:
+def _unread_lists(reading: FolderReading) -> Iterator[str]:
     for found in (found for found in reading.lists if found.path not in reading.used):
         if conflict := _other_labels(found, reading) or _other_splits(found, reading):
             read = reading.used[0] if reading.used else f"The class folders in {reading.folder}"
@@ -59,17 +57,17 @@ def _unread_lists(reading: Reading) -> Iterator[str]:
             )
 
 
-def _other_labels(found: ImageList, reading: Reading) -> str | None:
-    """Where the list does not name its column of labels, a column that fits the classes will do."""
+def _other_labels(found: ImageList, reading: FolderReading) -> str | None:
+    """Describe a conflict of labels. Without a header for labels, any column that fits will do."""
     table, words = found.table, set(words_of(found.path.stem))
     is_called_labels = words & {"label", "labels", "gt", "truth"} or all(map(split_of, words))
     has_shards = _has_shards(reading)
     candidates = found.others if is_called_labels or has_shards else []
     labellings = [found.cells(at) for at in candidates]
     for asked in (reading.settings.label_column, reading.reader.label_header):
-        if columns.names_labels(table, found.others, asked):
+        if names_labels(table, found.others, asked):
             with suppress(FeatmixError):
-                named = columns.labels_of(table, found.others, asked, is_optional=False)
+                named = labels_of(table, found.others, asked, is_optional=False)
                 labellings = [found.by_image(named[1])] if named else []
     # With several rows for an image, as for its boxes, a list gives no classes.
     if len(set(found.names)) < 0.8 * len(found.names):
@@ -78,8 +76,8 @@ def _other_labels(found: ImageList, reading: Reading) -> str | None:
     return None if "" in conflicts and not has_shards else next(filter(None, conflicts), None)
 
 
-def _conflict(labels: dict[str, str], reading: Reading) -> str | None:
-    """Empty if these labels fit the reading, and None if they are no classes."""
+def _conflict(labels: dict[str, str], reading: FolderReading) -> str | None:
+    """Describe the conflict. Return "" if the labels fit, and None if they are not classes."""
     labels = {path: cell for path, cell in labels.items() if cell and path not in reading.left_out}
     values = set(labels.values())
     is_alike = values <= set(reading.labels.values())
@@ -90,17 +88,18 @@ def _conflict(labels: dict[str, str], reading: Reading) -> str | None:
     # The splits may hold copies of the listed images.
     copies = set() if held else {path.rpartition("/")[2] for path in reading.labels}
     unheld = [p for p in labels.keys() - held if p.rpartition("/")[2] not in copies]
-    if unheld and 1 < len(values) < len(labels):  # not a filler, nor one picture for each class
+    # One value is a filler, and all different values are one example of each class.
+    if unheld and 1 < len(values) < len(labels):
         return f"labels {len(unheld):,} images that no split holds, such as {min(unheld)}"
     own, read = [labels[path] for path in held], [reading.labels[path] for path in held]
     # Other names for the classes fit, and so do finer and coarser classes.
-    if own == read or (not is_alike and (columns.decides(own, read) or columns.decides(read, own))):
+    if own == read or (not is_alike and (determines(own, read) or determines(read, own))):
         return ""
     path = next(path for path in held if labels[path] != reading.labels[path])
     return f"gives {path} the label {labels[path]}, not {reading.labels[path]}"
 
 
-def _other_splits(found: ImageList, reading: Reading) -> str | None:
+def _other_splits(found: ImageList, reading: FolderReading) -> str | None:
     train = reading.splits["train"].labels if "train" in reading.splits else {}
     stated = found.by_image([split or "" for split in found.splits])
     held = stated.keys() & reading.labels.keys()
@@ -114,8 +113,8 @@ def _other_splits(found: ImageList, reading: Reading) -> str | None:
     return None
 
 
-def _has_shards(reading: Reading) -> bool:
-    """Whether the class folders are named like shards, or by the start of their files' ids."""
+def _has_shards(reading: FolderReading) -> bool:
+    """Return True if the class folders are named like shards, or after their files' ids."""
     return bool(reading.trees) and all(
         SHARD.fullmatch(label.lower()) or re.search(rf"/{re.escape(label)}[0-9a-f]{{7}}", path)
         for split in reading.trees
@@ -123,7 +122,7 @@ def _has_shards(reading: Reading) -> bool:
     )
 
 
-def _unread_formats(reading: Reading) -> Iterator[str]:
+def _unread_formats(reading: FolderReading) -> Iterator[str]:
     """A published split must not be replaced by a drawn one."""
     if not reading.is_test_drawn:
         return
@@ -143,16 +142,16 @@ def _unread_formats(reading: Reading) -> Iterator[str]:
                     )
 
 
-def _unlisted_images(reading: Reading) -> Iterator[str]:
+def _unlisted_images(reading: FolderReading) -> Iterator[str]:
     """A list that was cut short would otherwise pass for a smaller set."""
     if not (listed := {path for labels in reading.reader.labels.values() for path in labels}):
         return
-    homes = set(map(home_of, listed))
+    bases = set(map(base_of, listed))
     # Where the listed images fill several folders, such as class folders, another may be missing.
-    if sum(not split_of(home) for home in homes) > 1:
-        homes |= {path.name for path in folders_in(reading.folder) if not split_of(path.name)}
+    if sum(not split_of(base) for base in bases) > 1:
+        bases |= {path.name for path in folders_in(reading.folder) if not split_of(path.name)}
     others = reading.reader.images.sizes.keys() - reading.labels.keys() - reading.left_out.keys()
-    unlisted = {path for path in others if home_of(path) in homes and not reading.is_ignored(path)}
+    unlisted = {path for path in others if base_of(path) in bases and not reading.is_ignored(path)}
     unlisted -= {path for found in reading.all_lists for path in found.images()}
     unlisted -= masks(unlisted | listed).keys() if unlisted else set()
     if unlisted:
@@ -162,7 +161,7 @@ def _unlisted_images(reading: Reading) -> Iterator[str]:
         reading.reader.notes.append(f"Left out {found}.")
 
 
-def _odd_classes(reading: Reading) -> Iterator[str]:
+def _odd_classes(reading: FolderReading) -> Iterator[str]:
     """A folder of images, or an oddly named split, must not pass for a class."""
     for split in reading.trees:
         is_small = reading.is_test_drawn and len(split.classes) <= 4 and not split_of(split.source)
@@ -176,8 +175,8 @@ def _odd_classes(reading: Reading) -> Iterator[str]:
                 )
 
 
-def _paired_images(reading: Reading) -> Iterator[str]:
-    """Such as an x_depth.png for most x.png, or a depth/x.png for most images/x.png."""
+def _paired_images(reading: FolderReading) -> Iterator[str]:
+    """Find an x_depth.png for most x.png, or a depth/x.png for most images/x.png."""
     for split in reading.trees:
         if pairs := other_pairs(split.labels):
             yield (
@@ -187,8 +186,8 @@ def _paired_images(reading: Reading) -> Iterator[str]:
             )
 
 
-def _unread_folders(reading: Reading) -> Iterator[str]:
-    """Class folders under a name such as train_extra or dev. A further test set may stay."""
+def _unread_folders(reading: FolderReading) -> Iterator[str]:
+    """Find class folders under a name such as train_extra or dev. A further test set may stay."""
     classes = set(reading.labels.values())
     read = {path.partition("/")[0] for path in (*reading.labels, *reading.left_out)}
     # An unlabelled test/ may have shards that are named like the classes.
@@ -202,7 +201,7 @@ def _unread_folders(reading: Reading) -> Iterator[str]:
         is_wanted = role == "train" or (role == "val" and "val" not in reading.splits)
         is_lacking = reading.is_test_drawn and role != "train"
         has_classes = classes & {below.name for below in folders_in(path)}
-        if has_classes and (is_lacking or (is_wanted and not is_put_aside(path.name, read))):
+        if has_classes and (is_lacking or (is_wanted and not is_old_version(path.name, read))):
             unread.append(path)
     if unread:
         yield (

@@ -11,7 +11,7 @@ from PIL import Image
 
 from featmix.config.options import default_config
 from featmix.data.catalog import open_dataset
-from featmix.datasets.cifar_archives import CLASSES
+from featmix.datasets.cifar import CLASSES
 
 SHADE_STEP = 20
 BIRDS = ("001.Albatross", "002.Auklet", "003.Blackbird")

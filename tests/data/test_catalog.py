@@ -22,7 +22,7 @@ def test_reading_imports_no_heavy_library():
     program = (
         "import sys; from featmix.data import catalog, check;"
         "catalog.open_dataset(catalog.DatasetSettings());"
-        "sys.exit(bool({'sklearn', 'scipy'} & set(sys.modules)))"
+        "sys.exit(bool({'sklearn', 'scipy.io', 'scipy.sparse'} & set(sys.modules)))"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from featmix.data.images import ArrayImages
-from featmix.datasets.cifar_archives import ARCHIVES, CLASSES, read_class_names
+from featmix.datasets.cifar import CLASSES, FORMATS, read_class_names
 from featmix.errors import FeatmixError
 from tests.data import copies
 from tests.data.copies import opened
@@ -176,8 +176,8 @@ def test_invalid_class_folders_are_named(tmp_path):
 
 def test_the_class_names_are_the_real_ones(real_data):
     for name, archive, folder in (
-        ("cifar10", ARCHIVES["cifar10"][1], "cifar-10-batches-bin"),
-        ("cifar100", ARCHIVES["cifar100"][0], "cifar-100-python"),
+        ("cifar10", FORMATS["cifar10"][1], "cifar-10-batches-bin"),
+        ("cifar100", FORMATS["cifar100"][0], "cifar-100-python"),
     ):
         real = read_class_names(archive, real_data / folder / archive.names)
         assert real == CLASSES[name].split()

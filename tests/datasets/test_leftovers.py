@@ -167,6 +167,13 @@ def test_other_images_that_pair_up_are_named(tmp_path, other, pattern):
     read(tmp_path, 30, ignore=[pattern]), read(tmp_path, 54, ignore=[])
 
 
+def test_photos_from_two_cameras_are_no_pairs(tmp_path):
+    put(tmp_path, "{cls}/IMG_{n:04}.png"), put(tmp_path, "{cls}/DSC_{n:04}.png")
+    read(tmp_path, 48)
+    put(tmp_path, "{cls}/depth_{n:04}.png")
+    refused(tmp_path, "'*/depth_*'", ignore=["*/DSC_*"])
+
+
 def test_unlabelled_images_are_no_class(tmp_path):
     put(tmp_path / "cvat", "{cls}/p{n}.png"), put(tmp_path / "cvat", "no_label/u{n}.png", 5)
     assert "5 images under no_label" in read(tmp_path / "cvat", 24).layout
@@ -262,8 +269,8 @@ def test_a_readme_and_one_folder_in_each_class_need_no_key(tmp_path):
 
 def test_ordinary_columns_are_no_groups(tmp_path):
     rows = [row | {"age": row["n"] % 7} for row in put(tmp_path, "images/p{n}.png", 48)]
-    header = "image,label,sex,age,species_id,family_id,annotator_id,site,has_person"
-    row = "{name},{cls},{odd},{pair},{k},1,{age},{age},{odd}"
+    header = "image,label,sex,age,species_id,family_id,annotator_id,site,has_person,color_id"
+    row = "{name},{cls},{odd},{pair},{k},1,{age},{age},{odd},{age}"
     table(tmp_path / "pets.csv", header, row, rows)
     read(tmp_path, 48)
 

@@ -15,7 +15,7 @@ from featmix.data.lists import read_names
 from featmix.data.locate import ONE_COPY, absent, candidates, choose, root_of
 from featmix.data.samples import Unreadable
 from featmix.data.settings import TEST_FRACTION, DatasetSettings, register_dataset
-from featmix.datasets.split_names import split_of
+from featmix.datasets.class_folders import split_of
 from featmix.errors import FeatmixError
 from featmix.settings import setting
 from featmix.tasks.speech.audio import (

@@ -14,7 +14,7 @@ from featmix.data.dataset import Counts, Dataset
 from featmix.data.locate import find_folder
 from featmix.data.samples import SampleSet
 from featmix.data.settings import DatasetSettings, register_dataset
-from featmix.datasets.split_names import split_of, words_of
+from featmix.datasets.class_folders import split_of, words_of
 from featmix.errors import FeatmixError
 from featmix.settings import setting
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 import featmix
 from featmix.cli.main import main
-from featmix.datasets.cifar_archives import CLASSES
+from featmix.datasets.cifar import CLASSES
 from featmix.tasks.classification.eval_sets import corruptions, folders, plots
 from featmix.tasks.classification.eval_sets.corruptions import EXTRA, SEVERITIES, STANDARD
 from featmix.tasks.classification.eval_sets.outputs import Predictions, write_outputs

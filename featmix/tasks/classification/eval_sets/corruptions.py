@@ -11,7 +11,7 @@ import numpy as np
 
 from featmix.data.images import ArrayImages, ImageSet
 from featmix.data.locate import ONE_COPY, choose, packed_hint, subfolders
-from featmix.datasets.cifar_archives import CLASSES, SIDE
+from featmix.datasets.cifar import CLASSES, SIDE
 from featmix.datasets.class_folders import ClassFolders
 from featmix.errors import FeatmixError
 from featmix.inference.eval_sets import OutputsOf, Scored

@@ -16,9 +16,9 @@ from featmix.data.images import FileImages, ImageSet
 from featmix.data.settings import DatasetSettings
 from featmix.data.splits import balanced
 from featmix.datasets.class_folders import ClassFolders
+from featmix.datasets.folder_reading import FolderReading, LabelledPaths
 from featmix.datasets.leftovers import require_explained
-from featmix.datasets.listed.splits import ListReader
-from featmix.datasets.own_reading import Reading, Split
+from featmix.datasets.lists import ListReader
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.tasks.classification.eval_sets.classified import ClassifiedSet
 from featmix.tasks.classification.task import Classification
@@ -30,10 +30,10 @@ def read_folder(
     name: str, folder: Path, task: Classification, overrides: Mapping[str, Any]
 ) -> ClassifiedSet:
     classes = task.context.dataset.classes
-    split = Split.of_folders(ClassFolders(folder), folder)
+    split = LabelledPaths.of_folders(ClassFolders(folder), folder)
     # No split is drawn, so groups do not matter.
     settings = DatasetSettings(name="folder", root=str(folder), group_column="")
-    reading = Reading({"test": split}, ListReader(folder, settings, {"test"}))
+    reading = FolderReading({"test": split}, ListReader(folder, settings, {"test"}))
     try:
         require_explained(reading)
     except FeatmixError as error:

@@ -1,4 +1,4 @@
-"""A dataset's lists, joined into each split's images and labels."""
+"""Reads the lists in a user's folder, and joins them into each split's images and labels."""
 
 import os
 import re
@@ -12,19 +12,38 @@ from featmix.data.lists import read_lines
 from featmix.data.locate import choose, plain
 from featmix.data.samples import Unreadable
 from featmix.data.settings import DatasetSettings
-from featmix.datasets.class_folders import spelling
-from featmix.datasets.listed import columns, files
-from featmix.datasets.listed.paths import (
-    ImagePaths,
-    home_of,
-    only,
-    split_of_path,
-)
-from featmix.datasets.listed.table import Table, read_table
-from featmix.datasets.split_names import (
+from featmix.datasets.class_folders import (
     IMAGE_FOLDERS,
     NAMES,
+    spelling,
     split_of,
+)
+from featmix.datasets.list_files import (
+    ImagePaths,
+    asked_lists,
+    base_of,
+    find_lists,
+    first_partition,
+    has_usual_name,
+    holds_predictions,
+    single_match,
+    split_of_list,
+    split_of_path,
+    text_files,
+)
+from featmix.datasets.list_tables import (
+    GROUP_WORDS,
+    NUMBER,
+    ONE_LABEL,
+    ListTable,
+    cell_value,
+    class_names,
+    file_column,
+    is_label_header,
+    labels_of,
+    names_labels,
+    parse_table,
+    split_column,
 )
 from featmix.errors import FeatmixError
 
@@ -37,7 +56,7 @@ MAX_GRADES = 20
 class ImageList(NamedTuple):
     """A table whose rows have been matched with images."""
 
-    table: Table
+    table: ListTable
     names: list[str]
     matches: list[list[str]]  # the paths that each name may stand for
     splits: list[str | None]
@@ -56,16 +75,18 @@ class ImageList(NamedTuple):
 
     def cells(self, column: int) -> dict[str, str]:
         cells = self.table.column(column)
-        values = {cell: columns.value(cell) for cell in set(cells)}
+        values = {cell: cell_value(cell) for cell in set(cells)}
         return self.by_image([values[cell] for cell in cells])
 
 
-class Entry(NamedTuple):
+class ListEntry(NamedTuple):
+    """One row of a list."""
+
     path: str  # below the dataset's folder; as listed if it is missing
     is_found: bool
     label: str
     split: str | None
-    table: Table
+    table: ListTable
     row: int
 
     @property
@@ -74,14 +95,17 @@ class Entry(NamedTuple):
 
 
 class LabelList(NamedTuple):
+    """A list that gives labels or splits."""
+
     path: Path
-    column: str | None  # of the labels
-    entries: list[Entry]
+    column: str | None  # the column of labels
+    entries: list[ListEntry]
 
 
 class ListReader:
+    """`read` fills `labels`. The splits in `in_folders` have class folders, and need no list."""
+
     def __init__(self, root: Path, settings: DatasetSettings, in_folders: set[str]) -> None:
-        """The splits `in_folders` have class folders, and need no list."""
         self.root, self.settings, self.in_folders = root, settings, in_folders
         self.labels: dict[str, dict[str, str]] = {}  # by split, then by path
         self.sources: dict[str, str] = {}  # by split
@@ -104,13 +128,13 @@ class ListReader:
 
     def read(self) -> None:
         asked = self.settings.lists
-        groups = files.find_lists(self.root) if asked is None else {}
+        groups = find_lists(self.root) if asked is None else {}
         if not (asked or groups) or not self.images.sizes:
             return
-        if first := files.first_partition(groups):
+        if first := first_partition(groups):
             asked, self.is_chosen = [str(path) for path in first], True
         if asked:
-            self._read_asked(files.asked_lists(self.root, asked))
+            self._read_asked(asked_lists(self.root, asked))
         else:
             self._read_best(groups)
         entries = _joined(self.used, takes_folders="train" in self.in_folders)
@@ -120,20 +144,20 @@ class ListReader:
         _require_one_spelling(entries)
 
     def all_lists(self, folders: Iterable[Path]) -> list[ImageList]:
-        """Every file in these folders that names images, and the lists that the reading took."""
+        """Return every file in these folders that names images, and the lists that were read."""
         for folder in folders:
-            for path in files.text_files(folder):
+            for path in text_files(folder):
                 try:
                     self._open(path, is_used=False)
                 except FeatmixError:
                     # A note or a log need not be a table.
                     is_table = path.suffix.lower() in (".csv", ".tsv")
-                    if is_table and not (self.is_chosen or files.holds_guesses(path)):
+                    if is_table and not (self.is_chosen or holds_predictions(path)):
                         raise
         return [found for found in self._opened.values() if found]
 
     def _read_asked(self, paths: list[Path]) -> None:
-        splits = {path: files.split_of_list(path, self.root) for path in paths}
+        splits = {path: split_of_list(path, self.root) for path in paths}
         for path in sorted(paths, key=lambda path: splits[path] in ("val", "test")):
             if found := self._read(path, splits[path], rivals=paths):
                 self.used.append(found)
@@ -148,19 +172,19 @@ class ListReader:
                 found = {path: read for path in group if (read := self._read(path, split, group))}
                 labelled = [path for path in found if found[path].column]
                 # A list of all images without labels says nothing, unless it has their splits.
-                telling = [path for path in found if any(e.split for e in found[path].entries)]
-                if path := choose(labelled or telling, (), CHOOSE):
-                    self._refuse_guesses(found[path])
+                with_splits = [path for path in found if any(e.split for e in found[path].entries)]
+                if path := choose(labelled or with_splits, (), CHOOSE):
+                    self._refuse_predictions(found[path])
                     self.used.append(found[path])
                     break
                 if split and split not in self.in_folders:
                     self._lacks_images(group[0], split)
                     break
 
-    def _refuse_guesses(self, found: LabelList) -> None:
+    def _refuse_predictions(self, found: LabelList) -> None:
         """A list of test images under any other name may be a model's output."""
         splits = {entry.split or split_of_path(entry.path) for entry in found.entries}
-        is_usual = files.has_usual_name(found.path, self.root, [used.path for used in self.used])
+        is_usual = has_usual_name(found.path, self.root, [used.path for used in self.used])
         if found.column and splits <= {"val", "test"} and not is_usual:
             raise FeatmixError(
                 f"{found.path} labels test images, but its name does not say that the labels are "
@@ -174,18 +198,18 @@ class ListReader:
         )
         if split != "train":
             raise FeatmixError(message)
-        self.notes.append(message)  # scoring needs no training images
+        self.notes.append(message)  # Scoring needs no training images.
         self.labels["train"] = {}
 
     def _open(self, path: Path, is_used: bool = True) -> ImageList | None:
-        """None if it names no image. A file that is only looked at may have any encoding."""
+        """Return None if the file names no image. A list that is not used may have any encoding."""
         if path in self._opened:
             return self._opened[path]
         try:
             lines = (
                 read_lines(path) if is_used else path.read_text("utf-8-sig", "replace").split("\n")
             )
-            table = read_table(path, lines, self.images)
+            table = parse_table(path, lines, self.images)
         except FeatmixError as error:
             raise FeatmixError(f"{error} {NO_LIST}") from None
         if table is None:
@@ -194,12 +218,12 @@ class ListReader:
         asked = self.settings.file_column
         if asked and not is_used and asked not in table.header:
             asked = None
-        names_at = columns.file_column(table, self.images, asked)
+        names_at = file_column(table, self.images, asked)
         names = table.column(names_at)
         others = [at for at in range(len(table.header)) if at != names_at]
-        split = files.split_of_list(path, self.root)
+        split = split_of_list(path, self.root)
         splits: list[str | None] = [split] * len(names)
-        if in_column := columns.split_column(table, others):
+        if in_column := split_column(table, others):
             others.remove(in_column[0])
             splits = [*in_column[1]]
         matches: dict[int, list[str]] = {}
@@ -207,29 +231,27 @@ class ListReader:
             rows = [row for row in range(len(names)) if splits[row] == part]
             found = self.images.find([names[row] for row in rows], split or part, path.parent)
             matches.update(zip(rows, found, strict=True))
-        if not is_used:  # it may give an image another split than its folder does
+        if not is_used:  # Such a list may give an image another split than its folder does.
             matches = {row: matches[row] or self.images.matches(names[row]) for row in matches}
         in_order = [matches[row] for row in range(len(names))]
         self._opened[path] = ImageList(table, names, in_order, splits, others)
         return self._opened[path]
 
-    def _standing(self, found: ImageList) -> int:
-        """2 if it names a column of labels; 0 if it names one of groups instead; else 1."""
+    def _label_score(self, found: ImageList) -> int:
+        """Return 2 for a list with a column of labels, 0 for one with only groups, or else 1."""
         table, asked = found.table, self.settings.group_column
-        if columns.names_labels(table, found.others, self.settings.label_column):
+        if names_labels(table, found.others, self.settings.label_column):
             return 2
         headers = [plain(table.header[at]) for at in found.others]
-        return int(
-            not any(columns.GROUP_WORDS.fullmatch(h) or h == plain(asked or "-") for h in headers)
-        )
+        return int(not any(GROUP_WORDS.fullmatch(h) or h == plain(asked or "-") for h in headers))
 
-    def _only_describes(self, found: ImageList, rivals: list[Path]) -> bool:
-        """Whether its images have their labels elsewhere, as beside ISIC's metadata."""
-        standing, images = self._standing(found), found.images()
-        if standing == 0 and not self.settings.label_column and _folder_labels(images):
+    def _is_metadata(self, found: ImageList, rivals: list[Path]) -> bool:
+        """Return True if the list's images have their labels elsewhere, as ISIC's metadata do."""
+        score, images = self._label_score(found), found.images()
+        if score == 0 and not self.settings.label_column and _folder_labels(images):
             return True
         return any(
-            self._standing(rival) > standing and not images.isdisjoint(rival.images())
+            self._label_score(rival) > score and not images.isdisjoint(rival.images())
             for rival in map(self._open, rivals)
             if rival and rival is not found
         )
@@ -244,24 +266,24 @@ class ListReader:
         asked = (
             self.label_header if table.has_header and is_optional else self.settings.label_column
         )
-        has_labels = not self._only_describes(found, rivals)
-        read = has_labels and columns.labels_of(table, others, asked, is_optional)
+        has_labels = not self._is_metadata(found, rivals)
+        read = has_labels and labels_of(table, others, asked, is_optional)
         column, labels = read or (None, [""] * len(names))
-        # A list of classes, as `0` or `0,cat`, whose numbers may happen to be the names of images.
+        # In a list of classes, such as `0,cat`, the numbers may happen to be the names of images.
         names_classes = len(set(labels)) == len(labels) > 1 or not (column or any(splits))
         is_asked = self.settings.lists or (asked and not names[0].isdecimal())
         if names_classes and split is None and not is_asked:
             return None
         entries = []
         for row, paths in enumerate(matches):
-            image = only(paths, names[row], table.place(row)) if paths else names[row]
-            entries.append(Entry(image, bool(paths), labels[row], splits[row], table, row))
+            image = single_match(paths, names[row], table.place(row)) if paths else names[row]
+            entries.append(ListEntry(image, bool(paths), labels[row], splits[row], table, row))
         is_guessed = asked is None and not (self.settings.lists and len(table.header) == 2)
         if column in table.header and table.has_header and is_guessed:
             _require_folders_agree(entries, str(column))
         return LabelList(path, column, entries)
 
-    def _add(self, split: str, entries: list[Entry]) -> None:
+    def _add(self, split: str, entries: list[ListEntry]) -> None:
         if not entries:
             return
         path = entries[0].table.path
@@ -301,11 +323,11 @@ class ListReader:
         self.sources[split] = source + (f" (labels: column {column})" if column else "")
 
 
-def _joined(lists: list[LabelList], takes_folders: bool) -> list[Entry]:
-    """One entry for each image: its label may come from one list, and its split from another."""
-    entries: dict[object, Entry] = {}
+def _joined(lists: list[LabelList], takes_folders: bool) -> list[ListEntry]:
+    """Return one entry for each image. Its label and its split may come from different lists."""
+    entries: dict[object, ListEntry] = {}
     takes_folders = takes_folders or not any(found.column for found in lists)
-    names = columns.class_names({entry.label for found in lists for entry in found.entries})
+    names = class_names({entry.label for found in lists for entry in found.entries})
     labelled = {entry.path for found in lists if found.column for entry in found.entries}
     is_renamed = any(label != name for label, name in names.items())
     for found in lists:
@@ -327,8 +349,8 @@ def _joined(lists: list[LabelList], takes_folders: bool) -> list[Entry]:
             newest = entry if entry.split and not first.split else first
             entries[key] = newest._replace(label=first.label or entry.label)
     # Where no list gives a split, an image's folder may.
-    homes = {home_of(entry.path) for entry in entries.values() if entry.is_found}
-    in_folders = {split_of_path(f"{home}/") for home in homes}
+    bases = {base_of(entry.path) for entry in entries.values() if entry.is_found}
+    in_folders = {split_of_path(f"{base}/") for base in bases}
     return [
         entry._replace(split=(None not in in_folders and split_of_path(entry.path)) or "train")
         if entry.split is None
@@ -338,8 +360,10 @@ def _joined(lists: list[LabelList], takes_folders: bool) -> list[Entry]:
 
 
 def _folder_labels(paths: Iterable[str]) -> dict[str, str]:
-    """By folder, its path without the part that all share, as in images/CLASS/. Empty if the
-    folders tell no more than the split."""
+    """Return each folder's label: its path without the part that all share, such as images/.
+
+    The result is empty if the folders tell no more than the split.
+    """
     folders = {path.rpartition("/")[0] for path in paths}
     shared = len(os.path.commonprefix([folder.split("/") for folder in folders]))  # noqa: RUF071
     labels = {}
@@ -351,22 +375,22 @@ def _folder_labels(paths: Iterable[str]) -> dict[str, str]:
     return labels if any(label and not split_of(label) for label in labels.values()) else {}
 
 
-def _by_folder(entries: list[Entry]) -> list[Entry]:
+def _by_folder(entries: list[ListEntry]) -> list[ListEntry]:
     if not (labels := _folder_labels(entry.path for entry in entries if entry.is_found)):
         return entries
-    # A missing image is reported as such, whatever its class.
+    # A missing image is reported as missing, whatever its class.
     return [
         entry._replace(label=labels[entry.path.rpartition("/")[0]] if entry.is_found else "?")
         for entry in entries
     ]
 
 
-def _require_folders_agree(entries: list[Entry], column: str) -> None:
-    """A column that is taken only for want of another must not overrule class folders."""
-    if columns.is_label_header(column):
+def _require_folders_agree(entries: list[ListEntry], column: str) -> None:
+    """A column that is taken only because there is no other must not overrule class folders."""
+    if is_label_header(column):
         return
     found = [entry for entry in entries if entry.is_found]
-    firsts: dict[str, Entry] = {}
+    firsts: dict[str, ListEntry] = {}
     by_folder = _by_folder([entry._replace(label="") for entry in found])
     for entry, foldered in zip(found, by_folder, strict=True):
         first = firsts.setdefault(foldered.label, entry)
@@ -378,25 +402,19 @@ def _require_folders_agree(entries: list[Entry], column: str) -> None:
             )
 
 
-def _require_classes(entries: list[Entry], column: str | None, is_asked: bool) -> None:
+def _require_classes(entries: list[ListEntry], column: str | None, is_asked: bool) -> None:
     """Refuse several labels in a cell, measurements, and a stray word among numbers."""
     distinct = Counter(entry.label for entry in entries if entry.label)
-    words = [label for label in distinct if not columns.NUMBER.fullmatch(label)]
+    words = [label for label in distinct if not NUMBER.fullmatch(label)]
+    has_tags = plain(column or "") == "tags"
     for label, count in distinct.items():
         parts = re.findall(r"[^\s,]+", label)
+        are_labels = has_tags or all(part in distinct or part.isdecimal() for part in parts)
         is_grade = len(distinct) <= MAX_GRADES and (is_asked or count > 1)
         if re.fullmatch(r"-?\d+\.\d+", label) and not is_grade:
-            problem = "is a measurement, not a class. Round the column to classes, or take another"
-            problem += " with dataset.label_column"
-        elif re.search(r"[|;]|^\[.*,", label) or (
-            len(parts) > 1
-            and (
-                plain(column or "") == "tags" or all(p in distinct or p.isdecimal() for p in parts)
-            )
-        ):
-            problem = (
-                f"is several labels, and {columns.ONE_LABEL}. Keep one, or join the words with _"
-            )
+            problem = "is a measurement, not a class. Round it, or set dataset.label_column"
+        elif re.search(r"[|;]|^\[.*,", label) or (len(parts) > 1 and are_labels):
+            problem = f"is several labels, and {ONE_LABEL}. Keep one, or join the words with _"
         elif words == [label] and count == 1 < len(label) and len(distinct) > 2:
             problem = "is the only label that is no number. Correct it, or remove the row"
         else:
@@ -405,17 +423,17 @@ def _require_classes(entries: list[Entry], column: str | None, is_asked: bool) -
         raise FeatmixError(f"{place}: {label[:80]!r} {problem}.")
 
 
-def _missing(entry: Entry, root: Path) -> Unreadable:
+def _missing(entry: ListEntry, root: Path) -> Unreadable:
     reason = f"{entry.place} lists it, but it is missing from {root}"
     if re.fullmatch(r"\d[.,]?\d*E\+\d+", entry.path):
         reason += " (a spreadsheet has rounded the name; format its column as text)"
     return Unreadable.at(entry.path or "without a name", reason)
 
 
-def _require_one_spelling(entries: list[Entry]) -> None:
-    """One class under two spellings would be learnt as two. Letters may differ by case."""
+def _require_one_spelling(entries: list[ListEntry]) -> None:
+    """One class under two spellings would be learnt as two. Single letters may differ by case."""
     firsts = {e.label: e for e in reversed(entries) if len(e.label) > 1 or e.label.isdecimal()}
-    seen: dict[str, Entry] = {}
+    seen: dict[str, ListEntry] = {}
     for label, entry in reversed(firsts.items()):
         if (twin := seen.setdefault(spelling(label), entry)) is not entry:
             raise FeatmixError(
