@@ -38,5 +38,5 @@ def table(path):
 def skip_plots(monkeypatch):
     """They take most of a tiny scoring's time."""
     for name in ("draw_confusion", "draw_reliability"):
-        target = f"featmix.tasks.classification.eval_sets.plots.{name}"
+        target = f"featmix.tasks.classification.score_files.{name}"
         monkeypatch.setattr(target, lambda *arguments: None)

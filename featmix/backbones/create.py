@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from featmix.backbones import cifar, pyramidnet  # noqa: F401 - They register themselves.
+import featmix.backbones.cifar
+import featmix.backbones.pyramidnet  # noqa: F401 - These networks register themselves.
 from featmix.backbones.foreign import Weights, find_network, weights_from
 from featmix.backbones.settings import FAMILIES, BackboneSettings, own_networks
 from featmix.backbones.weights import (

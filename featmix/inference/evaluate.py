@@ -1,227 +1,238 @@
-"""Builds the network of a run, and checks it against the data."""
+"""Scores a trained network on each test set of a command, and keeps the scores."""
 
+import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from featmix.augment.augmented import Augmented
+from featmix.config.overrides import parse
 from featmix.config.schema import Config
 from featmix.console import complain, warn
 from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
 from featmix.data.images import set_pixel_range
-from featmix.data.samples import SampleSet
 from featmix.data.splits import has_uneven_classes
 from featmix.errors import FeatmixError
-from featmix.inference.eval_sets import OWN, EvalSet, Scored, no_other_sets, open_eval_set
-from featmix.inference.load import doubts_about, rebuild_run, restore
+from featmix.inference.eval_sets import OWN, EvalSet, OffersEvalSets, Scored
+from featmix.inference.load import SavedModel, build_model, read_model, with_task_keys
+from featmix.inference.weights_file import FileOptions
 from featmix.ranks import Ranks
 from featmix.runs import scores
 from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
 from featmix.runs.provenance import changed_contents
-from featmix.runs.scores import FOLDER, scores_name
-from featmix.training.checkpoint import read_weights
-from featmix.training.context import RunContext, having_seen, unseen_part
-from featmix.training.evaluation import eval_split, evaluate
-from featmix.training.prepare import create_task
+from featmix.settings import flatten
+from featmix.training.context import unseen_part
 from featmix.training.runtime import explaining_out_of_memory
 from featmix.training.task import Task
-from featmix.training.trainer import Trainer, augmentations, make_trainer
+
+# These settings choose among a dataset's own files.
+OWN_SPLIT_KEYS = (
+    *(f"dataset.{key}" for key in ("cut_banner", "test_fraction", "split_by", "ignore", "lists")),
+    *(f"dataset.{key}_column" for key in ("file", "label", "group")),
+)
+# These settings may differ between training and scoring.
+EVAL_KEYS = (
+    *(f"dataset.{key}" for key in ("root", "test_size", "image_size", "crop_fraction", "squash")),
+    *(f"dataset.{key}" for key in ("interpolation", "mean", "std", "pixel_range")),
+    *OWN_SPLIT_KEYS,
+    "train.batch_size",
+    "runtime.",
+)
 
 
-def score_run(
-    config: Config, folder: RunFolder, ranks: Ranks, request: "Request", which: str = "last"
-) -> "Iterator[Score]":
-    # Before the weights, or a run that finishes meanwhile would pass with earlier ones.
-    result = folder.read_result() if folder.finished else None
-    checkpoint = read_weights(folder, which)
-    classes, with_own = checkpoint.get("classes", []), OWN in request.test_sets
-    if not with_own and config.task_settings.samples != "images":
-        raise no_other_sets(config)
-    if config.dataset.pixel_range is None:
-        # featmix 0.1 stored no range, and read its own data with the format's whole range.
-        whole: list[float] | None = None if "dataset.root" in request.overrides else []
-        pixel_range = checkpoint.get("decoding", {}).get("pixel_range", whole)
-        config = replace(config, dataset=replace(config.dataset, pixel_range=pixel_range))
-    context = rebuild_run(config, checkpoint, ranks, with_data=with_own)
-    context = having_seen(context, checkpoint.get("seen"))
-    refuse_other_classes(classes, context, folder.path)
-    provenance = folder.read_provenance()
-    doubts = doubts_about(config, checkpoint, provenance, finished=result is not None)
-    for doubt in doubts:
-        warn(doubt + " Its scores are not kept." * (request.out is None))
-    keeper = Keeper(request.out, folder.path, which)
-    if request.out is None and not doubts:
-        keeper = Keeper(folder.path / FOLDER, folder.path, which, result)
-    dataset, changed, with_val = context.dataset, set(), True
-    if with_own:
-        changed = _changed_splits(dataset, config, provenance)
-        if "train" in changed and "seen" not in checkpoint:
-            _refuse_drawn_test(dataset, folder)
-            with_val = not config.dataset.val_fraction
-        # Another subset of another copy cannot be compared with what the run saw.
-        tested = provenance and provenance["identity"]["data"]["test"]
-        if "dataset.root" in request.overrides and tested != dataset.test.fingerprint():
-            changed.add("test")
-    task = create_task(context)
-    if task.needs_model_card or not len(dataset.train):
-        task.load_model_card(checkpoint | {"provenance": provenance or {}})
-    trainer = make_trainer(task, augmentations(context.config))
-    restore(trainer.net, task, checkpoint, folder.path)
-    yield from score_sets(trainer, request, keeper, with_val, "test" in changed)
+class EvalOptions(NamedTuple):
+    """The command's arguments. They are plain data, since they travel to the ranks as JSON."""
+
+    test_sets: list[str]  # as they were typed
+    overrides: list[str]
+    weights: str | None
+    out: str | None
+    file_options: FileOptions
 
 
-def _refuse_drawn_test(dataset: Dataset, folder: RunFolder) -> None:
-    if dataset.is_test_drawn and len(dataset.train):
+def read_for_scoring(path: Path, options: EvalOptions) -> SavedModel:
+    typed = {override.key_or_group for override in parse(options.overrides)}
+    if OWN not in options.test_sets and (unused := typed.intersection(OWN_SPLIT_KEYS)):
         raise FeatmixError(
-            f"{folder.path} has no record of what it was trained on, and {dataset.folder} is not "
-            "as it was then, so the test samples drawn now may be among those. Give samples that "
-            "it has not seen: --test-set PATH, or dataset.root=PATH with dataset.test_fraction=1."
+            f"{min(unused)} would have no effect: it is for the dataset's own split."
         )
+    file_options = FileOptions(*options.file_options)
+    saved = read_model(path, options.weights, options.overrides, EVAL_KEYS, file_options)
+    if OWN in options.test_sets and not (saved.is_run or saved.file):
+        raise FeatmixError(
+            f"{path} is an export, and does not record its dataset. Give --test-set PATH, or score "
+            "its model.safetensors with dataset= and backbone=."
+        )
+    return saved
 
 
-def _changed_splits(
-    dataset: Dataset, config: Config, provenance: dict[str, Any] | None
-) -> set[str]:
-    """The names of those that are not, or may not be, what the run had."""
-    if provenance is None:  # a stopped run of the first release
+def score(
+    config: Config, ranks: Ranks, notes: dict[str, Any], saved: SavedModel | None = None
+) -> None:
+    """Do one rank's work. A rank that is a new process reads the model for itself.
+
+    Each set's scores go into `notes` at once, so that a later failure does not lose them.
+    """
+    options = EvalOptions(*notes["options"])
+    saved = saved or read_for_scoring(Path(notes["path"]), options)
+    for name, printed, kept in _score_sets(saved, options, ranks):
+        notes["scores"][name] = printed
+        notes["kept"] += [str(kept)] if kept else []
+
+
+def _score_sets(
+    saved: SavedModel, options: EvalOptions, ranks: Ranks
+) -> Iterator[tuple[str, dict[str, Any], Path | None]]:
+    """Yield each set's name, its scores as `last` in result.json has them, and their folder."""
+    with_own, overrides = OWN in options.test_sets, _resolved_overrides(saved.config, options)
+    # Only the dataset can tell a weights file's classes.
+    task, net, _ = build_model(saved, ranks, with_data=with_own or saved.file is not None)
+    dataset, runtime = task.context.dataset, task.context.runtime
+    changed = _changed_splits(saved, dataset, overrides) if with_own else set()
+    with_val = dataset.val is not None
+    if "train" in changed and saved.checkpoint.get("seen") is None:
+        # Without a record, the weights may have seen any sample that is held out by a draw.
+        with_val &= not saved.config.dataset.val_fraction
+        if dataset.is_test_drawn and len(dataset.train):
+            raise FeatmixError(
+                f"{saved.path} has no record of the samples that it was trained on, and these may "
+                f"include the test samples now drawn from {dataset.folder}. Give samples that it "
+                "has not seen: --test-set PATH, or dataset.root=PATH with dataset.test_fraction=1."
+            )
+
+    # Every set is opened and checked before the first is scored.
+    writer = ScoreWriter.of(saved, options.out)
+    settings = {key: value for key, value in overrides.items() if _moves_scores(key)}
+    planned: dict[str, tuple[EvalSet, dict[str, Any]]] = {}
+    for asked in options.test_sets:
+        eval_set = _open_eval_set(task, asked, overrides)
+        digests = eval_set.digests()
+        other_data = {"data": digest(digests)} if asked == OWN and "test" in changed else {}
+        name = scores.scores_name(eval_set.name, settings | other_data, saved.weights)
+        if name.casefold() in map(str.casefold, planned):
+            raise FeatmixError(f"Two test sets are named {name}. Give --test-set NAME=PATH.")
+        if writer:
+            writer.check(name, eval_set, digests)
+        planned[name] = eval_set, digests
+
+    complain(f"Scoring on {runtime}.")  # Standard output is for the JSON.
+    for name, (eval_set, digests) in planned.items():
+        scored = _score_set(eval_set, net)
+        printed: dict[str, Any] = {**scored.metrics, "test_examples": len(eval_set.samples)}
+        if eval_set.name == OWN and with_val:
+            printed["val"] = _score_set(EvalSet.of_split(task, "val"), net).metrics
+        facts = {**digests, "overrides": settings, "runtime": str(runtime)}
+        kept = writer.write(name, eval_set, scored, facts) if writer and ranks.is_main else None
+        yield name, printed, kept
+
+
+def _resolved_overrides(config: Config, options: EvalOptions) -> dict[str, Any]:
+    """Take the values from the config, so that ${oc.env:SIZE} cannot give two sizes one name."""
+    settings, allowed = flatten(asdict(config)), with_task_keys(EVAL_KEYS)
+    keys = [override.key_or_group for override in parse(options.overrides)]
+    return {k: settings.get(re.sub(r"\.\d+\Z", "", k)) for k in keys if k.startswith(allowed)}
+
+
+def _moves_scores(key: str) -> bool:
+    """The data's path does not move a score: its digests tell whether the data is the same."""
+    is_for_speed = key == "train.batch_size" or key.startswith("runtime.")
+    return key == "runtime.precision" or not (is_for_speed or key == "dataset.root")
+
+
+def _changed_splits(saved: SavedModel, dataset: Dataset, overrides: dict[str, Any]) -> set[str]:
+    """Return the names of the splits that are not, or may not be, what the run had."""
+    if saved.provenance is None:  # This is a weights file, or a stopped run of featmix 0.1.
         return {"train"}
-    identity = provenance["identity"]
-    seen, asked = identity["recipe"].get("dataset", {}), config.recipe()["dataset"]
-    overridden = {key for key in seen | asked if seen.get(key) != asked.get(key)}
-    if "cut_banner" in overridden:  # the same files, with other fingerprints
-        as_trained = replace(config.dataset, cut_banner=not config.dataset.cut_banner)
-        dataset = open_dataset(as_trained, for_scoring=True, classes=dataset.classes)
-    now = dataset.fingerprint()
-    changed = {name for name in now if identity["data"].get(name) != now[name]}
-    if contents := provenance.get("contents"):
-        changed.update(changed_contents(contents, dataset.contents()))
+    identity, settings, as_trained = saved.provenance["identity"], saved.config.dataset, dataset
+    then, now = identity["recipe"].get("dataset", {}), saved.config.recipe()["dataset"]
+    overridden = {key for key in then | now if then.get(key) != now.get(key)}
+    if "cut_banner" in overridden:  # The files are the same, but their fingerprints are not.
+        settings = replace(settings, cut_banner=not settings.cut_banner)
+        as_trained = open_dataset(settings, for_scoring=True, classes=dataset.classes)
+    fingerprints = as_trained.fingerprint()
+    changed = {name for name in fingerprints if identity["data"].get(name) != fingerprints[name]}
+    if contents := saved.provenance.get("contents"):
+        changed.update(changed_contents(contents, as_trained.contents()))
     if overridden & {"test_size", "test_split"}:
         changed.discard("test")
     if not len(dataset.train) and "test" not in changed:
         changed.discard("train")
     if changed:
-        names = " and ".join(name for name in now if name in changed)
+        names = " and ".join(name for name in fingerprints if name in changed)
         complain(f"The {names} data in {dataset.folder or dataset.name} is not what this run saw.")
+    # Another subset of another copy cannot be compared with what the run saw.
+    if "dataset.root" in overrides and identity["data"]["test"] != dataset.test.fingerprint():
+        changed.add("test")
     return changed
 
 
-def refuse_other_classes(classes: list[str], context: RunContext, source: Path) -> None:
-    if classes != context.dataset.classes:
+def _open_eval_set(task: Task, asked: str, overrides: dict[str, Any]) -> EvalSet:
+    config = task.context.config
+    if asked != OWN and not (isinstance(task, OffersEvalSets) and task.samples == "images"):
         raise FeatmixError(
-            f"{source} was trained on other classes than those of "
-            f"{context.dataset.folder}. Point dataset.root at a copy with the same classes."
+            f"task={config.task.name} takes no --test-set. Point dataset.root at other data in its "
+            "dataset's layout."
         )
+    if not isinstance(task, OffersEvalSets):
+        return EvalSet.of_split(task)
+    eval_set = task.eval_set(asked, overrides)
+    if asked == OWN:
+        return eval_set
+    if eval_set.shortfalls:
+        warn(
+            f"{eval_set.folder} is not the official {eval_set.name}, so results are not "
+            f"comparable with published ones. {' '.join(eval_set.shortfalls)}"
+        )
+    # A further set is decoded as the run's own splits are, and lacks what the run has seen.
+    set_pixel_range(eval_set.samples, config.dataset.pixel_range or None)
+    unseen = unseen_part(eval_set.samples, eval_set.name, task.context)
+    return replace(eval_set, samples=unseen, left_out=len(eval_set.samples) - len(unseen))
 
 
-class Request(NamedTuple):
-    test_sets: list[str]  # as typed
-    overrides: dict[str, Any]  # those of the command that may change how a run is scored
-    out: Path | None
-
-
-class Score(NamedTuple):
-    name: str
-    printed: dict[str, Any]  # shaped like `last` in result.json
-    kept: Path | None
-
-
-def score_sets(
-    trainer: Trainer,
-    request: Request,
-    keeper: "Keeper",
-    with_val: bool,
-    is_other_test: bool = False,
-) -> Iterator[Score]:
-    """Opens and checks every set before it scores the first. `is_other_test` says that the
-    dataset's test split is not the one that the run saw."""
-    net, task, runtime = trainer.net, trainer.task, trainer.runtime
-    settings = {key: value for key, value in request.overrides.items() if _moves_scores(key)}
-    planned: dict[str, tuple[EvalSet, dict[str, Any]]] = {}
-    for asked in request.test_sets:
-        eval_set = _checked(open_eval_set(task, asked, request.overrides))
-        digests, is_own = eval_set.digests(), eval_set.name == OWN
-        other_data = {"data": digest(digests)} if is_own and is_other_test else {}
-        name = scores_name(eval_set.name, settings | other_data, keeper.weights)
-        if name.casefold() in map(str.casefold, planned):
-            raise FeatmixError(f"Two test sets are named {name}. Give --test-set NAME=PATH.")
-        if eval_set.shortfalls and not is_own:
-            warn(
-                f"{eval_set.folder} is not the official {eval_set.name}, so results are not "
-                f"comparable with published ones. {' '.join(eval_set.shortfalls)}"
-            )
-        keeper.check(name, eval_set, digests)
-        planned[name] = eval_set, digests
-
-    complain(f"Scoring on {runtime}.")  # standard output is for the JSON
-    for name, (eval_set, digests) in planned.items():
-        with _evaluating(trainer):
-            with torch.no_grad(), runtime.autocast():
-                scored = eval_set.score(partial(_outputs, net.eval(), eval_set.task))
-            printed: dict[str, Any] = {**scored.metrics, "test_examples": len(eval_set.samples)}
-            if eval_set.name == OWN and with_val and task.context.dataset.val is not None:
-                val = eval_split(task, task.context.dataset.val)
-                with closing(val.loader):
-                    printed["val"] = evaluate(net, task, val, runtime, "val")
-        facts = {**digests, "overrides": settings, "runtime": str(runtime)}
-        kept = keeper.keep(name, eval_set, scored, facts) if runtime.ranks.is_main else None
-        yield Score(name, printed, kept)
-
-
-def _checked(eval_set: EvalSet) -> EvalSet:
-    """A further test set is decoded as the run's own are, and lacks what the run has seen."""
-    context, samples = eval_set.task.context, eval_set.samples
-    if eval_set.name == OWN:
-        return replace(eval_set, left_out=context.dataset.left_out.get("test", 0))
-    set_pixel_range(samples, context.config.dataset.pixel_range or None)
-    kept = unseen_part(samples, eval_set.name, context)
-    return replace(eval_set, samples=kept, left_out=len(samples) - len(kept))
-
-
-def _moves_scores(key: str) -> bool:
-    """Where the data lies does not: its digests tell whether it is the same."""
-    is_for_speed = key == "train.batch_size" or key.startswith("runtime.")
-    return key == "runtime.precision" or not (is_for_speed or key == "dataset.root")
-
-
-def _outputs(net: Augmented, task: Task, samples: SampleSet, description: str) -> list[Any]:
-    split = eval_split(task, samples)
-    with closing(split.loader):
-        batches = split.map(lambda _, batch: task.eval_step(net, batch), description)
-        return [outputs for _, outputs in batches]
-
-
-@contextmanager
-def _evaluating(trainer: Trainer) -> Iterator[None]:
-    size, remedy = trainer.task.eval_batch_size(), "Set runtime.device=cpu."
-    if 1 < size == trainer.task.context.micro_batch_size:
+def _score_set(eval_set: EvalSet, net: Augmented) -> Scored:
+    context, size = eval_set.task.context, eval_set.task.eval_batch_size()
+    remedy = "Set runtime.device=cpu."
+    if 1 < size == context.micro_batch_size:
         remedy = f"Set train.batch_size={size // 2}."
     with (
-        trainer.runtime.configured(),
+        context.runtime.configured(),
         explaining_out_of_memory(f"while scoring batches of {size}", remedy),
+        torch.no_grad(),
+        context.runtime.autocast(),
     ):
-        yield
+        metrics, write = eval_set.score(net)
+    return Scored({name: float(value) for name, value in metrics.items()}, write)
 
 
 @dataclass(frozen=True)
-class Keeper:
-    folder: Path | None  # holds a folder for each name; None if nothing is kept
-    source: Path  # the run or the weights file
-    weights: str = "last"
-    result: dict[str, Any] | None = None  # if `folder` is the run's own: from before the scoring
+class ScoreWriter:
+    """Keeps each test set's scores in a subfolder of its name."""
+
+    folder: Path
+    saved: SavedModel
+    run_result: dict[str, Any] | None  # as it was before scoring, if `folder` is the run's own
+
+    @classmethod
+    def of(cls, saved: SavedModel, out: str | None) -> "ScoreWriter | None":
+        """Return None if the scores are only printed."""
+        if out:
+            return cls(Path(out).expanduser(), saved, None)
+        if saved.result:
+            return cls(saved.path.resolve() / scores.FOLDER, saved, saved.result)
+        if saved.is_run:
+            warn("The scores of an unfinished run are not kept.")
+        return None
 
     def check(self, name: str, eval_set: EvalSet, digests: dict[str, Any]) -> None:
-        """Before the work: refuses to replace scores that a repeat would not bring back."""
-        if self.folder is None or not (kept := scores.read_kept(self.folder / name)):
-            return
+        """Refuse to replace scores that repeating their command would not bring back."""
         place, path = self.folder / name, _resolved(eval_set.folder)
-        if self.result is None and kept.get("source") != _resolved(self.source):
+        kept = scores.read_kept(place)
+        if kept and not self.run_result and kept.get("source") != _resolved(self.saved.path):
             raise FeatmixError(
                 f"{place} holds the scores of {kept.get('source')}. Give another --out, or "
                 "delete that folder."
@@ -236,18 +247,17 @@ class Keeper:
             )
         warn(f"{path} has changed since {place} was written. The new scores replace those.")
 
-    def keep(
+    def write(
         self, name: str, eval_set: EvalSet, scored: Scored, facts: dict[str, Any]
     ) -> Path | None:
-        """Returns the folder, if they were kept. Scores that cannot be kept are still printed."""
-        if self.folder is None:
-            return None
+        """Return the scores' folder. A failure only warns, so that they are still printed."""
+        place, run = self.folder / name, RunFolder(self.saved.path)
         record = {
             "examples": len(eval_set.samples),
             "metrics": scored.metrics,
             "directions": eval_set.directions(scored.metrics),
-            "source": _resolved(self.source),
-            "weights": self.weights,
+            "source": _resolved(self.saved.path),
+            "weights": self.saved.weights,
             "test_set": _resolved(eval_set.folder),
             "is_own": eval_set.name == OWN,
             "shortfalls": eval_set.shortfalls,
@@ -256,24 +266,17 @@ class Keeper:
             **facts,
         }
         try:
-            if self.result is not None:
-                record["training"], run = scores.training_stamp(self.result), RunFolder(self.source)
-                if not run.finished or run.read_result()["last"] != self.result["last"]:
-                    warn(f"{run.path} was trained again meanwhile, so these scores are not kept.")
-                    return None
-                scores.set_aside_stale(self.source, self.result)
-            scores.keep(self.folder / name, record, scored.write)
-        except OSError as error:
-            warn(
-                f"Cannot write to {self.folder / name} ({error.strerror}), so these scores are "
-                "only printed. --out names another folder."
-            )
+            if self.run_result:
+                if not run.finished or run.read_result()["last"] != self.run_result["last"]:
+                    raise FeatmixError(f"{run.path} was trained again meanwhile.")
+                record["training"] = scores.training_stamp(self.run_result)
+                scores.set_aside_stale(run.path, self.run_result)
+            scores.keep(place, record, scored.write)
+        except (OSError, FeatmixError) as error:
+            warn(f"These scores are only printed, and not kept in {place}: {error}")
             return None
-        except FeatmixError as error:
-            warn(f"{error} These scores are only printed.")
-            return None
-        complain(f"Kept in {self.folder / name}")
-        return self.folder / name
+        complain(f"Kept in {place}")
+        return place
 
 
 def _resolved(path: Path | None) -> str | None:

@@ -16,83 +16,94 @@ from featmix.augment.hooks import main_logits
 from featmix.backbones.create import network_options
 from featmix.backbones.settings import BackboneSettings, own_networks
 from featmix.backbones.weights import ExportFolder
+from featmix.config.schema import Config
 from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
-from featmix.files import OUTPUT_RECORD, replacing, write_text, writing_outputs
-from featmix.inference.load import Trained, load_run
+from featmix.files import OUTPUT_RECORD, is_output, replacing, write_text, writing_outputs
+from featmix.inference.load import LoadedModel, load_model, load_run
 from featmix.registry import DATASETS
 from featmix.runs.result import FORMAT
 from featmix.yaml_files import dump_settings
 
 CHECKED_IMAGES = 4
-# Of the largest logit, or of 1. Another order of summing in float32 stays well below it.
+# This is a fraction of the largest logit, or of 1. Rounding in float32 stays well below it.
 TOLERANCE = 1e-4
-TEST_VIEW_KEYS = ("image_size", "crop", "crop_fraction", "squash", "interpolation", "cut_banner")
+TEST_CROP_KEYS = ("image_size", "crop", "crop_fraction", "squash", "interpolation", "cut_banner")
 
 
 class Exported(NamedTuple):
-    not_in_timm: list[str]  # the network or the methods that plain timm lacks, if any
-    difference: float  # the largest from the run's logits
-    card: dict[str, Any]
+    description: str
+    not_in_timm: list[str]  # the network and the methods that plain timm lacks
+    difference: float  # the largest between a logit of the export and the run's
+    pixel_range: list[float] | None
 
 
-def export(trained: Trained, out: Path) -> Exported:
+def export(path: Path, weights: str, out: Path) -> Exported:
     """`out` gets its files only once they have given the run's logits."""
-    is_new = not out.exists()
+    _clear_unfinished_export(ExportFolder(out))
+    model, is_new = load_model(path, weights, ["runtime.device=cpu"]), not out.exists()
     try:
-        # Nothing loads without config.json.
+        # timm's config comes last, since nothing loads without it.
         with writing_outputs(out, last=ExportFolder(out).timm_config.name) as scratch:
-            folder = ExportFolder(scratch)
-            not_in_timm = _write(trained, folder)
-            difference = _verify(trained, folder, with_timm=not not_in_timm)
+            not_in_timm = _write(model, ExportFolder(scratch))
+            difference = _verify(model, scratch, with_timm=not not_in_timm)
         # An export gets published, and is never replaced: it may be the last copy of its weights.
         (out / OUTPUT_RECORD).unlink()
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
         raise FeatmixError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
     finally:
         if is_new:
-            with suppress(OSError):  # unless it has files
+            with suppress(OSError):  # A folder with files stays.
                 out.rmdir()
-    return Exported(not_in_timm, difference, ExportFolder(out).read())
+    pixel_range = model.task.model_card()["decoding"]["pixel_range"]
+    return Exported(model.description, not_in_timm, difference, pixel_range)
 
 
-def _write(trained: Trained, folder: ExportFolder) -> list[str]:
-    task, net = trained.task, trained.net
-    context = task.context
+def _clear_unfinished_export(folder: ExportFolder) -> None:
+    """Delete what a killed export has left. Refuse a folder that holds anything else."""
+    found = set(folder.path.glob("[!.]*"))
+    parts = {folder.model, folder.augmentations, folder.seen, folder.config}
+    if folder.path.is_file() or found - {path for path in parts if is_output(path)}:
+        raise FeatmixError(
+            f"--out {folder.path} exists, and is no empty folder. Remove it, or give another."
+        )
+    for path in found:
+        path.unlink()
+
+
+def _write(model: LoadedModel, folder: ExportFolder) -> list[str]:
+    """Return the names of the parts that plain timm lacks."""
+    task, net, context = model.task, model.net, model.task.context
     backbone, state_dict = task.plain_backbone(net.model)
     methods = [name for name, method in net.methods.items() if method.acts_in_eval]
-    not_in_timm = [backbone.name] * (backbone.name in own_networks()) + methods
+    not_in_timm = [backbone.name, *methods] if backbone.name in own_networks() else methods
 
     _save(state_dict, folder.model)
     kept = tuple(f"weights.{name}." for name in methods)
     if tensors := {name: t for name, t in net.state_dict().items() if name.startswith(kept)}:
         _save(tensors, folder.augmentations)
-    if trained.seen is not None:
-        _save({"seen": trained.seen}, folder.seen)
-    write_text(folder.config, dump_settings(_featmix_config(trained, backbone, methods)))
+    if context.start.seen is not None:
+        _save({"seen": context.start.seen}, folder.seen)
+    write_text(folder.config, dump_settings(_featmix_config(context.config, backbone, methods)))
 
     card, source = task.model_card(), getattr(context.start.model, "pretrained_cfg", {})
-    classes = card.pop("classes")
+    copied = ("first_conv", "classifier", "fixed_input_size")
     # timm refuses a name that it does not know, and so cannot load a part of the network.
     name = "+".join(["featmix", backbone.label, *methods])
     config = {
         "architecture": name if not_in_timm else source["architecture"],
-        "num_classes": len(classes),
-        "label_names": classes,
+        "num_classes": len(card["classes"]),
+        "label_names": card["classes"],
         "model_args": network_options(backbone, context.config.dataset.image_size),
         "pretrained_cfg": {
-            **{
-                k: source[k]
-                for k in ("first_conv", "classifier", "fixed_input_size")
-                if k in source
-            },
-            **timm_test_view(context.config.dataset),
-            "mean": card.pop("mean"),
-            "std": card.pop("std"),
+            **{key: source[key] for key in copied if key in source},
+            **timm_test_crop(context.config.dataset),
+            "mean": card["mean"],
+            "std": card["std"],
         },
         "featmix": {
             "format": FORMAT,
-            "description": trained.description,
+            "description": model.description,
             "part_of_network": methods,
             "decoding": card["decoding"],
             "patch_grid": card.get("patch_grid"),
@@ -102,8 +113,8 @@ def _write(trained: Trained, folder: ExportFolder) -> list[str]:
     return not_in_timm
 
 
-def timm_test_view(settings: DatasetSettings) -> dict[str, Any]:
-    """The keys with which `timm.data.create_transform` resizes and crops as the run does."""
+def timm_test_crop(settings: DatasetSettings) -> dict[str, Any]:
+    """Return the keys with which `timm.data.create_transform` resizes and crops as the run does."""
     shape, is_whole = settings.image_shape, settings.crop == "pad"
     fraction = 1.0 if is_whole else settings.crop_fraction
     # timm rounds the resized side down, and featmix to the nearest pixel.
@@ -120,16 +131,15 @@ def timm_test_view(settings: DatasetSettings) -> dict[str, Any]:
 
 
 def _featmix_config(
-    trained: Trained, backbone: BackboneSettings, methods: list[str]
+    config: Config, backbone: BackboneSettings, methods: list[str]
 ) -> dict[str, Any]:
-    """Without paths and accounts, as it gets published, and without the plugins of training."""
-    config = trained.task.context.config
+    """Leave out paths and accounts, since an export gets published, and training's plugins."""
     dataset, aug = config.dataset, config.aug
     return {
         "dataset": {
             "name": dataset.name if DATASETS[dataset.name].is_builtin else "folder",
             "root": ".",
-            **{key: getattr(dataset, key) for key in TEST_VIEW_KEYS},
+            **{key: getattr(dataset, key) for key in TEST_CROP_KEYS},
         },
         "backbone": asdict(backbone),
         "aug": {
@@ -147,9 +157,9 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
         file.write(safetensors.torch.save(own))
 
 
-def _verify(trained: Trained, folder: ExportFolder, with_timm: bool) -> float:
-    """Loads the files as their users will. Returns the largest difference of a logit."""
-    task, net = trained.task, trained.net
+def _verify(model: LoadedModel, folder: Path, with_timm: bool) -> float:
+    """Load the files as their users will, and return the largest difference of a logit."""
+    task, net = model.task, model.net
     shape = (CHECKED_IMAGES, *task.example_batch().shape[1:])
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
     loaders: dict[str, Callable[[Path], torch.nn.Module]] = {"featmix": load_run}
@@ -157,10 +167,10 @@ def _verify(trained: Trained, folder: ExportFolder, with_timm: bool) -> float:
         loaders["timm"] = _load_with_timm
     differences = []
     with torch.no_grad():
-        expected = task.inference_model(net, trained.description)(images)
+        expected = task.inference_model(net, model.description)(images)
         allowed = TOLERANCE * max(1.0, expected.abs().max().item())
         for name, load in loaders.items():
-            logits = main_logits(load(folder.path)(images), net.num_classes)
+            logits = main_logits(load(folder)(images), net.num_classes)
             differences.append((logits - expected).abs().max().item())
             if not differences[-1] <= allowed:
                 raise FeatmixError(
@@ -171,13 +181,13 @@ def _verify(trained: Trained, folder: ExportFolder, with_timm: bool) -> float:
 
 
 def _load_with_timm(path: Path) -> torch.nn.Module:
-    import timm  # takes seconds, and featmix's own networks do without it
+    import timm  # slow to import
 
     from featmix.backbones.timm_models import one_line
 
     try:
         return timm.create_model(f"local-dir:{path}", pretrained=True).eval()
-    except Exception as error:  # from its config, its constructor or its filter of the weights
+    except Exception as error:  # Its config, constructor or weight filter may raise anything.
         raise FeatmixError(
             f"Nothing was exported: timm cannot load the model ({one_line(error)}). "
             "featmix.load_run takes the run's folder."

@@ -1,40 +1,38 @@
-"""A task's predictions for new files, as CSV."""
+"""Writes a task's predictions for new files as CSV."""
 
 import csv
-import io
+import gzip
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from featmix.augment.augmented import Augmented
 from featmix.console import complain
 from featmix.errors import FeatmixError
 from featmix.files import writing_outputs
-from featmix.inference.load import Trained
 from featmix.training.runtime import explaining_out_of_memory
+from featmix.training.task import Task
 
-# What a spreadsheet would compute. A signed number it only shows.
+# A spreadsheet would compute a cell that begins like this, unless it is a signed number.
 FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r]")
 
 
-class Written(NamedTuple):
-    rows: int
-    failures: int
-
-
-def write_predictions(trained: Trained, paths: list[Path], out: Path) -> Written:
-    """Names each input that fails on standard error, and goes on. Without a row, writes nothing."""
-    runtime, failures = trained.task.context.runtime, []
+def write_predictions(task: Task, net: Augmented, paths: list[Path], out: Path) -> tuple[int, int]:
+    """Return the numbers of rows and of failed inputs. Each failure is named on standard error."""
+    runtime, written, failed = task.context.runtime, 0, 0
 
     def successes() -> Iterator[Mapping[str, Any]]:
-        for row in trained.task.predict(trained.net, paths):
+        nonlocal written, failed
+        for row in task.predict(net, paths):
             if isinstance(row, FeatmixError):
-                failures.append(getattr(row, "summary", "") or str(row))
-                complain(f"Left out {failures[-1]}")
+                failed += 1
+                complain(f"Left out {getattr(row, 'summary', '') or row}")
             else:
+                written += 1
                 yield row
 
     remedy = "Lower train.batch_size, or set runtime.device=cpu."
@@ -47,31 +45,28 @@ def write_predictions(trained: Trained, paths: list[Path], out: Path) -> Written
         rows = successes()
         if (first := next(rows, None)) is None:
             raise FeatmixError(f"There is nothing to predict, so {out} was not written.")
-        count = _write(out, list(first), chain([first], rows))
-    return Written(count, len(failures))
+        cells = ([as_text(row[column]) for column in first] for row in chain([first], rows))
+        try:
+            with writing_outputs(out.parent) as scratch:
+                write_csv(scratch / out.name, list(map(as_text, first)), cells)
+        except (PermissionError, FileExistsError, NotADirectoryError) as error:
+            raise FeatmixError(
+                f"Cannot write {out}: {error.strerror}. Give another --out."
+            ) from error
+    return written, failed
 
 
-def _write(out: Path, columns: list[str], rows: Iterator[Mapping[str, Any]]) -> int:
-    count = 0
-    try:
-        with writing_outputs(out.parent) as scratch, (scratch / out.name).open("wb") as file:
-            file.write(_line(columns))
-            for row in rows:
-                file.write(_line([row[column] for column in columns]))
-                count += 1
-    except (PermissionError, FileExistsError, NotADirectoryError) as error:
-        raise FeatmixError(f"Cannot write {out}: {error.strerror}. Give another --out.") from error
-    return count
-
-
-def _line(values: list[Any]) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerow(map(_no_formula, values))
-    return text.getvalue().encode(errors="surrogateescape")  # a file's name may not be UTF-8
-
-
-def _no_formula(value: Any) -> Any:
-    """A path still leads to its file. A spreadsheet takes what follows an apostrophe as text."""
+def as_text(value: Any, is_path: bool = False) -> Any:
+    """Keep a spreadsheet from computing a cell. A path still leads to its file."""
     if isinstance(value, Path | str) and FORMULA.match(str(value)):
-        return f"./{value}" if isinstance(value, Path) else f"'{value}"
+        return f"./{value}" if is_path or isinstance(value, Path) else f"'{value}"
     return value
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Compress the file if its name ends in .gz."""
+    # A file's name may not be UTF-8.
+    text: dict[str, Any] = {"encoding": "utf-8", "errors": "surrogateescape", "newline": ""}
+    is_packed = path.suffix == ".gz"
+    with gzip.open(path, "wt", 4, **text) if is_packed else path.open("w", **text) as file:
+        csv.writer(file).writerows(chain([header], rows))

@@ -1,227 +1,140 @@
-"""Scores a weights file or an export, whose network the command describes."""
+"""A weights file without a run folder. The command, and what the file states, give its config."""
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
+from featmix.augment.augmented import Augmented
 from featmix.augment.hooks import main_logits
 from featmix.backbones.foreign import Weights, find_network, listed, normalisation_for, weights_from
 from featmix.backbones.pyramidnet import STEM_WIDTH, block_widths
 from featmix.backbones.settings import FAMILIES, own_networks
 from featmix.backbones.stated import stated_value
-from featmix.backbones.weights import load_backbone, refuse_other_grid
+from featmix.backbones.weights import StateDict, load_backbone
+from featmix.config.compose import config_from
+from featmix.config.overrides import parse
 from featmix.config.schema import Config
 from featmix.console import complain
 from featmix.errors import FeatmixError
-from featmix.inference.eval_sets import OWN
-from featmix.inference.evaluate import Keeper, Request, Score, refuse_other_classes, score_sets
-from featmix.inference.load import rebuild_run
-from featmix.ranks import Ranks
 from featmix.settings import as_typed
-from featmix.training.context import having_seen
-from featmix.training.prepare import build_trainer
+from featmix.training.context import RunContext
 
-VIEW_KEYS = ("image_size", "crop_fraction", "squash", "interpolation", "mean", "std")
-
-
-def score_weights(
-    config: Config,
-    source: Path,
-    ranks: Ranks,
-    request: Request,
-    ema: bool = True,
-    class_map: Path | None = None,
-) -> Iterator[Score]:
-    """Of the config's methods, those stay that act at test time, such as ShakeDrop."""
-    active = {name: method.acts_in_eval for name, method in config.aug.methods.items()}
-    aug = replace(config.aug, active=active)
-    # Published scores are float32's, and bfloat16 would move them by a few images.
-    precision = "float32" if config.runtime.precision == "auto" else config.runtime.precision
-    config = replace(config, aug=aug, runtime=replace(config.runtime, precision=precision))
-    weights = weights_from(source, ema).without(config.backbone.ignore)
-    pixel_range = config.dataset.pixel_range or weights.decoding.get("pixel_range")
-    config = replace(config, dataset=replace(config.dataset, pixel_range=pixel_range))
-    lists = [one.value for one in weights.stated if one.setting == "classes"]
-    known = weights.classes or max(lists, key=len, default=[])
-    known = list(dict.fromkeys(class_names(class_map))) if class_map else known
-    context = rebuild_run(config, {"classes": known}, ranks, with_data=True)
-    context = having_seen(context, weights.seen)
-    dataset = context.dataset
-    is_drawn = dataset.is_test_drawn and len(dataset.train) and OWN in request.test_sets
-    if is_drawn and weights.seen is None:
-        raise FeatmixError(
-            f"{source} has no record of the samples that it has seen, and may have been trained on "
-            f"those that featmix would draw from {dataset.folder} for testing. If it has seen none "
-            "of that folder, set dataset.test_fraction=1. Otherwise give --test-set FOLDER."
-        )
-    weights = find_network(context.start.model, weights, str(source), ema)
-    _refuse_other_architecture(weights, config.backbone.name, source)
-    mean, std, normalised = normalisation_for(
-        weights, str(source), config.backbone.name, context.start.model, config.dataset, dataset
-    )
-    context = replace(context, mean=mean, std=std)
-    trainer = build_trainer(context)
-    for name in trainer.net.weights:
-        raise FeatmixError(f"{source} has no weights for {name}. Leave it out of aug=.")
-    model = trainer.net.model
-    if type(model) is not type(context.start.model):
-        raise FeatmixError(
-            f"The model of task={config.task.name} is scored from its run folder, not from "
-            f"{source} alone."
-        )
-    refuse_other_grid(model, weights.patch_grid, str(source))
-    loaded = load_backbone(model, weights.state_dict, str(source), keep_fitting_classifier=True)
-    if not {name for name, _ in model.named_parameters()} <= set(loaded):
-        found = [f"{n} {tuple(t.shape)}" for n, t in weights.state_dict.items() if n not in loaded]
-        hint = " If the test images lack some classes, list all in --class-map."
-        raise FeatmixError(
-            f"{source} has no classifier for the {trainer.net.num_classes} classes of "
-            f"dataset={config.dataset.name}: its head has {listed(found) or 'no tensors'}. Choose "
-            f"the dataset and the backbone that it was trained with."
-            + ("" if len(dataset.train) else hint)
-        )
-    classes = dataset.classes
-    order, ordered = class_order(weights, classes, source, class_map)
-    if order != classes:
-        if sorted(order) != sorted(classes):
-            refuse_other_classes(order, context, source)
-        _reorder_logits(model, [order.index(name) for name in classes], context.runtime.device)
-    which = weights.which or "the weights"
-    complain(f"Taking {which} in {source}, with classes in {ordered}, {normalised}.")
-    keeper = Keeper(request.out, source)
-    # Without a record, the weights may have seen what dataset.val_fraction holds out.
-    with_val = weights.seen is not None or not config.dataset.val_fraction
-    yield from score_sets(trainer, request, keeper, with_val)
-
-
-def with_stated_view(
-    config: Config, weights: Weights, source: Path, typed: Collection[str]
-) -> Config:
-    """The test images are resized and cropped as the file states, except where the command says."""
-    stated = weights.without(config.backbone.ignore).stated
-    keys = [key for key in VIEW_KEYS if f"dataset.{key}" not in typed]
-    view = {key: value for key in keys if (value := stated_value(stated, key, source)) is not None}
-    if "crop_fraction" in keys and (resize := stated_value(stated, "resize", source)):
-        size = stated_value(stated, "image_size", source) or view.setdefault("image_size", resize)
-        view.setdefault("crop_fraction", np.min(size).item() / np.min(resize).item())
-    if "crop_fraction" in view and config.dataset.crop == "pad" and "dataset.crop" not in typed:
-        view["crop"] = "window"  # `pad` tests on the whole image
-    if not view or config.task_settings.samples != "images":
-        return config
-    overrides = " ".join(
-        f"dataset.{key}={as_typed(value, rounded=True)}" for key, value in view.items()
-    )
-    complain(f"Taking {overrides} from {source}.")
-    dataset = replace(config.dataset, **view)
-    dataset.check()
-    return replace(config, dataset=dataset)
-
-
-def _refuse_other_architecture(weights: Weights, name: str, source: Path) -> None:
-    """Some of timm's have the same tensors, as efficientnet_b0 and tf_efficientnet_b0 do."""
-    if name in own_networks() or ":" in name:
-        return
-    from timm import is_model  # slow to import
-
-    for _, place, stated in (one for one in weights.stated if one.setting == "architecture"):
-        if is_model(stated) and stated.partition(".")[0] != name.partition(".")[0]:
-            raise FeatmixError(f"{source} states {place}={stated}. Set backbone.name={stated}.")
-
-
-def _reorder_logits(model: nn.Module, columns: list[int], device: torch.device) -> None:
-    index = torch.tensor(columns, device=device)
-    model.register_forward_hook(lambda _m, _x, output: main_logits(output, len(index))[:, index])
-
-
+CIFAR_BY_CLASSES = {10: "cifar10", 100: "cifar100"}
+PREPROCESSING_KEYS = ("image_size", "crop_fraction", "squash", "interpolation", "mean", "std")
 # With these, timm's --dataset takes its labels from another library, and not from folder names.
 TIMM_LABELLED = ("torch/", "tfds/", "hfds/", "hfids/", "wds/")
-REMEDY = "give --class-map FILE, with a class name a line in the order of the logits"
+CLASS_MAP_REMEDY = "give --class-map FILE, with a class name a line in the order of the logits"
 
 
-def class_order(
-    weights: Weights, classes: list[str], source: Path, class_map: Path | None = None
-) -> tuple[list[str], str]:
-    """The class of each logit, and in words where that order comes from."""
-    timm = weights.timm_arguments
-    if class_map is None and timm and timm.get("class_map"):
-        class_map = Path(timm["class_map"])
-        if class_map.suffix.lower() != ".txt" or not class_map.is_file():
+class FileOptions(NamedTuple):
+    no_ema: bool = False
+    class_map: str | None = None
+    config_dirs: Sequence[str] = ()
+
+
+class WeightsFile:
+    """Reads the file once. `with_normalisation` and then `load_into` apply what it holds."""
+
+    def __init__(self, path: Path, overrides: Sequence[str], options: FileOptions) -> None:
+        self.path, self.ema = path, not options.no_ema
+        self.class_map = Path(options.class_map).expanduser() if options.class_map else None
+        weights = weights_from(path, self.ema)
+        if weights.part_of_network:
             raise FeatmixError(
-                f"{source} was trained with the class order of {class_map}, which is no text file "
-                f"on this machine: {REMEDY}."
+                f"{path} was trained with {' and '.join(weights.part_of_network)}, which acts at "
+                "test time too. Score its run folder, whose config.yaml has the settings."
             )
-    if class_map is not None:
-        return _read_class_map(class_map, classes), f"the order of {class_map}"
-    if weights.classes is not None:
-        return weights.classes, "the order that it lists"
-    if listed := _listed_order(weights, classes, source):
-        return listed, f"the order that it lists ({_preview(listed)})"
+        typed = {override.key_or_group for override in parse(overrides)}
+        if "backbone.weights" in typed:
+            raise FeatmixError(f"backbone.weights would have no effect: {path} is what is scored.")
+        implied = _implied_overrides(weights.state_dict, typed, path)
+        config = config_from([*implied, *overrides], options.config_dirs)
+        self.weights = weights = weights.without(config.backbone.ignore)
+        _refuse_other_architecture(weights, config.backbone.name, path)
 
-    by_name, by_number = sorted(classes), sorted(classes, key=_natural_key)
-    read_folders = timm is not None and not str(timm.get("dataset")).startswith(TIMM_LABELLED)
-    # A dataset with an order of its own need not have had these names as its folders.
-    if read_folders and classes == by_name:
-        return by_number, f"timm's order ({_preview(by_number)})"
-    is_open = classes == by_name and timm is None and not weights.is_torchvisions
-    if classes != by_number and (read_folders or is_open):
-        first = next(n for n, name in enumerate(classes) if name != by_number[n])
-        raise FeatmixError(
-            f"{source} does not list its classes. Logit {first} is {classes[first]} in the "
-            f"dataset's order, and {by_number[first]} in timm's order of class folders: {REMEDY}."
+        # Only the methods that act at test time stay, such as ShakeDrop.
+        active = {name: method.acts_in_eval for name, method in config.aug.methods.items()}
+        config = replace(config, aug=replace(config.aug, active=active))
+        if config.runtime.precision == "auto":  # bfloat16 would move a published score slightly.
+            config.runtime.precision = "float32"
+        if not config.dataset.pixel_range:
+            config.dataset.pixel_range = weights.decoding.get("pixel_range")
+        self.config = _with_stated_preprocessing(config, weights, typed, path)
+
+        # Test images may lack some classes, so the dataset is told all that the weights know.
+        lists = [statement.value for statement in weights.stated if statement.setting == "classes"]
+        classes = weights.classes or max(lists, key=len, default=[])
+        if self.class_map:
+            classes = list(dict.fromkeys(_read_names(self.class_map)))
+        self.card = {"classes": classes, "seen": weights.seen, "patch_grid": weights.patch_grid}
+
+    def with_normalisation(self, context: RunContext) -> RunContext:
+        config, model, source = context.config, context.start.model, str(self.path)
+        self.weights = find_network(model, self.weights, source, self.ema)
+        mean, std, self._normalised = normalisation_for(
+            self.weights, source, config.backbone.name, model, config.dataset, context.dataset
         )
-    return classes, f"the dataset's order ({_preview(classes)})"
+        return replace(context, mean=mean, std=std)
+
+    def load_into(self, net: Augmented, context: RunContext) -> None:
+        """Load every parameter, and put the logits into the order of the dataset's classes."""
+        config, dataset, model, path = context.config, context.dataset, net.model, self.path
+        if methods := ", ".join(net.weights):
+            raise FeatmixError(f"{path} has no weights for {methods}. Leave it out of aug=.")
+        if type(model) is not type(context.start.model):
+            raise FeatmixError(
+                f"The model of task={config.task.name} is scored from its run folder, not from "
+                f"{path} alone."
+            )
+        tensors = self.weights.state_dict
+        loaded = load_backbone(model, tensors, str(path), keep_fitting_classifier=True)
+        if not {name for name, _ in model.named_parameters()} <= set(loaded):
+            head = [f"{name} {tuple(t.shape)}" for name, t in tensors.items() if name not in loaded]
+            hint = " If the test images lack some classes, list all in --class-map."
+            raise FeatmixError(
+                f"{path} has no classifier for the {net.num_classes} classes of "
+                f"dataset={config.dataset.name}: its head has {listed(head) or 'no tensors'}. "
+                "Choose the dataset and the backbone that it was trained with."
+                + ("" if len(dataset.train) else hint)
+            )
+        order, ordered = class_order(self.weights, dataset.classes, path, self.class_map)
+        if sorted(order) != sorted(dataset.classes):
+            raise FeatmixError(
+                f"{path} was trained on other classes than those of {dataset.folder}."
+            )
+        if order != dataset.classes:
+            columns = [order.index(name) for name in dataset.classes]
+            model.register_forward_hook(
+                lambda _m, _x, out: main_logits(out, len(order))[:, columns]
+            )
+        which = self.weights.which or "the weights"
+        complain(f"Taking {which} in {path}, with classes in {ordered}, {self._normalised}.")
 
 
-def _listed_order(weights: Weights, classes: list[str], source: Path) -> list[str] | None:
-    """Any list of just these names is their order, under whichever key the file holds it."""
-    lists = [one for one in weights.stated if one.setting in ("classes", "names")]
-    own = [one._replace(setting="classes") for one in lists if sorted(one.value) == sorted(classes)]
-    other = [one for one in lists if one.setting == "classes" or len({*one.value} & {*classes}) > 1]
-    if not own and (other := [one for one in other if len(one.value) == len(classes)]):
+def _implied_overrides(state_dict: StateDict, typed: Collection[str], path: Path) -> list[str]:
+    """A PyramidNet of the MoEx or CutMix authors shows its backbone and dataset by its shapes."""
+    implied = {}
+    if shape := pyramidnet_shape(state_dict):
+        depth, alpha, classes = shape
+        sizes = f"backbone.depth={depth}", f"backbone.alpha={alpha}"
+        implied["backbone"] = ["backbone=pyramidnet200", *sizes]
+        if classes in CIFAR_BY_CLASSES:
+            implied["dataset"] = [f"dataset={CIFAR_BY_CLASSES[classes]}"]
+    groups = [] if "experiment" in typed else [g for g in ("dataset", "backbone") if g not in typed]
+    if unknown := [f"{group}=" for group in groups if group not in implied]:
         raise FeatmixError(
-            f"{source} lists the classes {_preview(other[0].value)} under {other[0].place}, and "
-            f"the dataset has {_preview(classes)}. With the dataset's names, {REMEDY}."
+            f"{path} does not say what it was trained with. Add {' and '.join(unknown)}."
         )
-    return stated_value(own, "classes", source)
+    return ["backbone.pretrained=false", *(line for group in groups for line in implied[group])]
 
 
-def _natural_key(name: str) -> list[int | str]:
-    """As timm's, which takes seconds to import: 2 before 10, in either letter case."""
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name.lower()))]
-
-
-def _preview(classes: list[str]) -> str:
-    return ", ".join(classes[:4] + ["…"] * (len(classes) > 4))
-
-
-def class_names(path: Path) -> list[str]:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise FeatmixError(f"The class map {path} cannot be read as UTF-8 text: {error}") from error
-    names = [line.strip() for line in unicodedata.normalize("NFC", text).splitlines()]
-    return [name for name in names if name]
-
-
-def _read_class_map(path: Path, classes: list[str]) -> list[str]:
-    names = class_names(path)
-    for name in sorted(set(classes) - set(names)):
-        raise FeatmixError(f"The class map {path} lacks the dataset's class {name}.")
-    if len(names) != len(classes):
-        raise FeatmixError(
-            f"The class map {path} has {len(names)} names, and the dataset {len(classes)} classes."
-        )
-    return names
-
-
-def pyramidnet_shape(state_dict: Mapping[str, Tensor]) -> tuple[int, float, int] | None:
-    """(depth, α, classes) of a bottleneck PyramidNet for CIFAR; None for any other network."""
+def pyramidnet_shape(state_dict: StateDict) -> tuple[int, float, int] | None:
+    """Return (depth, α, classes) of a bottleneck PyramidNet for CIFAR, or else None."""
     blocks = sum(bool(re.fullmatch(r"layer1\.\d+\.bn4\.weight", name)) for name in state_dict)
     names = [f"layer{stage}.{b}.bn2.weight" for stage in (1, 2, 3) for b in range(blocks)]
     if not blocks or not state_dict.keys() >= {*names, "bn_final.weight", "fc.weight"}:
@@ -235,3 +148,110 @@ def pyramidnet_shape(state_dict: Mapping[str, Tensor]) -> tuple[int, float, int]
         if block_widths(blocks, alpha) == widths:
             return FAMILIES["pyramidnet"].depth(blocks), alpha, len(state_dict["fc.weight"])
     return None
+
+
+def _refuse_other_architecture(weights: Weights, name: str, path: Path) -> None:
+    """Some timm models have the same tensors, as efficientnet_b0 and tf_efficientnet_b0 do."""
+    if name in own_networks() or ":" in name:
+        return
+    from timm import is_model  # slow to import
+
+    for _, place, value in (s for s in weights.stated if s.setting == "architecture"):
+        if is_model(value) and value.partition(".")[0] != name.partition(".")[0]:
+            raise FeatmixError(f"{path} states {place}={value}. Set backbone.name={value}.")
+
+
+def _with_stated_preprocessing(
+    config: Config, weights: Weights, typed: Collection[str], path: Path
+) -> Config:
+    """Resize, crop and normalise as the file states, except where the command says otherwise."""
+    keys = [key for key in PREPROCESSING_KEYS if f"dataset.{key}" not in typed]
+    values = {key: stated_value(weights.stated, key, path) for key in keys}
+    values = {key: value for key, value in values.items() if value is not None}
+    if "crop_fraction" in keys and (resize := stated_value(weights.stated, "resize", path)):
+        size = stated_value(weights.stated, "image_size", path)
+        size = size or values.setdefault("image_size", resize)
+        values.setdefault("crop_fraction", np.min(size).item() / np.min(resize).item())
+    if "crop_fraction" in values and config.dataset.crop == "pad" and "dataset.crop" not in typed:
+        values["crop"] = "window"  # `pad` would test on the whole image.
+    if not values or config.task_settings.samples != "images":
+        return config
+    overrides = " ".join(f"dataset.{key}={as_typed(value)}" for key, value in values.items())
+    complain(f"Taking {overrides} from {path}.")
+    dataset = replace(config.dataset, **values)
+    dataset.check()
+    return replace(config, dataset=dataset)
+
+
+def class_order(
+    weights: Weights, classes: list[str], source: Path, class_map: Path | None = None
+) -> tuple[list[str], str]:
+    """Return the class of each logit, and in words where that order comes from."""
+    timm = weights.timm_arguments
+    if class_map is None and timm and timm.get("class_map"):
+        class_map = Path(timm["class_map"])
+        if class_map.suffix.lower() != ".txt" or not class_map.is_file():
+            raise FeatmixError(
+                f"{source} was trained with the class order of {class_map}, which is no text file "
+                f"on this machine: {CLASS_MAP_REMEDY}."
+            )
+    if class_map is not None:
+        return _read_class_map(class_map, classes), f"the order of {class_map}"
+    if order := weights.classes or _stated_order(weights, classes, source):
+        return order, f"the order that it lists ({listed(order)})"
+
+    by_name, by_number = sorted(classes), sorted(classes, key=_natural_key)
+    read_folders = timm is not None and not str(timm.get("dataset")).startswith(TIMM_LABELLED)
+    # A dataset with an order of its own need not have had these names as its folders.
+    if read_folders and classes == by_name:
+        return by_number, f"timm's order ({listed(by_number)})"
+    is_unknown_tool = timm is None and not weights.is_torchvisions
+    if classes != by_number and (read_folders or (is_unknown_tool and classes == by_name)):
+        first = next(n for n, name in enumerate(classes) if name != by_number[n])
+        raise FeatmixError(
+            f"{source} does not list its classes. Logit {first} is {classes[first]} in the "
+            f"dataset's order, and {by_number[first]} in timm's order of class folders: "
+            f"{CLASS_MAP_REMEDY}."
+        )
+    return classes, f"the dataset's order ({listed(classes)})"
+
+
+def _stated_order(weights: Weights, classes: list[str], source: Path) -> list[str] | None:
+    """Any list of exactly the dataset's names is their order, under whichever key it lies."""
+    lists = [s for s in weights.stated if s.setting in ("classes", "names")]
+    if exact := [
+        s._replace(setting="classes") for s in lists if sorted(s.value) == sorted(classes)
+    ]:
+        return stated_value(exact, "classes", source)
+    for setting, place, names in lists:
+        if len(names) == len(classes) and (setting == "classes" or len({*names} & {*classes}) > 1):
+            raise FeatmixError(
+                f"{source} lists the classes {listed(names)} under {place}, and the dataset has "
+                f"{listed(classes)}. With the dataset's names, {CLASS_MAP_REMEDY}."
+            )
+    return None
+
+
+def _natural_key(name: str) -> list[int | str]:
+    """Sort as timm does, which is slow to import: 2 before 10, and in either letter case."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", name.lower()))]
+
+
+def _read_names(path: Path) -> list[str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise FeatmixError(f"The class map {path} cannot be read as UTF-8 text: {error}") from error
+    names = [line.strip() for line in unicodedata.normalize("NFC", text).splitlines()]
+    return [name for name in names if name]
+
+
+def _read_class_map(path: Path, classes: list[str]) -> list[str]:
+    names = _read_names(path)
+    if missing := set(classes) - set(names):
+        raise FeatmixError(f"The class map {path} lacks the dataset's class {min(missing)}.")
+    if len(names) != len(classes):
+        raise FeatmixError(
+            f"The class map {path} has {len(names)} names, and the dataset {len(classes)} classes."
+        )
+    return names

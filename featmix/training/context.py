@@ -86,9 +86,12 @@ class RunContext:
 
 
 def open_context(
-    config: Config, ranks: Ranks = ALONE, dataset: Dataset | None = None
+    config: Config, ranks: Ranks = ALONE, dataset: Dataset | None = None, seen: Tensor | None = None
 ) -> RunContext:
-    """Choose the device, open the dataset unless it is given, and build the backbone."""
+    """Choose the device, open the dataset unless it is given, and build the backbone.
+
+    `seen` is the record of trained weights that the caller loads in place of starting weights.
+    """
     runtime = resolve_runtime(config.runtime, ranks)
     if not config.task_settings.static_shapes:
         cuda_graph = runtime.cuda_graph and "auto"  # At most, single modules are replayed.
@@ -103,7 +106,8 @@ def open_context(
             start.foreign, source, config.backbone.name, start.model, config.dataset, dataset
         )
         complain_once(f"Starting from {start.foreign.which} in {source}, {chosen}.")
-    return having_seen(RunContext(config, runtime, dataset, start, mean, std), start.seen)
+    context = RunContext(config, runtime, dataset, start, mean, std)
+    return having_seen(context, start.seen if seen is None else seen)
 
 
 def seeded_start(config: Config, dataset: Dataset) -> Started:

@@ -42,8 +42,6 @@ class Task(TaskSettings):
     methods in `REQUIRED`. Its fields are settings, under `task.NAME`."""
 
     metric: ClassVar[Metric]
-    # Whether `load_model_card` is called even where the training samples are at hand.
-    needs_model_card: ClassVar[bool] = False
 
     def setup(self, context: RunContext) -> None:
         """Called first. A run may set up several instances, so this should be quick."""

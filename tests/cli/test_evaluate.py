@@ -32,7 +32,7 @@ def test_a_run_scores_its_last_epoch(run, capsys, name):
 def test_overrides_choose_the_test_images(run, capsys):
     assert scores(capsys, run, "dataset.test_size=null")["test_examples"] == 449
     assert main(["eval", str(run), "optim.lr=1"]) == 1
-    assert "cannot change how a run is scored" in capsys.readouterr().err
+    assert "optim.lr=1 is no file, and no setting" in capsys.readouterr().err
 
 
 def test_a_bare_state_dict_needs_its_dataset_and_backbone(run, capsys, tmp_path):

@@ -135,7 +135,7 @@ def test_a_folder_cannot_take_the_name_of_a_split(runs, capsys, tmp_path):
 
 def test_a_later_test_set_that_fails_does_not_cost_the_earlier(runs, capsys, tmp_path):
     photos = class_folders(tmp_path / "photos", "01")
-    with at_call("featmix.inference.evaluate._outputs", 2, (photos / "0/0.jpg").unlink):
+    with at_call("featmix.inference.eval_sets.EvalSet.outputs", 2, (photos / "0/0.jpg").unlink):
         printed, _ = evaluate(capsys, runs[0], "--test-set=test", f"--test-set={photos}", code=1)
     assert list(printed) == kept_names(runs[0]) == ["test"]
 
@@ -158,7 +158,7 @@ def test_scores_are_not_kept_in_a_run_that_was_replaced_meanwhile(runs, capsys):
     def replace():
         shutil.copy(runs[1] / "result.json", runs[0])
 
-    with at_call("featmix.inference.evaluate._outputs", 1, replace):
+    with at_call("featmix.inference.eval_sets.EvalSet.outputs", 1, replace):
         assert "trained again meanwhile" in evaluate(capsys, runs[0])[1]
     assert not kept_names(runs[0])
 

@@ -14,7 +14,7 @@ from featmix.backbones.foreign import weights_from
 from featmix.backbones.settings import BackboneSettings
 from featmix.cli.main import main
 from featmix.data.settings import DatasetSettings
-from featmix.inference.export import export as exporting
+from featmix.inference import export as exporting
 from featmix.methods.attribute_mix.head import (
     AttributeNet,
     averaging_options,
@@ -62,7 +62,7 @@ def test_plain_timm_gives_the_runs_logits(name, run, photos, tmp_path):
 def test_timm_resizes_to_the_same_side(fraction):
     for side in range(8, 600):
         settings = DatasetSettings(image_size=side, crop="resized", crop_fraction=fraction)
-        assert int(side / exporting.timm_test_view(settings)["crop_pct"]) == round(side / fraction)
+        assert int(side / exporting.timm_test_crop(settings)["crop_pct"]) == round(side / fraction)
 
 
 @pytest.mark.parametrize(("name", "lacking"), [("own", "cifar_resnet"), ("selfnorm", "selfnorm")])

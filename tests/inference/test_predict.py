@@ -139,9 +139,9 @@ def test_only_earlier_predictions_are_overwritten(run, photos, tmp_path, capsys)
 
 def test_what_is_no_run_and_no_setting(run, photos, tmp_path, capsys):
     predict(tmp_path, photos, out=tmp_path / "out.csv", status=1)
-    assert "neither a run's folder" in capsys.readouterr().err
+    assert "config.yaml" in capsys.readouterr().err
     predict(run("own"), photos, "dataset.image_size=8", out=tmp_path / "out.csv", status=1)
-    assert "no setting that predict may change" in capsys.readouterr().err
+    assert "dataset.image_size=8 is no file, and no setting" in capsys.readouterr().err
 
 
 @pytest.mark.gpu

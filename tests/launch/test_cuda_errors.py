@@ -68,7 +68,7 @@ def test_an_error_that_cuda_survives_fails_one_job(tmp_path, capsys):
 )
 def test_running_out_of_memory_in_scoring_is_explained(tmp_path, capsys, batch_size, remedy):
     run = train(tmp_path, "train.epochs=1")
-    with patch("featmix.inference.evaluate._outputs", side_effect=torch.OutOfMemoryError):
+    with patch("featmix.inference.eval_sets.EvalSet.outputs", side_effect=torch.OutOfMemoryError):
         assert main(["eval", str(run), f"train.batch_size={batch_size}"]) == 1
     message = capsys.readouterr().err
     assert "ran out of memory while scoring" in message and remedy in message

@@ -27,7 +27,8 @@ from featmix.methods.attribute_mix.masks import (
     attribute_targets,
     empty_masks,
 )
-from featmix.tasks.classification.task import Classification, sample_outputs
+from featmix.tasks.classification.metrics import sample_outputs
+from featmix.tasks.classification.task import Classification
 from featmix.training.context import RunContext
 from featmix.training.task import StepOutput
 

@@ -36,9 +36,8 @@ STEPS_SEARCHED = 20
 class MixingPlot:
     net: Augmented
     classes: Sequence[str]
-    mean: Sequence[float]
-    std: Sequence[float]
-    # From the model's output to further tiles, as many for each sample; and a note on them.
+    pixels: Callable[[Tensor], np.ndarray]  # from one input of the network to its picture
+    # This makes further tiles from the model's output, equally many for each sample.
     model_tiles: Callable[[Any], list[Tile]] = lambda output: []
     model_note: str = ""
 
@@ -46,7 +45,7 @@ class MixingPlot:
     def draw(self, path: Path, batch: Batch, targets: Tensor) -> None:
         """Every method is forced on, and each sample's partner is the next one."""
         net = self.net.eval()
-        plan = _telling_plan(net, batch.images.shape)
+        plan = _busiest_plan(net, batch.images.shape)
         out = net.run(batch.images, targets, plan, batch.masks)
         results = [
             Tile(self.pixels(image), label_lines(target, self.classes))
@@ -90,20 +89,16 @@ class MixingPlot:
         names = [wrapped(self.classes[label]) for label in batch.labels.tolist()]
         return list(map(Tile, pixels, names))
 
-    def pixels(self, image: Tensor) -> np.ndarray:
-        """One input of the network as (H, W, 3), from 0 to 1."""
-        return (image.permute(1, 2, 0).cpu().numpy() * self.std + self.mean).clip(0, 1)
 
-
-def _telling_plan(net: Augmented, shape: Sequence[int]) -> Plan:
-    """The first step's at which the most methods change a layer."""
+def _busiest_plan(net: Augmented, shape: Sequence[int]) -> Plan:
+    """Return the plan of the first step at which the most methods change a layer."""
     perm = torch.arange(shape[0]).roll(-1)
     plans = (net.draw((step, 0), shape, coin=True, perm=perm) for step in range(STEPS_SEARCHED))
     return max(plans, key=lambda plan: len(_changed_layers(net, plan)))
 
 
 def _changed_layers(net: Augmented, plan: Plan) -> dict[str, Layer]:
-    """The first layer that each method changes."""
+    """Return the first layer that each method changes."""
     changed: dict[str, Layer] = {}
     for name, method in net.methods.items():
         for layer in net.method_layers[name]:
@@ -115,7 +110,7 @@ def _changed_layers(net: Augmented, plan: Plan) -> dict[str, Layer]:
 def _before_and_after(
     net: Augmented, name: str, layer: Layer, plan: Plan, images: Tensor
 ) -> list[list[Tile]]:
-    """What the method alone does to the plain model's features, in one channel of each sample."""
+    """Show what the method alone does to the plain model's features, in one channel a sample."""
     draw = {key: value.to(images.device) for key, value in plan.draws[name].items()}
     weights = dict(net.weights.items()).get(name)
     context = Context(draw, plan.perm.to(images.device), net, weights)
@@ -130,8 +125,8 @@ def _before_and_after(
     for both in seen[0].float().cpu().unbind(1):
         channel = int((both[1] - both[0]).reshape(both.shape[1], -1).norm(dim=1).argmax())
         maps = both[:, channel].numpy()
-        pixels = np.stack([as_grid(each, images.shape[-2:]) for each in maps])
-        # On one colour scale, or a rescaled map would look the same.
+        pixels = np.stack([as_grid(values, images.shape[-2:]) for values in maps])
+        # The two maps share a colour scale, or a rescaled map would look unchanged.
         if net.methods[name].keeps_feature_scale:
             pixels = colormaps["viridis"](Normalize(maps.min(), maps.max())(pixels))[..., :3]
         names = (f"{layer.name}\nchannel {channel}", f"after {name}")

@@ -1,4 +1,4 @@
-"""A trained classifier on new images."""
+"""Runs a trained classifier on new files."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -21,7 +21,7 @@ from featmix.errors import FeatmixError
 
 
 class Classifier(nn.Module):
-    """From preprocessed images (B, 3, H, W) to logits (B, C), in the order of `classes`."""
+    """Maps preprocessed images (B, 3, H, W) to logits (B, C), in the order of `classes`."""
 
     def __init__(
         self,
@@ -58,8 +58,11 @@ def decoding_of(dataset: Dataset) -> Decoding:
 
 
 def stored_decoding(card: dict[str, Any], settings: DatasetSettings) -> Decoding:
-    """How a trained network's new images are read. They are no official set's, so they are read as
-    a viewer shows them; but the first release trained on the user's own images as stored too."""
+    """Return how a trained network's new images are read.
+
+    They are turned upright, as a viewer shows them. The exception is a run of the first release on
+    the user's own images, which trained on the pixels as they were stored.
+    """
     knew_viewers = "data.pixels" in card.get("provenance", {}).get("modules", {})
     trained = card.get("decoding", {"as_stored": not knew_viewers})
     has_banner = settings.name == "aircraft" and settings.cut_banner
@@ -73,7 +76,7 @@ def stored_decoding(card: dict[str, Any], settings: DatasetSettings) -> Decoding
 def predict_files(
     model: Classifier, paths: list[Path], batch_size: int, device: torch.device
 ) -> Iterator[dict[str, Any] | FeatmixError]:
-    """A row for each image, or an error that names it."""
+    """Yield a row for each image, or an error that names it."""
 
     def logits(images: Tensor) -> Tensor:
         return model(images.to(device, memory_format=torch.channels_last))
@@ -86,7 +89,7 @@ def predict_files(
 def files_in(
     paths: list[Path], list_folder: Callable[[Path], list[Path]]
 ) -> tuple[list[Path], list[FeatmixError]]:
-    """The files, in order and once each; and an error for each folder that gives none."""
+    """Return the files, in order and once each, and an error for each folder that has none."""
     found: dict[Path, None] = {}
     errors = []
     for path in paths:
@@ -121,9 +124,8 @@ def classify_files(
                 else:
                     inputs[file] = sample
             if inputs:
-                yield from _rows(
-                    list(inputs), logits(torch.stack([*inputs.values()])).cpu(), classes
-                )
+                stacked = torch.stack([*inputs.values()])
+                yield from _rows(list(inputs), logits(stacked).cpu(), classes)
             advance(len(batch))
 
 
@@ -139,9 +141,9 @@ def _images_in(folder: Path) -> list[Path]:
 def _rows(
     files: list[Path], logits: Tensor, classes: list[str]
 ) -> Iterator[dict[str, Any] | FeatmixError]:
-    for file, own in zip(files, logits, strict=True):
-        if own.isfinite().all():
-            probability = round(own.softmax(0).max().item(), 6)
-            yield {"file": file, "class": classes[own.argmax()], "probability": probability}
+    for file, row in zip(files, logits, strict=True):
+        if row.isfinite().all():
+            probability = round(row.softmax(0).max().item(), 6)
+            yield {"file": file, "class": classes[row.argmax()], "probability": probability}
         else:
             yield FeatmixError(f"{file}: its logits are not finite; try runtime.precision=float32")

@@ -1,5 +1,6 @@
-"""Cross-entropy on soft targets, and the usual error metrics."""
+"""Classification, with cross-entropy on soft targets."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -19,10 +20,12 @@ from featmix.data.images import ArrayImages
 from featmix.data.loader import Batch, BatchSource
 from featmix.data.transforms import ImageView
 from featmix.errors import FeatmixError
-from featmix.inference.eval_sets import EvalSet
+from featmix.inference.eval_sets import OWN, EvalSet
 from featmix.registry import BACKBONES
 from featmix.settings import is_builtin
-from featmix.tasks.classification.eval_sets.classified import predictions_in
+from featmix.tasks.classification.benchmarks import NAMED_SETS
+from featmix.tasks.classification.eval_sets import AskedSet, ClassifiedSet, read_folder
+from featmix.tasks.classification.metrics import error_metrics, predictions_in, sample_outputs
 from featmix.tasks.classification.predict import (
     Classifier,
     decoding_of,
@@ -32,7 +35,6 @@ from featmix.tasks.classification.predict import (
 from featmix.training.context import RunContext
 from featmix.training.task import Metric, StepOutput, Task, register_task
 
-CALIBRATION_BINS = 15
 # The weight of each auxiliary head's loss, as is usual for Inception v3.
 AUXILIARY_WEIGHT = 0.4
 # Without gradients, small images can go in larger batches than in training.
@@ -46,12 +48,12 @@ class Classification(Task):
     metric = Metric("top1_error", "min")
     metric_titles = {"mce": "mCE (%)"}
     provides = frozenset({"grid", "labels", "eval_hooks"})
-    # (C,) bool, for a test set on which only some classes may be predicted. Not a setting.
+    # A test set may rule out classes, as (C,) bool. An annotation would make this a setting.
     absent_classes = cast(Tensor | None, None)
 
     def setup(self, context: RunContext) -> None:
         super().setup(context)
-        # (N, G, G), from a method's stage: batches of the training images then have `masks`.
+        # A method's stage may set masks (N, G, G). The training batches then have `masks`.
         self.train_masks: np.ndarray | None = None
         self._decoding = decoding_of(context.dataset)
         entry = BACKBONES.get(context.config.backbone.name)
@@ -82,7 +84,7 @@ class Classification(Task):
 
     def eval_batch_size(self) -> int:
         is_small = max(self.context.config.dataset.image_shape) <= SMALL_IMAGE_SIDE
-        return max(super().eval_batch_size(), SMALL_IMAGE_BATCH * is_small)
+        return max(super().eval_batch_size(), SMALL_IMAGE_BATCH if is_small else 1)
 
     def fingerprint(self) -> dict[str, Any]:
         return super().fingerprint() | {"normalisation": self.context.normalisation()}
@@ -92,7 +94,7 @@ class Classification(Task):
         return super().model_card() | self.context.normalisation() | decoding
 
     def targets(self, batch: Batch, num_classes: int) -> Tensor:
-        """What the augmentations start from."""
+        """Return the targets that the augmentations start from."""
         return batch.labels
 
     def train_step(self, net: Augmented, batch: Batch, plan: Plan) -> StepOutput:
@@ -104,7 +106,7 @@ class Classification(Task):
         return StepOutput(loss, out.mixed.sum())
 
     def class_logits(self, net: Augmented, images: Tensor) -> Tensor:
-        """(B, C), in evaluation mode: what scores and predictions are made from."""
+        """Return the logits (B, C) that scores and predictions are made from."""
         return all_logits(net(images), net.num_classes)[0]
 
     def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
@@ -115,14 +117,29 @@ class Classification(Task):
         return error_metrics(torch.cat(outputs).cpu().double())
 
     def eval_set(self, asked: str, overrides: Mapping[str, Any]) -> EvalSet:
-        from featmix.tasks.classification.eval_sets.find import find_eval_set  # imports this module
+        if asked == OWN:
+            return ClassifiedSet.of_split(self)
+        parsed = AskedSet.parse(asked, NAMED_SETS, self, overrides)
+        try:
+            eval_set = NAMED_SETS.get(parsed.name, read_folder)(parsed)
+        except OSError as error:
+            raise FeatmixError(
+                f"Cannot read {error.filename or asked}: {error.strerror}."
+            ) from error
+        if (absent := eval_set.absent_classes) is not None:
+            eval_set.task = task = copy.copy(self)
+            task.absent_classes = torch.from_numpy(absent).to(self.context.runtime.device)
+        return eval_set
 
-        return find_eval_set(self, asked, overrides)
+    def picture(self, image: Tensor) -> np.ndarray:
+        """Turn one input of the network into RGB pixels (H, W, 3), from 0 to 1."""
+        values = image.permute(1, 2, 0).float().cpu().numpy()
+        return (values * self.context.std + self.context.mean).clip(0, 1)
 
     def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
         from featmix.tasks.classification.plots import MixingPlot  # matplotlib is slow to import
 
-        plot = MixingPlot(net, self.context.dataset.classes, self.context.mean, self.context.std)
+        plot = MixingPlot(net, self.context.dataset.classes, self.picture)
         plot.draw(path, batch, self.targets(batch, net.num_classes))
 
     def load_model_card(self, card: dict[str, Any]) -> None:
@@ -159,7 +176,7 @@ class Classification(Task):
 
     @torch.no_grad()
     def _check_test_hooks(self, net: Augmented) -> None:
-        """New images get featmix's test crop and `class_logits`, so the scores must get no more."""
+        """Refuse a subclass that tests with more than featmix's test crop and `class_logits`."""
         pixels = np.random.default_rng(0).integers(256, size=(2, 96, 128, 3), dtype=np.uint8)
         images = ArrayImages(pixels, np.arange(2))
 
@@ -181,7 +198,7 @@ class Classification(Task):
                 torch.testing.assert_close(outputs[:, :6], expected)
             else:
                 torch.testing.assert_close(inputs, plain_inputs)
-        except Exception as error:  # a plugin's loader may take only its own samples
+        except Exception as error:  # A plugin's loader may take only its own samples.
             raise FeatmixError(
                 f"The build_loader and eval_step of task={self.context.config.task.name} test "
                 "otherwise than new images are classified, so its predictions would not match its "
@@ -201,7 +218,7 @@ class Classification(Task):
 
 
 def all_logits(output: Any, num_classes: int) -> list[Tensor]:
-    """The main logits, then those of any auxiliary heads, in at least float32."""
+    """Return the main logits, then those of any auxiliary heads, in at least float32."""
     found = [output] if isinstance(output, Tensor) else find_logits(output, num_classes)
     if not found:
         raise FeatmixError(
@@ -212,42 +229,3 @@ def all_logits(output: Any, num_classes: int) -> list[Tensor]:
 
 def at_least_float32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
-
-
-def sample_outputs(scores: Tensor, labels: Tensor, absent: Tensor | None = None) -> Tensor:
-    """(B, C) scores to (B, 6): label, right, right within five, confidence, loss, prediction.
-
-    The `absent` classes, (C,) bool, take no part.
-    """
-    if absent is not None:
-        scores = scores.masked_fill(absent, -torch.inf)
-    top = scores.topk(min(5, scores.shape[1])).indices
-    hits = top == labels[:, None]
-    log_p = scores.log_softmax(1)
-    loss = -log_p.gather(1, labels[:, None])[:, 0]
-    columns = (labels, hits[:, 0], hits.any(1), log_p.amax(1).exp(), loss, top[:, 0])
-    return torch.stack([column.to(scores.dtype) for column in columns], dim=1)
-
-
-def error_metrics(outputs: Tensor) -> dict[str, float]:
-    """Errors and accuracies are in per cent."""
-    labels, right, within_five, confidence, loss = outputs[:, :5].unbind(1)
-    count, class_sizes = len(labels), labels.long().bincount()
-    accuracies = (labels.long().bincount(right) / class_sizes)[class_sizes > 0]
-    return {
-        "top1_error": 100 * (count - right.sum().item()) / count,
-        "top5_error": 100 * (count - within_five.sum().item()) / count,
-        "loss": loss.mean().item(),
-        "calibration_error": 100 * calibration_error(confidence, right),
-        "mean_class_accuracy": 100 * accuracies.mean().item(),
-    }
-
-
-def calibration_error(confidence: Tensor, right: Tensor) -> float:
-    """ECE = Σ_b (n_b / n) · |accuracy_b − confidence_b|, over bins of equal width."""
-    return confidence_bins(confidence).bincount(right - confidence).abs().sum().item() / len(right)
-
-
-def confidence_bins(confidence: Tensor) -> Tensor:
-    """Numbered from 1."""
-    return (confidence.nan_to_num() * CALIBRATION_BINS).ceil().long().clamp(1, CALIBRATION_BINS)

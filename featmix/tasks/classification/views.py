@@ -1,4 +1,4 @@
-"""What tasks share whose model looks again at warped or cropped views of an image."""
+"""The base of tasks whose model also looks at warped or cropped views of an image."""
 
 from contextlib import closing
 from pathlib import Path
@@ -25,7 +25,7 @@ class WithViews(Classification):
         return super().fingerprint()
 
     def headless_backbone(self) -> tuple[Any, int]:
-        """A new copy without its classifier, and the channels of its `final_map`."""
+        """Return a new copy without its classifier, and the channels of its `final_map`."""
         config, user = self.context.config, f"task={self.context.config.task.name}"
         backbone: Any = self.context.backbone()
         channels = final_channels(backbone, config.dataset.image_size, user)
@@ -33,17 +33,14 @@ class WithViews(Classification):
         return backbone, channels
 
     def views(self, output: Any) -> dict[str, Tensor]:
-        """From the model's output, by caption: images (B, 3, H, W) and maps (B, h, w)."""
+        """Return the images (B, 3, H, W) and maps (B, h, w) in the model's output, by caption."""
         raise NotImplementedError
 
     def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
         from featmix.tasks.classification.plots import MixingPlot  # matplotlib is slow to import
 
-        context = self.context
         note = "The model's views come from a classifier that has not learned yet."
-        plot = MixingPlot(
-            net, context.dataset.classes, context.mean, context.std, self._tiles, note
-        )
+        plot = MixingPlot(net, self.context.dataset.classes, self.picture, self._tiles, note)
         plot.draw(path, batch, self.targets(batch, net.num_classes))
 
     @torch.no_grad()
@@ -54,20 +51,17 @@ class WithViews(Classification):
         chosen = evenly_spread(len(test), PLOTTED_IMAGES)
         rows = []
         with closing(self.build_loader(test, "test")) as loader:
-            # One at a time, since training may have fitted no more into memory.
+            # Images go one at a time, since the memory may hold no more.
             for batch in loader.batches(list(chosen[:, None]), 0):
                 image = self._tile(batch.images[0], wrapped(classes[int(batch.labels)]))
                 rows.append([image, *self._tiles(net.eval()(batch.images))])
         save_sheet(folder / "views.png", "Test images, and where the model looks.", rows)
 
     def _tiles(self, output: Any) -> list[Tile]:
-        """Each sample's in turn."""
+        """Return the first sample's views, then the second's, and so on."""
         views = self.views(output)
         samples = zip(*views.values(), strict=True)
         return [tile for sample in samples for tile in map(self._tile, sample, views)]
 
     def _tile(self, view: Tensor, caption: str) -> Tile:
-        values = view.float().cpu().numpy()
-        if view.ndim == 3:
-            values = (values.transpose(1, 2, 0) * self.context.std + self.context.mean).clip(0, 1)
-        return Tile(values, caption)
+        return Tile(self.picture(view) if view.ndim == 3 else view.float().cpu().numpy(), caption)

@@ -151,17 +151,16 @@ class Speech(Classification):
         """Leave out the normalisation, which is for pixels."""
         return super(Classification, self).fingerprint()
 
-    def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
+    def picture(self, image: Tensor) -> np.ndarray:
         from matplotlib import colormaps  # matplotlib is slow to import.
 
+        return colormaps["magma"]((image[0].float().cpu().numpy() + 2) / 4)[..., :3]
+
+    def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
         from featmix.tasks.classification.plots import MixingPlot
 
-        class SpectrogramPlot(MixingPlot):
-            def pixels(self, image: Tensor) -> np.ndarray:
-                return colormaps["magma"]((image[0].float().cpu().numpy() + 2) / 4)[..., :3]
-
         note = "Time runs to the right, and frequency up."
-        plot = SpectrogramPlot(net, self.context.dataset.classes, (), (), model_note=note)
+        plot = MixingPlot(net, self.context.dataset.classes, self.picture, model_note=note)
         plot.draw(path, batch, batch.labels)
 
     def predict(

@@ -117,7 +117,6 @@ class TranslatorSettings(Settings):
 @register_task("translation")
 class Translation(HasStages, Task):
     metric = Metric("bleu", "max")
-    needs_model_card = True
     samples, inputs = "sentence pairs", "sentences"
     static_shapes = False
     sections = {"translator": TranslatorSettings, "dataset": TextSettings}

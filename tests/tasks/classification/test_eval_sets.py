@@ -17,9 +17,10 @@ from PIL import Image
 import featmix
 from featmix.cli.main import main
 from featmix.datasets.cifar import CLASSES
-from featmix.tasks.classification.eval_sets import corruptions, folders, plots
-from featmix.tasks.classification.eval_sets.corruptions import EXTRA, SEVERITIES, STANDARD
-from featmix.tasks.classification.eval_sets.outputs import Predictions, write_outputs
+from featmix.tasks.classification import score_files
+from featmix.tasks.classification.benchmarks import EXTRA, SEVERITIES, STANDARD, summary
+from featmix.tasks.classification.eval_sets import imagenet_wnids, labels_by_name
+from featmix.tasks.classification.metrics import Predictions
 from tests.data import copies
 from tests.running import result, train
 from tests.scoring import evaluate, kept, kept_names, refusal, skip_plots, table
@@ -113,15 +114,13 @@ def test_the_means_by_hand():
         for name in STANDARD + EXTRA
         for s in SEVERITIES
     }
-    means = corruptions.summary(errors, dict.fromkeys(STANDARD, 60) | {"fog": 25})
+    means = summary(errors, dict.fromkeys(STANDARD, 60) | {"fog": 25})
     assert means["mce"] == pytest.approx((14 * 50 + 200) / 15)
     assert means["top1_error"] == pytest.approx(30 + 20 / 15)
     assert means["severity5_error"] == pytest.approx(50 + 20 / 15)
     assert (means["fog_error"], means["spatter_error"], means["extra_error"]) == (50, 100, 100)
     fewer = {part: errors[part] for part in errors if part[0] != "spatter"}
-    assert means.keys() - corruptions.summary(fewer, None).keys() == {
-        *("mce", "extra_error", "spatter_error")
-    }
+    assert means.keys() - summary(fewer, None).keys() == {*("mce", "extra_error", "spatter_error")}
 
 
 class Runs:
@@ -242,7 +241,7 @@ def test_a_folder_of_test_images_is_explained_whole(imagenet_run, capsys, tmp_pa
 
 @pytest.mark.gpu
 def test_a_subset_on_the_gpu(imagenet_run, capsys, tmp_path):
-    members = sorted(folders.imagenet_wnids("imagenet_a"))[:2]
+    members = sorted(imagenet_wnids("imagenet_a"))[:2]
     folder, out = write_images(tmp_path / "imagenet-a", members, noise(2, 16, 16)), tmp_path / "out"
     asked = [str(imagenet_run), f"--test-set={folder}", f"--out={out}"]
     on_cpu = evaluate(capsys, *asked)[0]["imagenet_a"]
@@ -255,7 +254,7 @@ def test_a_subset_on_the_gpu(imagenet_run, capsys, tmp_path):
 
 
 def test_an_attribute_mix_run_is_scored_without_its_data_and_stages(capsys, tmp_path):
-    outsider, members = WNIDS[0], sorted(folders.imagenet_wnids("imagenet_r"))[:2]
+    outsider, members = WNIDS[0], sorted(imagenet_wnids("imagenet_r"))[:2]
     names, data = [outsider, *members], tmp_path / "data"
     write_images(data / "train", names * 3, noise(9, 16, 16))
     write_images(data / "test", members * 2, 255 - noise(4, 16, 16))
@@ -283,19 +282,19 @@ def test_an_attribute_mix_run_is_scored_without_its_data_and_stages(capsys, tmp_
 def test_classes_are_matched_by_name(tmp_path):
     classes = ["zebra", "F/A-18", "cafe\u0301", "crane", "crane"]
     names = {"caf\u00e9": 2, "F-A-18": 1, "zebra": 0}
-    assert folders.labels_by_name(names, classes, tmp_path) == names
+    assert labels_by_name(names, classes, tmp_path) == names
     with pytest.raises(featmix.FeatmixError, match="Did you mean zebra"):
-        folders.labels_by_name(["Zebra"], classes, tmp_path)
+        labels_by_name(["Zebra"], classes, tmp_path)
     with pytest.raises(featmix.FeatmixError, match="names 2 of"):
-        folders.labels_by_name(["crane"], classes, tmp_path)
+        labels_by_name(["crane"], classes, tmp_path)
 
 
 def test_the_files_by_hand_with_awkward_names(tmp_path, monkeypatch):
     monkeypatch.undo()
     classes = ["=1+1", '$\\bad{$, "b"', "猫", "unseen"]
-    images = folders.FileImages.from_names(tmp_path, ["=a", "b", "c", "d"], [0, 0, 0, 1])
+    images = featmix.FileImages.from_names(tmp_path, ["=a", "b", "c", "d"], [0, 0, 0, 1])
     found = Predictions(images, np.array([0, 2, 2, 1]), np.array([0.5, 0.25, 1, np.nan]))
-    write_outputs(tmp_path, "$\\bad{$", classes, {(): found})
+    score_files.write_outputs(tmp_path, "$\\bad{$", classes, {(): found})
 
     def values(name):
         return [list(row.values()) for row in table(tmp_path / name)]
@@ -317,9 +316,9 @@ def test_the_files_by_hand_with_awkward_names(tmp_path, monkeypatch):
 def test_a_confusion_of_1000_classes_loses_no_mistake(monkeypatch, tmp_path):
     monkeypatch.undo()
     figures = []
-    monkeypatch.setattr(plots, "save_figure", lambda path, figure: figures.append(figure))
+    monkeypatch.setattr(score_files, "save_figure", lambda path, figure: figures.append(figure))
     pairs = Counter({(label, label): 3 for label in range(1000)} | {(7, 999): 1})
-    plots.draw_confusion(tmp_path / "plot.png", "title", pairs, WNIDS)
+    score_files.draw_confusion(tmp_path / "plot.png", "title", pairs, WNIDS)
     matrix, mistakes = figures[0].axes
     assert matrix.images[0].get_array()[1, 199] == 25
     assert [text.get_text() for text in mistakes.get_yticklabels()] == [

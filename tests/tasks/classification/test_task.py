@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from featmix.tasks.classification.task import error_metrics, sample_outputs
+from featmix.tasks.classification.metrics import error_metrics, sample_outputs
 
 
 def test_metrics_worked_out_by_hand():

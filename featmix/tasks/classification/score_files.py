@@ -1,7 +1,11 @@
-"""A confusion matrix and a reliability diagram. Their layouts are fixed, which is quicker."""
+"""The files beside a classifier's scores: predictions, errors by class, and two plots.
+
+The plots have fixed layouts, which are quicker to draw than matplotlib's automatic ones.
+"""
 
 import warnings
 from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,24 +17,82 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from featmix.augment.tiles import save_figure
-from featmix.tasks.classification.task import CALIBRATION_BINS, confidence_bins
+from featmix.inference.predict import as_text, write_csv
+from featmix.tasks.classification.metrics import CALIBRATION_BINS, Predictions, confidence_bins
 
-MOST_NAMED = 25  # with more classes, the axes show their numbers
-MOST_CELLS = 200  # along a side, so that each has a few pixels
-MOST_MISTAKES = 20
+MAX_NAMED = 25  # With more classes, the axes show their numbers.
+MAX_CELLS = 200  # This many along a side leaves a few pixels for each.
+MAX_MISTAKES = 20
 NAME_WIDTH = 24
 
-Pairs = Counter[tuple[int, int]]  # images, by label and prediction
+Pairs = Counter[tuple[int, int]]  # the number of images, by label and prediction
+
+
+def write_outputs(
+    folder: Path,
+    title: str,
+    classes: list[str],
+    parts: Mapping[Any, Predictions],
+    columns: Sequence[str] = (),
+    pooled: Iterable[Any] | None = None,
+) -> None:
+    """Write every part's predictions, and sum up the `pooled` parts, by default all.
+
+    A part's key is a tuple with its value for each of the further `columns`.
+    """
+    names = list(map(as_text, classes))
+    write_csv(
+        folder / ("predictions.csv.gz" if len(parts) > 1 else "predictions.csv"),
+        [*columns, "file", "label", "class", "probability", "correct"],
+        ([*key, *row] for key, part in parts.items() for row in _image_rows(part, names)),
+    )
+    shown = [parts[key] for key in pooled or parts]
+    labels = np.concatenate([part.samples.labels for part in shown])
+    predicted = np.concatenate([part.predicted for part in shown])
+    confidence = np.concatenate([part.confidence for part in shown])
+    pairs = Counter(zip(labels.tolist(), predicted.tolist(), strict=True))
+    write_csv(
+        folder / "confusion.csv",
+        ["label", "class", "images"],
+        ([names[label], names[taken], pairs[label, taken]] for label, taken in sorted(pairs)),
+    )
+    write_csv(
+        folder / "classes.csv",
+        ["index", "label", "images", "errors", "top1_error", "most_often_taken_for"],
+        _class_rows(pairs, names),
+    )
+    draw_confusion(folder / "confusion.png", title, pairs, classes)
+    draw_reliability(folder / "reliability.png", title, confidence, predicted == labels)
+
+
+def _image_rows(part: Predictions, names: list[str]) -> Iterator[list[Any]]:
+    columns = (part.samples.labels, part.predicted, part.confidence.round(6))
+    for index, (label, taken, p) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
+        file = as_text(part.samples.name(index), is_path=True)
+        yield [file, names[label], names[taken], p, int(label == taken)]
+
+
+def _class_rows(pairs: Pairs, names: list[str]) -> Iterator[list[Any]]:
+    """Yield a row for each class that has images."""
+    images: Counter[int] = Counter()
+    rivals: dict[int, str] = {}
+    for (label, taken), count in sorted(pairs.items(), key=lambda pair: (-pair[1], pair[0])):
+        images[label] += count
+        if taken != label:
+            rivals.setdefault(label, names[taken])
+    for label, count in sorted(images.items()):
+        errors = count - pairs[label, label]
+        yield [label, names[label], count, errors, 100 * errors / count, rivals.get(label, "")]
 
 
 def draw_confusion(path: Path, title: str, pairs: Pairs, classes: list[str]) -> None:
-    """Of the classes that are some image's label or prediction."""
+    """Show the classes that are some image's label or prediction."""
     shown = sorted({index for pair in pairs for index in pair})
     names = {index: _short_name(classes[index], index) for index in shown}
     labels, predicted = np.searchsorted(shown, np.array(list(pairs)).T)
     counts = np.array(list(pairs.values()))
     shares = 100 * counts / np.bincount(labels, counts)[labels]
-    if len(shown) <= MOST_NAMED:
+    if len(shown) <= MAX_NAMED:
         figure = Figure(figsize=(8.5, 8.5))
         axes = figure.add_axes((0.26, 0.22, 0.7, 0.7))
         _named_matrix(axes, labels, predicted, shares, list(names.values()))
@@ -66,7 +128,7 @@ def _large_matrix(
     axes: Axes, labels: np.ndarray, predicted: np.ndarray, shares: np.ndarray, shown: list[int]
 ) -> None:
     """A cell that covers several classes shows its largest share, so that none is lost."""
-    step = -(-len(shown) // MOST_CELLS)
+    step = -(-len(shown) // MAX_CELLS)
     side = -(-len(shown) // step)
     matrix = np.zeros((side, side))
     np.maximum.at(matrix, (labels // step, predicted // step), shares.clip(min=1))
@@ -88,17 +150,17 @@ def _large_matrix(
 
 def _mistakes(axes: Axes, pairs: Pairs, names: dict[int, str]) -> None:
     wrong = [(pair, count) for pair, count in pairs.most_common() if pair[0] != pair[1]]
-    wrong = wrong[:MOST_MISTAKES]
+    wrong = wrong[:MAX_MISTAKES]
     axes.barh(range(len(wrong)), [count for _, count in wrong])
     texts = [f"{names[label]} → {names[taken]}" for (label, taken), _ in wrong]
     axes.set_yticks(range(len(wrong)), texts, fontsize=8, parse_math=False)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-    axes.set(xlabel="images", ylim=(MOST_MISTAKES - 0.4, -0.6))
+    axes.set(xlabel="images", ylim=(MAX_MISTAKES - 0.4, -0.6))
     axes.set_title("commonest mistakes: true → predicted", fontsize=10, loc="right")
 
 
 def draw_reliability(path: Path, title: str, confidence: np.ndarray, right: np.ndarray) -> None:
-    """With the bins of `calibration_error`."""
+    """Plot accuracy against confidence, in the bins of `calibration_error`."""
     bins = confidence_bins(torch.from_numpy(confidence)).numpy() - 1
     filled = np.unique(bins)
     counts = np.bincount(bins)[filled]
@@ -118,7 +180,7 @@ def draw_reliability(path: Path, title: str, confidence: np.ndarray, right: np.n
 
 
 def _short_name(name: str, index: int) -> str:
-    """With its index where the name is cut, or the font may lack its letters."""
+    """Add the class's index if its name is cut, or if the font may lack its letters."""
     name = " ".join(name.encode(errors="replace").decode().split())
     if len(name) > NAME_WIDTH:
         return f"{name[: NAME_WIDTH - 7]}… ({index})"

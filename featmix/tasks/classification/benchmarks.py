@@ -1,25 +1,33 @@
-"""CIFAR-10-C, CIFAR-100-C and ImageNet-C (Hendrycks and Dietterich, 2019, arXiv:1903.12261)."""
+"""The test sets that have a name: CIFAR-10-C, CIFAR-100-C, ImageNet-C, -A and -R.
+
+The corruptions are from Hendrycks and Dietterich, 2019 (arXiv:1903.12261). To add a test set,
+write a function from `AskedSet` to `ClassifiedSet`, and list it in `NAMED_SETS`.
+"""
 
 import copy
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
-from featmix.data.images import ArrayImages, ImageSet
+from featmix.augment.augmented import Augmented
+from featmix.data.images import ArrayImages, FileImages, ImageSet
 from featmix.data.locate import ONE_COPY, choose, packed_hint, subfolders
 from featmix.datasets.cifar import CLASSES, SIDE
 from featmix.datasets.class_folders import ClassFolders
 from featmix.errors import FeatmixError
-from featmix.inference.eval_sets import OutputsOf, Scored
+from featmix.inference.eval_sets import Scored
+from featmix.inference.predict import write_csv
 from featmix.runs.identity import digest
-from featmix.tasks.classification.eval_sets import folders
-from featmix.tasks.classification.eval_sets.classified import ClassifiedSet, predictions_in
-from featmix.tasks.classification.eval_sets.outputs import write_csv, write_outputs
-from featmix.tasks.classification.task import Classification
+from featmix.tasks.classification.eval_sets import (
+    AskedSet,
+    ClassifiedSet,
+    imagenet_wnids,
+    labels_by_name,
+)
+from featmix.tasks.classification.metrics import predictions_in
 
 # The 15 standard corruptions, with AlexNet's top-1 error on ImageNet-C over the five severities.
 ALEXNET_ERRORS = {
@@ -42,9 +50,10 @@ ALEXNET_ERRORS = {
 STANDARD = tuple(ALEXNET_ERRORS)
 EXTRA = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
 SEVERITIES = (1, 2, 3, 4, 5)
-# ImageNet-C's archives, each of which may have been unpacked into a folder of its name.
+# Each of ImageNet-C's archives may have been unpacked into a folder of its name.
 ARCHIVES = ("noise", "blur", "weather", "digital", "extra")
 IMAGENET_CLASSES = 1000
+SUBSET_IMAGES = {"imagenet_a": 7_500, "imagenet_r": 30_000}
 
 Part = tuple[str, int]  # a corruption and a severity
 
@@ -58,30 +67,27 @@ class CorruptedSet(ClassifiedSet):
     reference: Mapping[str, float] | None
 
     def digests(self) -> dict[str, str | None]:
-        """Of the standard corruptions, so that a copy may gain the extra ones."""
+        """Only the standard corruptions count, so that a copy may gain the extra ones."""
         parts = (images for (name, _), images in self.parts.items() if name in STANDARD)
         return {"fingerprint": digest({"parts": [images.fingerprint() for images in parts]})}
 
-    def score(self, outputs_of: OutputsOf) -> Scored:
+    def score(self, net: Augmented) -> Scored:
         metrics, predictions = {}, {}
         for number, (part, images) in enumerate(self.parts.items(), start=1):
-            outputs = outputs_of(images, f"{self.name}, part {number} of {len(self.parts)}")
-            metrics[part], found = (
-                self.task.compute_metrics(outputs),
-                predictions_in(outputs, images),
-            )
+            outputs = self.outputs(net, images, f"{self.name}, part {number} of {len(self.parts)}")
+            metrics[part] = self.task.compute_metrics(outputs)
+            found = predictions_in(outputs, images)
             if found is None or "top1_error" not in metrics[part]:
-                raise self.own_step_error("gives no top-1 error of each image")
+                raise self.eval_step_error("gives no top-1 error of each image")
             predictions[part] = found
 
         def write(folder: Path) -> None:
             names = list(metrics[STANDARD[0], 1])
             rows = ([*part, *(own[name] for name in names)] for part, own in metrics.items())
             write_csv(folder / "corruptions.csv", ["corruption", "severity", *names], rows)
-            write_outputs(
+            self.write(
                 folder,
                 title=f"{self.name}, {len(STANDARD)} corruptions pooled",
-                classes=self.task.context.dataset.classes,
                 parts=predictions,
                 columns=("corruption", "severity"),
                 pooled=[part for part in predictions if part[0] in STANDARD],
@@ -96,7 +102,7 @@ def summary(
     """mCE = 100 · mean over standard corruptions c of (mean over s of E[c, s]) / reference[c]."""
 
     def mean(name: str, corruptions: Collection[str], severities: Collection[int]) -> float:
-        return fmean(metrics[each, s][name] for each in corruptions for s in severities)
+        return fmean(metrics[c, s][name] for c in corruptions for s in severities)
 
     errors = {name: mean("top1_error", [name], SEVERITIES) for name, s in metrics if s == 1}
     means = {name: mean(name, STANDARD, SEVERITIES) for name in metrics[STANDARD[0], 1]}
@@ -108,17 +114,17 @@ def summary(
     return means | {f"{name}_error": error for name, error in errors.items()}
 
 
-def read_cifar_c(
-    name: str, folder: Path, task: Classification, overrides: Mapping[str, Any]
-) -> CorruptedSet:
+def read_cifar_c(asked: AskedSet) -> CorruptedSet:
     """CORRUPTION.npy holds the test images five times, by rising severity; labels.npy likewise."""
-    files = {each: folder / f"{each}.npy" for each in (*STANDARD, *EXTRA)}
-    files = {each: path for each, path in files.items() if path.is_file()}
+    name = asked.name
+    folder = asked.locate(name.replace("cifar", "CIFAR-").replace("_c", "-C"))
+    files = {corruption: folder / f"{corruption}.npy" for corruption in (*STANDARD, *EXTRA)}
+    files = {corruption: path for corruption, path in files.items() if path.is_file()}
     _require_corruptions(files, folder, ".npy")
     official = CLASSES[name.removesuffix("_c")].split()
     labels = _cifar_labels(folder / "labels.npy", name, len(official))
     present = [official[label] for label in np.unique(labels)]
-    label_of = folders.labels_by_name(present, task.context.dataset.classes, folder)
+    label_of = labels_by_name(present, asked.classes, folder)
     labels = np.array([label_of[official[label]] for label in labels])
 
     parts: dict[Part, ImageSet] = {}
@@ -130,20 +136,20 @@ def read_cifar_c(
                 f"images in labels.npy are uint8 of shape {shape}. Restore it."
             )
         for severity, own in zip(SEVERITIES, np.split(pixels, len(SEVERITIES)), strict=True):
-            parts[corruption, severity] = folders.limited(ArrayImages(own, labels), overrides)
+            parts[corruption, severity] = asked.limited(ArrayImages(own, labels))
     return CorruptedSet(
         name=name,
-        task=task,
+        task=asked.task,
         samples=parts[STANDARD[0], 1],
         folder=folder,
-        shortfalls=folders.shortfall("images a severity", len(labels), 10_000),
+        shortfalls=_shortfall("images a severity", len(labels), 10_000),
         parts=parts,
         reference=dict.fromkeys(STANDARD, 100.0),
     )
 
 
 def _cifar_labels(path: Path, name: str, classes: int) -> np.ndarray:
-    """Those of one severity."""
+    """Return the labels of one severity."""
     labels = _mapped(path)
     is_list = labels.ndim == 1 and labels.dtype.kind in "iu" and labels.size
     once = np.array(labels[: len(labels) // len(SEVERITIES)] if is_list else [], dtype=np.int64)
@@ -162,7 +168,7 @@ def _cifar_labels(path: Path, name: str, classes: int) -> np.ndarray:
 
 
 def _mapped(path: Path) -> np.ndarray:
-    """Reads the .npy format alone, which rules out pickles."""
+    """Read the .npy format alone, which rules out pickles."""
     try:
         return np.lib.format.open_memmap(path, mode="r")
     except ValueError as error:
@@ -171,23 +177,19 @@ def _mapped(path: Path) -> np.ndarray:
         ) from error
 
 
-def read_imagenet_c(
-    name: str, folder: Path, task: Classification, overrides: Mapping[str, Any]
-) -> CorruptedSet:
+def read_imagenet_c(asked: AskedSet) -> CorruptedSet:
     """CORRUPTION/SEVERITY/WNID/IMAGE, where each image is already the centre crop."""
-    places, classes = [folder, *subfolders(folder, ARCHIVES)], task.context.dataset.classes
-    found = {
-        each: choose((path for at in places for path in subfolders(at, [each])), [each], ONE_COPY)
-        for each in (*STANDARD, *EXTRA)
-    }
-    roots = {each: root for each, root in found.items() if root}
+    folder, classes, roots = asked.locate("ImageNet-C"), asked.classes, {}
+    places = [folder, *subfolders(folder, ARCHIVES)]
+    for corruption in (*STANDARD, *EXTRA):
+        copies = (path for place in places for path in subfolders(place, [corruption]))
+        if root := choose(copies, [corruption], ONE_COPY):
+            roots[corruption] = root
     _require_corruptions(roots, folder, "/")
-    paths = {(each, s): root / str(s) for each, root in roots.items() for s in SEVERITIES}
-    for path in (path for path in paths.values() if not path.is_dir()):
-        raise FeatmixError(f"{path} is missing, and a corruption needs all five severities.")
-    parts = {
-        part: folders.labelled_images(ClassFolders(path), classes) for part, path in paths.items()
-    }
+    paths = {(name, s): root / str(s) for name, root in roots.items() for s in SEVERITIES}
+    if missing := [path for path in paths.values() if not path.is_dir()]:
+        raise FeatmixError(f"{missing[0]} is missing, and a corruption needs all five severities.")
+    parts = {part: _labelled_images(ClassFolders(path), classes) for part, path in paths.items()}
     fullest = max(parts.values(), key=len)
     for images in parts.values():
         if not np.array_equal(images.labels, fullest.labels):
@@ -195,15 +197,15 @@ def read_imagenet_c(
                 f"{images.root} has {len(images):,} images and {fullest.root} has "
                 f"{len(fullest):,}, but every part needs as many of each class. Unpack them again."
             )
-    shortfalls = folders.shortfall("images a severity", len(fullest), 50_000)
+    shortfalls = _shortfall("images a severity", len(fullest), 50_000)
     if len(classes) != IMAGENET_CLASSES:
         shortfalls.append(f"The network has {len(classes):,} of its classes, so there is no mce.")
-    task, context = copy.copy(task), task.context
-    if "dataset.crop_fraction" not in overrides:
+    task, context = copy.copy(asked.task), asked.task.context
+    if "dataset.crop_fraction" not in asked.overrides:
         task.context = context.with_config(dataset=replace(context.config.dataset, crop_fraction=1))
-    scored = {part: folders.limited(images, overrides) for part, images in parts.items()}
+    scored = {part: asked.limited(images) for part, images in parts.items()}
     return CorruptedSet(
-        name=name,
+        name=asked.name,
         task=task,
         samples=scored[STANDARD[0], 1],
         folder=folder,
@@ -219,3 +221,50 @@ def _require_corruptions(found: Collection[str], folder: Path, ending: str) -> N
             f"{folder} lacks {', '.join(missing)}. The mean corruption error needs all "
             f"{len(STANDARD)} standard corruptions.{packed_hint(folder)}"
         )
+
+
+def read_imagenet_subset(asked: AskedSet) -> ClassifiedSet:
+    """The benchmark's list says which 200 logits count, so a lost folder makes it no easier."""
+    name, folder = asked.name, asked.locate(asked.name.replace("_", "-"))
+    wnids, tree = set(imagenet_wnids(name)), ClassFolders(folder)
+    if others := tree.classes - wnids:
+        raise FeatmixError(
+            f"{folder / min(others)} is none of the {len(wnids)} classes of {name}, which are "
+            "named by WordNet ids. Is this the right folder?"
+        )
+    images, is_scored = _labelled_images(tree, asked.classes), np.isin(asked.classes, sorted(wnids))
+    shortfalls = _shortfall("images", len(images), SUBSET_IMAGES[name])
+    shortfalls += _shortfall("classes", len(tree.classes), len(wnids))
+    if is_scored.sum() < len(wnids):
+        shortfalls.append(f"The network knows {is_scored.sum()} of its {len(wnids)} classes.")
+    return ClassifiedSet(
+        name=name,
+        task=asked.task,
+        samples=asked.limited(images),
+        folder=folder,
+        shortfalls=shortfalls,
+        absent_classes=~is_scored,
+    )
+
+
+def _labelled_images(tree: ClassFolders, classes: list[str]) -> FileImages:
+    """A benchmark's images are decoded as they are stored. Damaged files are refused."""
+    tree.require_classes()
+    images = tree.images(labels_by_name(tree.classes, classes, tree.root))
+    images.set_decoding(as_stored=True)
+    images.prepared()
+    return images
+
+
+def _shortfall(noun: str, found: int, official: int) -> list[str]:
+    message = f"The copy has {found:,} {noun}; the official set has {official:,}."
+    return [message] if found != official else []
+
+
+NAMED_SETS: dict[str, Callable[[AskedSet], ClassifiedSet]] = {
+    "cifar10_c": read_cifar_c,
+    "cifar100_c": read_cifar_c,
+    "imagenet_c": read_imagenet_c,
+    "imagenet_a": read_imagenet_subset,
+    "imagenet_r": read_imagenet_subset,
+}
