@@ -154,7 +154,8 @@ def pixel_range_of(samples: SampleSet) -> PixelRange:
 def set_pixel_range(samples: SampleSet, given: PixelRange, measured: PixelRange = None) -> None:
     """Scale deep images by the `given` range, which is `dataset.pixel_range`, or else `measured`.
 
-    A set that would be mostly blank is refused, unless the user has chosen the range.
+    A set that would be mostly blank is refused, unless a range is given. The runs of featmix 0.1
+    give an empty one, which stands for the format's whole range.
     """
     for files in own_files(samples):
         files.set_decoding(pixel_range=measured if given is None else given or None)

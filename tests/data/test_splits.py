@@ -117,10 +117,17 @@ def test_a_test_split_that_is_the_training_split_is_refused(tmp_path, capsys):
     assert "dark/0.bmp" in capsys.readouterr().err
 
 
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("first_run")
+    images = draw_images(folder / "first", {"train": 4, "test": 2})
+    return images, train(folder / "runs", images)
+
+
 @pytest.mark.parametrize("start", ["run", "checkpoint", "export"])
-def test_the_record_follows_the_weights_through_later_runs(tmp_path, start):
-    first = draw_images(tmp_path / "first", {"train": 4, "test": 2})
-    weights = run = train(tmp_path / "a", first)
+def test_the_record_follows_the_weights_through_later_runs(tmp_path, first_run, start):
+    first, run = first_run
+    weights = run
     if start == "checkpoint":
         weights = shutil.copy(run / "checkpoint.pt", tmp_path / "weights.pt")
     elif start == "export":
