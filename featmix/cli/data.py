@@ -5,6 +5,8 @@ import argparse
 from featmix.cli.arguments import parse_with_overrides
 from featmix.config.compose import config_from
 from featmix.console import say
+from featmix.data.catalog import download_dataset
+from featmix.data.check import check_dataset
 
 
 def main(arguments: list[str]) -> int:
@@ -17,14 +19,10 @@ def main(arguments: list[str]) -> int:
     options = parse_with_overrides(parser, arguments)
     config = config_from(options.overrides, options.config_dir)
     if options.action == "download":
-        from featmix.data.catalog import download_dataset
-
         download_dataset(config.dataset)
         return 0
-    from featmix.data.check import check_dataset
-
     methods = config.aug.chosen.values()
-    folders = {title: path for each in methods for title, path in each.image_folders().items()}
+    folders = {title: path for method in methods for title, path in method.image_folders().items()}
     report = check_dataset(config.dataset, folders)
     say("\n".join(report.lines()))
     return 0 if report.ok else 1

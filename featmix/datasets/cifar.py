@@ -89,7 +89,7 @@ class CifarFiles(FileImages):
         pixels = np.empty((len(self), SIDE, SIDE, 3), dtype=np.uint8)
         images = in_threads(self.load, range(len(self)), 1, 64, title=f"Reading {self.root}")
         for index, image in enumerate(images):
-            pixels[index] = image
+            pixels[index] = np.asarray(image)
         return ArrayImages(pixels, self.labels)
 
 
