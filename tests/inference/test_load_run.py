@@ -1,3 +1,4 @@
+import json
 import pickle
 import shutil
 
@@ -48,8 +49,10 @@ def without_decoding(folder, copy):
     """As a run from before checkpoints stated it."""
     checkpoint = torch.load(shutil.copytree(folder, copy) / "checkpoint.pt")
     del checkpoint["decoding"]
-    checkpoint["provenance"]["modules"]["data.pixels"] = ""
     torch.save(checkpoint, copy / "checkpoint.pt")
+    provenance = json.loads((copy / "provenance.json").read_bytes())
+    provenance["modules"]["data.pixels"] = ""  # The code of that time had this module.
+    (copy / "provenance.json").write_text(json.dumps(provenance))
     return copy
 
 
