@@ -1,4 +1,4 @@
-"""One job: a run, after the stages that it builds on."""
+"""One job of a command: a run after its stages, and how it ended if it is part of a sweep."""
 
 import gc
 import json
@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
@@ -26,12 +25,14 @@ from featmix.launch.ranks import Notes, on_ranks
 from featmix.plugins import load_plugins
 from featmix.ranks import Ranks
 from featmix.runs.provenance import edits_since
-from featmix.runs.result import MEAN_CLASS_ACCURACY, objective
+from featmix.runs.result import Result
 from featmix.runs.tracker import leave_trial, trial_id
 from featmix.training.prepare import prepare_run
 from featmix.training.run import run_stage
 
 TRIAL_VAL_FRACTION = 0.1
+OUTCOME_FILE = "outcome.json"
+SUCCESSES = ("trained", "reused")
 
 # The sweeps in which this worker process trains no more.
 _lost_gpu_in: set[Path] = set()
@@ -47,7 +48,7 @@ def run_alone(config: Config) -> None:
 
 
 def run_in_sweep(_: DictConfig, hydra_overrides: list[str], is_trial: bool) -> float | None:
-    """What Hydra's launchers call. Returns a trial's error, for the sweeper to minimise."""
+    """Hydra's launchers call this. Return a trial's error, for the sweeper to minimise."""
     hydra = HydraConfig.get()
     overrides = plain(hydra.overrides.task)
     job_folder, sweep = Path(hydra.runtime.output_dir), Path(hydra.sweep.dir).absolute()
@@ -65,7 +66,7 @@ def run_in_sweep(_: DictConfig, hydra_overrides: list[str], is_trial: bool) -> f
         return math.inf
     write_outcome()
     try:
-        load_plugins()  # a launcher's worker starts here
+        load_plugins()  # A launcher's worker process starts here.
         # The launcher's own composition knows neither the plugins nor that typed options win.
         config = compose_job([*hydra_overrides, *overrides], str(hydra.job.config_name))
         config.run.trial = config.run.trial or is_trial
@@ -83,13 +84,13 @@ def run_in_sweep(_: DictConfig, hydra_overrides: list[str], is_trial: bool) -> f
     except Exception as error:
         _record_failure(error, job_folder, notes)
         if under_torchrun():
-            raise SystemExit(1) from error  # the ranks are out of step, and would stay so
+            raise SystemExit(1) from error  # The ranks are out of step, and would stay so.
         if isinstance(error, DeviceLost):
             if hydra.launcher._target_.endswith("BasicLauncher"):
                 raise SystemExit(1) from error
             # To exit here would make joblib kill the other workers' runs.
             _lost_gpu_in.add(sweep)
-        # Raised, the error would end a search, and keep this job's tensors alive.
+        # Raising the error would end a search, and keep this job's tensors alive.
         return math.inf
     finally:
         write_outcome()
@@ -127,34 +128,32 @@ def train(config: Config, ranks: Ranks, notes: Notes) -> None:
     notes["status"] = "trained" if run_stage(final, notes["command"]) else "reused"
     if not is_sweep:
         final.folder.end_fresh_start()
+    # Every rank's sweeper needs a trial's objective, and only rank 0 may see the folder.
     result = ranks.broadcast(final.folder.read_result() if ranks.is_main else {})
-    splits = ["val", "test"] if "val" in result["last"] else ["test"]
-    if config.run.trial:
+    _show_result(Result.model_validate(result), config.run.trial, notes)
+
+
+def _show_result(result: Result, is_trial: bool, notes: Notes) -> None:
+    assert result.last
+    splits = list(result.last.by_split)
+    if is_trial:
         splits.remove("test")
-        notes |= {"objective": objective(result), "test": _in_short(result, "test")}
+        notes |= {"objective": result.objective, "test": _in_short(result, "test")}
     for split in splits:
         _say_result(result, split)
     notes["detail"] = ", ".join(_in_short(result, split) for split in splits)
 
 
-def _headline(result: dict[str, Any], split: str, epoch: str = "last") -> dict[str, float]:
-    """The task's metric, then its EMA's, then mean class accuracy if the classes are uneven."""
-    scores = result[epoch]["val"] if split == "val" else result[epoch]
-    names = [result["metric"]["name"], f"ema_{result['metric']['name']}"]
-    if split in result.get("uneven_splits", ()):
-        names.append(MEAN_CLASS_ACCURACY)
-    return {name: scores[name] for name in names if name in scores}
+def _in_short(result: Result, split: str) -> str:
+    return split + "".join(f" {name} {value:.2f}" for name, value in result.headline(split).items())
 
 
-def _in_short(result: dict[str, Any], split: str) -> str:
-    return split + "".join(f" {name} {v:.2f}" for name, v in _headline(result, split).items())
-
-
-def _say_result(result: dict[str, Any], split: str) -> None:
-    best, chosen = _headline(result, split, "best"), f"best epoch {result['best']['epoch']}"
-    if split == "test" and "val" in result["best"]:
-        chosen = f"epoch {result['best']['epoch']}, the best on val"
-    for name, value in _headline(result, split).items():
+def _say_result(result: Result, split: str) -> None:
+    assert result.best
+    best, chosen = result.headline(split, result.best), f"best epoch {result.best.epoch}"
+    if split == "test" and result.best.val:
+        chosen = f"epoch {result.best.epoch}, the best on val"
+    for name, value in result.headline(split).items():
         # A run that an earlier release began may lack a metric in its best epoch.
         at_best = f" ({chosen}: {best[name]:.2f})" if name in best else ""
         say(f"{split.capitalize()} {name}: {value:.2f}{at_best}")
@@ -178,12 +177,10 @@ def _record_failure(error: Exception, job_folder: Path, notes: Notes) -> None:
         notes["folder"] = str(job_folder)
 
 
-OUTCOME_FILE = "outcome.json"
-SUCCESSES = ("trained", "reused")
-
-
 @dataclass
 class Outcome:
+    """How a job of a sweep ended. Jobs may run on other machines, so they report in files."""
+
     number: int
     overrides: list[str]
     # "trained", "reused", "failed", "stopped", "not started"; "unfinished" while it runs.
@@ -206,7 +203,7 @@ def read_outcomes(sweep_folder: Path, planned: Sequence[list[str]]) -> list[Outc
 
 
 def summary(outcomes: Sequence[Outcome]) -> str:
-    """A line for each job, named by the overrides that vary; then a count."""
+    """Return a line for each job, named by the overrides that vary, and then a count."""
     names = _names(outcomes)
     name_width = max(map(len, names))
     status_width = max(len(outcome.status) for outcome in outcomes)
@@ -221,7 +218,7 @@ def summary(outcomes: Sequence[Outcome]) -> str:
 
 
 def best_trial(outcomes: Sequence[Outcome]) -> str:
-    """A line to append to a search's summary, or nothing if no trial has finished."""
+    """Return a line to append to a search's summary, or nothing if no trial has finished."""
     scored = [(o.objective, index) for index, o in enumerate(outcomes) if o.objective is not None]
     if not scored:
         return ""
@@ -235,4 +232,4 @@ def best_trial(outcomes: Sequence[Outcome]) -> str:
 
 def _names(outcomes: Sequence[Outcome]) -> list[str]:
     shared = set.intersection(*(set(outcome.overrides) for outcome in outcomes))
-    return [" ".join(o for o in each.overrides if o not in shared) for each in outcomes]
+    return [" ".join(line for line in job.overrides if line not in shared) for job in outcomes]

@@ -1,4 +1,4 @@
-"""Which files of finished runs may go, and their removal once they have been shown."""
+"""For `featmix runs --drop`: which files of finished runs may go, and their removal."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -9,13 +9,13 @@ from typing import Any
 
 from featmix.errors import FeatmixError
 from featmix.files import write_text
-from featmix.runs.folder import NOTE, RunFolder
+from featmix.runs.folder import RunFolder
 from featmix.runs.stored import StoredRun
 
 
 @dataclass
 class Drop:
-    """What would go from one folder."""
+    """What would be removed from one folder, as it is shown to the user."""
 
     folder: RunFolder
     sizes: dict[Path, int]  # the bytes that each file would lose
@@ -25,10 +25,10 @@ class Drop:
 
     def _stamps(self) -> list[tuple[int, int, int]]:
         stats = (path.stat() for path in (self.folder.result, *self.sizes))
-        return [(each.st_ino, each.st_size, each.st_mtime_ns) for each in stats]
+        return [(stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats]
 
     def carry_out(self, remove: Callable[["Drop"], None]) -> None:
-        """Raise instead if the run is in use, or is no longer the one that was shown."""
+        """Remove the files. Raise if the run is in use, or has changed since it was shown."""
         with self.folder.locked():
             if not self.folder.finished or self._stamps() != self._shown:
                 raise FeatmixError("It has changed since it was shown.")
@@ -40,7 +40,7 @@ class Drop:
 
 
 def leftover_sizes(folder: RunFolder) -> dict[Path, int]:
-    """The unfinished files of killed commands, such as a second copy of the weights."""
+    """Return the sizes of what killed commands left, such as a second copy of the weights."""
     return {path: path.stat().st_size for path in folder.path.glob(".*.partial") if path.is_file()}
 
 
@@ -51,7 +51,7 @@ def weights_sizes(folder: RunFolder) -> dict[Path, int]:
 def remove_weights(drop: Drop) -> None:
     # The note comes first, so that no kill leaves a folder that looks damaged.
     note = f"`featmix runs --drop weights` dropped this run's weights on {date.today()}.\n"
-    write_text(drop.folder.path / NOTE, note)
+    write_text(drop.folder.dropped_note, note)
     for path in weights_sizes(drop.folder):
         path.unlink()
 
@@ -66,7 +66,7 @@ def reason_to_keep_all(run: StoredRun) -> str | None:
 
 
 def linked_runs(runs: Sequence[StoredRun]) -> dict[str, str]:
-    """By folder name, the runs that a link in their root leads to, each with a reason to stay."""
+    """Return the runs that a link in their root leads to, by folder name, each with a reason."""
     folders = [run.folder for run in runs]
     weights = (path for folder in folders for path in (folder.checkpoint, folder.best))
     root = folders[0].path.parent
@@ -78,7 +78,7 @@ def linked_runs(runs: Sequence[StoredRun]) -> dict[str, str]:
 
 
 def reasons_to_keep_weights(runs: Sequence[StoredRun]) -> dict[str, str]:
-    """By folder name, why later commands need its weights. `runs` is the whole root."""
+    """Return why later commands need a run's weights, by folder name. `runs` is a whole root."""
     by_name = {run.path.name: run for run in runs}
     by_hash: dict[str, list[str]] = {}
     for name, run in by_name.items():
@@ -93,7 +93,7 @@ def reasons_to_keep_weights(runs: Sequence[StoredRun]) -> dict[str, str]:
             for name in by_hash.get(str(digest), ()):
                 reasons[name] = f"It is the {stage} stage of {user}."
         for key, path in _paths(run.config):
-            # By name as well, since the root may have moved.
+            # Any part of the path may name the run, since the root may have moved.
             parts = {*Path(path).parts, *Path(os.path.realpath(path)).parts}
             for name in parts & by_name.keys() - {user}:
                 reasons[name] = f"{user} names it as {key}."
@@ -110,7 +110,7 @@ def _may_need_any_run(run: StoredRun) -> bool:
 
 
 def _paths(tree: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Under any key, as a plugin's method may read a run's weights too."""
+    """Yield every path in a config, with its key. A plugin may read a run's weights too."""
     if isinstance(tree, dict):
         for name, branch in tree.items():
             yield from _paths(branch, f"{key}.{name}".lstrip("."))

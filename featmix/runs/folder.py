@@ -1,4 +1,7 @@
-"""The files of a run's folder, and who may write to them. `StoredRun` reads a whole folder."""
+"""The files of a run's folder: their names, how they are written, and the folder's lock.
+
+`StoredRun` is a read-only snapshot of such a folder. Neither imports torch.
+"""
 
 import errno
 import fcntl
@@ -27,6 +30,10 @@ from featmix.yaml_files import dump_settings
 
 FOLDER_NAME = re.compile(r"-(?P<label>[^-]+)-s\d+-(?P<hash>[0-9a-f]{10})$")
 YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+DROPPED_NOTE = "weights-dropped.txt"
+
+# A line of metrics.jsonl, which has one for each step. An epoch's last also has its metrics.
+Row = dict[str, float]
 
 
 def check_format(stored: Any, path: Path) -> None:
@@ -66,9 +73,11 @@ class RunFolder:
         self.result = path / "result.json"
         self.error = path / "error.txt"
         self.provenance = path / "provenance.json"
-        # Exists until the command with run.fresh=true that began the run has finished.
+        self.dropped_note = path / DROPPED_NOTE  # left by `featmix runs --drop weights`
+        self.wandb_id = path / "wandb-id.txt"
+        # This exists until the command with run.fresh=true that began the run has finished.
         self.begun_afresh = path / ".begun-afresh"
-        # Beside the folder, so that the lock outlives `set_aside`.
+        # The lock lies beside the folder, so that it outlives `set_aside`.
         self._lock = path.parent / ".locks" / f"{path.name}.lock"
         self._last_command = self._lock.with_name(f"{path.name}.command")
 
@@ -78,7 +87,7 @@ class RunFolder:
 
     @property
     def weights_dropped(self) -> bool:
-        return os.path.lexists(self.path / NOTE) and not self.checkpoint.exists()
+        return os.path.lexists(self.dropped_note) and not self.checkpoint.exists()
 
     def read_config(self) -> dict[str, Any]:
         """Return config.yaml as plain data.
@@ -125,7 +134,7 @@ class RunFolder:
         write_text(self.result, json.dumps(result, indent=1) + "\n")
 
     def read_provenance(self) -> dict[str, Any] | None:
-        """Of a finished run or a stopped one. None if the folder does not tell it."""
+        """Return the record of the code that worked here, or None if the folder has none."""
         if self.finished:
             return self.read_result()["provenance"]
         try:
@@ -137,12 +146,12 @@ class RunFolder:
         write_text(self.provenance, json.dumps(provenance))
 
     def save_times(self) -> list[int]:
-        """These change whenever work is saved."""
+        """Return the times of the weights and arrays, which change whenever work is saved."""
         saves = sorted([*self.path.glob("*.pt"), *self.path.glob("*.npz")])
         return [path.stat().st_mtime_ns for path in saves]
 
     def array_digests(self) -> dict[str, str]:
-        """By file, of each .npz that can be read. The archive's own checksums serve."""
+        """Return a digest of each readable .npz, made from the archive's own checksums."""
         digests = {}
         for path in sorted(self.path.glob("*.npz")):
             with suppress(BadZipFile), ZipFile(path) as archive:
@@ -164,8 +173,8 @@ class RunFolder:
             self.begun_afresh.touch()
 
     def end_fresh_start(self) -> None:
-        """From now on, run.fresh=true trains this run again."""
-        with suppress(OSError):  # there was none, or the run is reused from a read-only folder
+        """After this, run.fresh=true trains the run again instead of resuming or keeping it."""
+        with suppress(OSError):  # There was no such start, or the folder is read-only.
             self.begun_afresh.unlink()
 
     def set_aside(self) -> None:
@@ -177,17 +186,17 @@ class RunFolder:
 
     @contextmanager
     def claim(self, command: str, wait: bool) -> Iterator[bool]:
-        """Hold the folder. Yields whether this command has held it before.
+        """Lock the folder for work, and yield True if this command has held it before.
 
-        Jobs of one command wait for each other. Another command is refused, unless `wait`.
+        Jobs of one command wait for each other. Another command is refused, unless `wait` is set.
         """
         lock = FileLock(self._lock)
         try:
             self._lock.parent.mkdir(parents=True, exist_ok=True)
-            # Long enough for a holder that has only just come to sign.
+            # Wait 2 s, so that a process that has just taken the lock can write its id.
             lock.acquire(timeout=2)
         except Timeout:
-            if not wait and not self._signed_by(command):
+            if not wait and not self._was_last_claimed_by(command):
                 raise FeatmixError(
                     f"{self.path} is already running in another process. Let that one finish, "
                     "or stop it and repeat this command."
@@ -199,7 +208,7 @@ class RunFolder:
                 f"Cannot write to run.root={self.path.parent} ({error.strerror}). Choose another."
             ) from error
         try:
-            held_before = self._signed_by(command)
+            held_before = self._was_last_claimed_by(command)
             write_text(self._last_command, command)
             yield held_before
         finally:
@@ -207,7 +216,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the folder for a change to a finished run."""
+        """Lock the folder for a change to a finished run."""
         self._lock.parent.mkdir(exist_ok=True)
         try:
             with FileLock(self._lock, timeout=2):
@@ -217,7 +226,7 @@ class RunFolder:
 
     @property
     def is_running(self) -> bool:
-        """Creates no file. A job that starts just now outwaits this short, shared lock."""
+        """This creates no file. Its own brief lock is shorter than a starting job's wait."""
         own = RunFolder(self.path.resolve()) if self.path.is_symlink() else self
         try:
             with own._lock.open("rb") as file:
@@ -227,16 +236,13 @@ class RunFolder:
             return error.errno in (errno.EWOULDBLOCK, errno.ENOSYS)
         return False
 
-    def _signed_by(self, command: str) -> bool:
+    def _was_last_claimed_by(self, command: str) -> bool:
         return self._last_command.exists() and self._last_command.read_text() == command
-
-
-NOTE = "weights-dropped.txt"
 
 
 def refuse_if_dropped(path: Path) -> None:
     """Raise if the weights file `path` is missing because it was dropped."""
-    if path.suffix == ".pt" and not path.exists() and (path.parent / NOTE).exists():
+    if path.suffix == ".pt" and not path.exists() and (path.parent / DROPPED_NOTE).exists():
         folder = path.parent.absolute()
         raise FeatmixError(
             f"The weights of {folder} are needed, but `featmix runs --drop weights` has dropped "
@@ -250,6 +256,8 @@ def command_to_repeat(run_folder: Path) -> str:
 
 
 class Labels(NamedTuple):
+    """A run's name and tags. They are kept in config.yaml, and outlast commands that give none."""
+
     name: str | None = None
     tags: tuple[str, ...] = ()
 
@@ -257,12 +265,14 @@ class Labels(NamedTuple):
     def of(cls, config: dict[str, Any]) -> "Labels":
         run = config.get("run", {})
         name, tags = run.get("name"), run.get("tags") or []
-        tags = tags if isinstance(tags, list) else [tags]  # edited by hand
+        tags = tags if isinstance(tags, list) else [tags]  # The file may be edited by hand.
         return cls(None if name is None else str(name), tuple(map(str, tags)))
 
     def updated(self, name: str | None, tags: Iterable[str] | None) -> "Labels":
-        """A name replaces the old one. Tags are added, as two sweeps may share a run. An empty
-        name or list clears."""
+        """A name replaces the old one, and tags are added, since two sweeps may share a run.
+
+        An empty name or list clears the old value.
+        """
         name = self.name if name is None else name or None
         if tags is None:
             return Labels(name, self.tags)
@@ -299,11 +309,8 @@ def relabel(folder: RunFolder, name: str | None, tags: list[str] | None) -> None
         say(f"Its tags are now {', '.join(labels.tags) or 'cleared'}.")
 
 
-Row = dict[str, float]
-
-
 def append_rows(path: Path, rows: Iterable[Row]) -> None:
-    """The rows are on the disk when this returns, so a checkpoint never runs ahead of them."""
+    """Write the rows through to the disk, so that no checkpoint is ever ahead of them."""
     with path.open("a") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
         file.flush()
@@ -319,7 +326,7 @@ def rewind(path: Path, last_step: int) -> list[Row]:
         for line in file:
             try:
                 row = json.loads(line)
-            except ValueError:  # a line that a kill cut short
+            except ValueError:  # A kill has cut this line short.
                 break
             if row["step"] > last_step:
                 break

@@ -14,7 +14,7 @@ def digest(identity: dict[str, Any]) -> str:
 
 
 def _canonical(value: Any) -> Any:
-    """1 and 1.0 are one setting, and an absent part is the same as an empty one."""
+    """Treat 1 and 1.0 as one value, and an absent part as the same as an empty one."""
     if isinstance(value, dict):
         parts = {key: _canonical(part) for key, part in value.items()}
         return {key: part for key, part in parts.items() if part is not None and part != {}}
@@ -26,6 +26,6 @@ def _canonical(value: Any) -> Any:
 
 
 def stack_label(names: Iterable[str], one_of: Sequence[str] = ()) -> str:
-    """Such as "a+b", or "a_or_b+c" where each batch gets one of a and b."""
+    """Name a stack of methods: "a+b", or "a_or_b+c" where each batch gets one of a and b."""
     parts = ("_or_".join(one_of) if name in one_of else name for name in names)
     return "+".join(dict.fromkeys(parts)) or "none"

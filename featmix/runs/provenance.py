@@ -21,15 +21,21 @@ from featmix.runs.settings import RunSettings
 
 Provenance = dict[str, Any]
 
-# Those that compute. The others are only recorded.
+# These libraries can change a result. The further ones are only recorded.
 COMPUTING = ("python", "torch", "torchvision", "timm", "numpy", "pillow")
 LIBRARIES = ("featmix", *COMPUTING[1:], "hydra-core")
 CODE_KEYS = ("versions", "commit", "source", "modules", "device")
-MOST_NAMED = 3
+MAX_NAMED_MODULES = 3
+PACKAGE = Path(__file__).resolve().parents[1]
+# These modules decide no result, or do so only through the recipe, which is hashed.
+IGNORED = (
+    *("cli", "config", "console", "errors", "files", "launch", "plugins", "registry", "report"),
+    *("runs", "settings", "testing", "augment.tiles", "data.check", "data.download"),
+)
 
 
 def code_provenance(modules: dict[str, str]) -> Provenance:
-    """`modules` holds digests, which tell uncommitted edits and wheels apart as no commit can."""
+    """Describe this code. The digests in `modules` also show edits that no commit has."""
     source = {"source": digest(modules), "modules": modules}
     return {"versions": _versions(), "commit": _commit(), **source}
 
@@ -69,7 +75,7 @@ def edits_since(folder: RunFolder) -> str:
 
 
 def other_code(provenance: Provenance) -> str | None:
-    """How the libraries and the source that made a run differ from these, in words."""
+    """Describe how the libraries and source that made a run differ from the present ones."""
     changes = []
     for theirs in every_version(provenance):
         changes += [
@@ -83,49 +89,51 @@ def other_code(provenance: Provenance) -> str | None:
 
 
 def edited_source(theirs: Provenance) -> str:
-    """Which of the modules that a run went through have been edited since, in words."""
+    """Name the modules that a run went through and that have been edited since."""
     modules = {name: current_digest(name) or was for name, was in theirs.get("modules", {}).items()}
     return source_changes([theirs, code_provenance(modules)])
 
 
 def every_version(provenance: Provenance) -> list[Provenance]:
-    """Those that trained a run before it was resumed, and the last."""
+    """Return each version of the code that trained a run, which may have been resumed."""
     return [*provenance.get("earlier", []), provenance]
 
 
 def _saved_versions(provenance: Provenance | None, save_times: list[int]) -> list[Provenance]:
-    """Those whose work a folder holds, the latest last. `{}` is one that left no record."""
-    versions = every_version(provenance) if provenance else [{}] if save_times else []
-    if provenance and provenance.get("save_times") == save_times:
-        versions.pop()  # it saved nothing
+    """Return the versions of the code whose work a folder holds. `{}` is one without a record."""
+    if not provenance:
+        return [{}] if save_times else []
+    versions = every_version(provenance)
+    if provenance.get("save_times") == save_times:
+        versions.pop()  # The last version saved nothing.
     codes = [{key: version[key] for key in CODE_KEYS if key in version} for version in versions]
     return [code for code, _ in groupby(codes)]
 
 
 def changed_contents(one: dict[str, str], other: dict[str, str]) -> list[str]:
-    """The splits whose files differ, of those that both have a digest of."""
+    """Return the splits whose files differ, among those that have a digest on both sides."""
     return [split for split in one if other.get(split, one[split]) != one[split]]
 
 
 def changes_between(versions: Sequence[Provenance]) -> list[str]:
-    """Each way in which these differ in code, libraries or device, in words."""
+    """Describe each way in which the versions differ in source, libraries or device."""
     changes = []
     if source := source_changes(versions):
-        commits = sorted({_short_commit(each) for each in versions})
-        changes.append(source + f" (commits {' and '.join(commits)})" * (len(commits) > 1))
+        commits = sorted(set(map(_short_commit, versions)))
+        changes.append(f"{source} (commits {' and '.join(commits)})" if commits[1:] else source)
     if {"source" in version for version in versions} == {True, False}:
         changes.append("source code that was not recorded")
     for name in COMPUTING:
-        if len(found := {each.get("versions", {}).get(name) for each in versions} - {None}) > 1:
+        if len(found := {code.get("versions", {}).get(name) for code in versions} - {None}) > 1:
             changes.append(f"{name} {' and '.join(sorted(found))}")
     # The number of threads follows the comma.
-    if len(found := {each["device"].split(",")[0] for each in versions if "device" in each}) > 1:
+    if len(found := {code["device"].split(",")[0] for code in versions if "device" in code}) > 1:
         changes.append(f"the devices {' and '.join(sorted(found))}")
     return changes
 
 
 def source_changes(versions: Sequence[Provenance]) -> str:
-    """Only within a release of featmix. Between releases, the revisions in the hash vouch."""
+    """Describe the edits within a release. Between releases, the hashed revisions decide."""
     releases: dict[str | None, list[Provenance]] = {}
     for version in versions:
         releases.setdefault(version.get("versions", {}).get("featmix"), []).append(version)
@@ -134,18 +142,18 @@ def source_changes(versions: Sequence[Provenance]) -> str:
 
 def _edits_between(versions: Sequence[Provenance]) -> str:
     """A module that only some of the runs go through, such as a method's, is no change."""
-    if len({each.get("source") for each in versions}) <= 1:
+    if len({code.get("source") for code in versions}) <= 1:
         return ""
-    modules = [each.get("modules", {}) for each in versions]
+    modules = [code.get("modules", {}) for code in versions]
     edited = [
         name
         for name in sorted(set().union(*modules))
-        if len({each[name] for each in modules if name in each}) > 1
+        if len({digests[name] for digests in modules if name in digests}) > 1
     ]
     if edited:
-        more = f" and {len(edited) - MOST_NAMED} more" * (len(edited) > MOST_NAMED)
-        return f"other source code in {', '.join(edited[:MOST_NAMED])}{more}"
-    # Some runs have only one digest, of the whole package.
+        named, more = ", ".join(edited[:MAX_NAMED_MODULES]), len(edited) - MAX_NAMED_MODULES
+        return f"other source code in {named}" + (f" and {more} more" if more > 0 else "")
+    # Early runs have only one digest, of the whole package.
     is_comparable = all(modules) and len(set(map(frozenset, modules))) > 1
     return "" if is_comparable else "other source code"
 
@@ -169,21 +177,13 @@ def _commit() -> str | None:
     return origin.get("vcs_info", {}).get("commit_id")
 
 
-PACKAGE = Path(__file__).resolve().parents[1]
-# These decide no result, or only through the recipe, which the hash holds.
-IGNORED = (
-    *("cli", "config", "console", "errors", "files", "launch", "plotting", "plugins", "registry"),
-    *("reproduce", "runs", "settings", "tables", "testing", "data.check", "data.download"),
-)
-
-
-class Module(NamedTuple):
+class SourceFile(NamedTuple):
     digest: str
     imports: frozenset[str]
 
 
 def module_digests(roots: Iterable[str]) -> dict[str, str]:
-    """By name without `featmix.`: the modules `roots`, and all of featmix's that they import."""
+    """Digest the modules `roots` and all of featmix's that they import, by their short names."""
     digests: dict[str, str] = {}
     waiting = set(roots)
     while waiting:
@@ -197,18 +197,18 @@ def module_digests(roots: Iterable[str]) -> dict[str, str]:
 
 
 def current_digest(name: str) -> str | None:
-    """Of a module of featmix, or of a file that a plugin has executed. None if there is neither."""
+    """Return the digest of a module of featmix, or of a file that a plugin has executed."""
     module = read_module(name)
     return module.digest if module else executed_files.get(name)
 
 
 def _is_ignored(name: str) -> bool:
-    return name.endswith("plots") or any(f"{name}.".startswith(f"{each}.") for each in IGNORED)
+    return name.endswith("plots") or any(f"{name}.".startswith(f"{skip}.") for skip in IGNORED)
 
 
-@cache  # a process goes on running what it has imported, whatever is edited meanwhile
-def read_module(name: str) -> Module | None:
-    """None if there is no such module. Comments, docstrings and formatting do not count."""
+@cache  # A process goes on running what it has imported, whatever is edited meanwhile.
+def read_module(name: str) -> SourceFile | None:
+    """Return None if there is no such module. Comments, docstrings and formatting do not count."""
     place = PACKAGE.joinpath(*name.split("."))
     path = place / "__init__.py" if place.is_dir() else place.with_suffix(".py")
     if not name or not path.is_file():
@@ -220,13 +220,15 @@ def read_module(name: str) -> Module | None:
         elif isinstance(node, ast.ImportFrom) and node.module:
             imports |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
         elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            node.body = node.body[ast.get_docstring(node, clean=False) is not None :]
-    return Module(hashlib.sha256(repr(_plain(tree)).encode()).hexdigest()[:8], frozenset(imports))
+            has_docstring = ast.get_docstring(node, clean=False) is not None
+            node.body = node.body[1:] if has_docstring else node.body
+    source = repr(_plain(tree)).encode()
+    return SourceFile(hashlib.sha256(source).hexdigest()[:8], frozenset(imports))
 
 
 def _plain(node: Any) -> Any:
-    """The text of `ast.unparse` and `ast.dump` varies with Python's version, and this does not."""
-    if isinstance(node, ast.JoinedStr):  # early releases of Python 3.12 add empty parts
+    """Return a syntax tree as plain data. Unlike `ast.dump`, it is the same in every Python."""
+    if isinstance(node, ast.JoinedStr):  # Early releases of Python 3.12 add empty parts.
         return [_plain(part) for part in node.values if getattr(part, "value", None) != ""]
     if isinstance(node, ast.AST):
         fields = {name: value for name, value in ast.iter_fields(node) if value not in (None, [])}

@@ -61,6 +61,29 @@ class Result(BaseModel):
     stages: dict[str, dict[str, Any]] = {}  # by hash, the identity of each
     other_code: dict[str, str] = {}  # by stage, how its code differed
 
+    def headline(self, split: str, epoch: Epoch | None = None) -> dict[str, float]:
+        """Return the main metric, its EMA's, and the mean class accuracy if the classes are uneven.
+
+        They are those of the last epoch, unless another is given.
+        """
+        assert self.metric and self.last
+        names = [self.metric.name, f"ema_{self.metric.name}"]
+        if split in self.uneven_splits:
+            names.append(MEAN_CLASS_ACCURACY)
+        scores = (epoch or self.last).by_split[split]
+        return {name: scores[name] for name in names if name in scores}
+
+    @property
+    def objective(self) -> float:
+        """What a search minimises: the last validation metric, of the EMA if there is one.
+
+        A score in per cent, for which higher is better, counts as its distance from 100.
+        """
+        assert self.metric and self.last
+        name, scores = self.metric.name, self.last.val
+        value = scores.get(f"ema_{name}", scores[name])
+        return value if self.metric.direction == "min" else 100 - value
+
     @model_validator(mode="after")
     def _has_its_metric(self) -> Self:
         if self.kind == "train" or self.metric:
@@ -71,19 +94,9 @@ class Result(BaseModel):
 
 
 class History(BaseModel):
-    """Read apart from `Result`, since only tables need it and it is most of the file."""
+    """This is read apart from `Result`, since only tables need it and it is most of the file."""
 
     history: list[dict[str, float]] = []
-
-
-def objective(result: dict[str, Any]) -> float:
-    """The last epoch's validation metric, of the EMA if there is one.
-
-    Sweepers minimise, so a score in per cent counts as what it lacks to 100.
-    """
-    name, scores = result["metric"]["name"], result["last"]["val"]
-    value = scores.get(f"ema_{name}", scores[name])
-    return value if result["metric"]["direction"] == "min" else 100 - value
 
 
 def without_test(figures: dict[str, Any]) -> dict[str, Any]:

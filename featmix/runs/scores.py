@@ -17,9 +17,9 @@ from featmix.runs.identity import digest
 from featmix.runs.result import FORMAT
 
 FOLDER, FILE = "scores", "scores.json"
-# Safe in a file's name, in a shell, and in the lists of `featmix report --metric`.
+# Such a name is safe in a file's name, in a shell, and in the lists of `featmix report --metric`.
 PLAIN = re.compile(r"\w[\w.-]{0,39}")
-LONGEST_SETTINGS = 90
+MAX_SUFFIX_LENGTH = 90
 DIGESTS = ("fingerprint", "contents")  # of a test set
 
 
@@ -42,8 +42,10 @@ def scored_names(run: Path) -> list[str]:
 
 
 def read_scores(run: Path, name: str, training: str) -> Scores | None:
-    """Return None if there are none, or if they are another training's. That happens when a folder
-    is copied over an older one."""
+    """Return None if there are no such scores, or if they are another training's.
+
+    The latter happens when a folder is copied over an older one.
+    """
     if name not in scored_names(run):
         return None
     path = run / FOLDER / name / FILE
@@ -62,10 +64,10 @@ def read_scores(run: Path, name: str, training: str) -> Scores | None:
 
 
 def scores_name(test_set: str, settings: Mapping[str, Any], weights: str) -> str:
-    """As in test+image_size=288@ema, so that unlike scores never share a name."""
+    """Return a name such as test+image_size=288@ema, so that different scores never share one."""
     typed = {key.rpartition(".")[2]: _as_plain(settings[key]) for key in settings}
     suffix = "".join(f"+{key}={typed[key]}" for key in sorted(typed))
-    if len(suffix) > LONGEST_SETTINGS or len(typed) < len(settings):
+    if len(suffix) > MAX_SUFFIX_LENGTH or len(typed) < len(settings):
         suffix = f"+settings={digest(dict(settings))}"
     return test_set + suffix + ("" if weights == "last" else f"@{weights}")
 
@@ -73,19 +75,19 @@ def scores_name(test_set: str, settings: Mapping[str, Any], weights: str) -> str
 def _as_plain(value: Any) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if isinstance(value, list | tuple) and all(isinstance(each, int) for each in value):
+    if isinstance(value, list | tuple) and all(isinstance(item, int) for item in value):
         value = "x".join(map(str, value))
     text = value if isinstance(value, str) else json.dumps(value)
     return text if PLAIN.fullmatch(text) else digest({"value": value})
 
 
 def training_stamp(result: Mapping[str, Any]) -> str:
-    """Differs between two trainings of one run, unless they ended with the same metrics."""
+    """Return a digest that tells two trainings of one run apart, by their last metrics."""
     return digest({"last": result.get("last")})
 
 
 def read_kept(folder: Path) -> dict[str, Any]:
-    """Empty if there is no scores.json in the folder that can be read."""
+    """Return the folder's scores.json, or {} if it cannot be read."""
     try:
         kept = json.loads((folder / FILE).read_bytes())
     except (OSError, ValueError):
@@ -94,13 +96,15 @@ def read_kept(folder: Path) -> dict[str, Any]:
 
 
 def is_other_data(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
-    """By the digests that both have."""
+    """Return True if two scorings read different test sets, by the digests that both have."""
     return any(one.get(key) and other.get(key) and one[key] != other[key] for key in DIGESTS)
 
 
 def keep(folder: Path, record: Mapping[str, Any], write_more: Callable[[Path], None]) -> None:
-    """Earlier scores stay until the new files are whole. A scores.json is never beside the files
-    of another scoring."""
+    """Write scores.json, and the files that `write_more` makes.
+
+    Earlier scores stay until the new files are whole, and the two are never mixed.
+    """
     # Only the scores in a run's own folder have the stamp of its training.
     with writing_outputs(folder, last=FILE, is_own="training" in record) as scratch:
         write_more(scratch)
@@ -108,7 +112,7 @@ def keep(folder: Path, record: Mapping[str, Any], write_more: Callable[[Path], N
 
 
 def set_aside_stale(run: Path, result: Mapping[str, Any]) -> None:
-    """Hides from tables the scores of an earlier training in this folder."""
+    """Hide from tables the scores of an earlier training in this folder."""
     stamp = training_stamp(result)
     for folder in sorted(run.glob(f"{FOLDER}/[!.]*/")):
         if read_kept(folder).get("training", stamp) != stamp:
@@ -117,12 +121,12 @@ def set_aside_stale(run: Path, result: Mapping[str, Any]) -> None:
 
 
 def warn_of_unlike_neighbours(folders: Iterable[Path]) -> None:
-    """Compares these RUN/scores/NAME with that NAME in the other runs of the root."""
-    for (root, name), own in {(each.parents[2], each.name): each for each in folders}.items():
+    """Warn if a RUN/scores/NAME read other images than that NAME in the root's other runs."""
+    for (root, name), own in {(path.parents[2], path.name): path for path in folders}.items():
         record = read_kept(own)
         runs = sorted(root.glob("[!.]*/"))
         unlike = [run for run in runs if is_other_data(record, read_kept(run / FOLDER / name))]
-        # Runs on unlike datasets have unlike test splits, and never share a table.
+        # Runs on different datasets have different test splits, and never share a table.
         if unlike and not record.get("is_own"):
             warn(
                 f"In {len(unlike):,} of the runs in {root}, such as {unlike[0].name}, {name} was "

@@ -1,4 +1,4 @@
-"""The `run` and `wandb` sections of the config. No hash holds them."""
+"""The `run` and `wandb` sections of the config. They are not part of any hash."""
 
 from featmix.errors import FeatmixError
 from featmix.settings import Settings, setting
@@ -16,8 +16,8 @@ class RunSettings(Settings):
     )
     fresh: bool = setting(
         False,
-        "Train afresh, and with the run any stage that other code made. Earlier folders move to "
-        "`<root>/.replaced/`.",
+        "Train from the start. Shared stages are redone if their code has changed. Earlier folders "
+        "move to `<root>/.replaced/`.",
     )
     trial: bool = setting(
         False,

@@ -8,24 +8,22 @@ from types import FrameType
 
 from featmix.ranks import ALONE, Ranks
 
-SIGNALS = [
-    signal.Signals[name] for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)
-]
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2)
 
 _received: list[int] = []
 
 
 class Stopped(SystemExit):
-    """A `SystemExit`, so that it also ends a sweep; its code is the shell's for the signal."""
+    """It is a `SystemExit`, so that it also ends a sweep. Its code is 128 plus the signal."""
 
 
 def pending_signal() -> int:
-    """0 if none has come."""
+    """Return the first signal that has come, or 0."""
     return _received[0] if _received else 0
 
 
 def stop_if_requested(ranks: Ranks = ALONE) -> None:
-    """All ranks stop together, whichever got the signal."""
+    """Stop all ranks together if any of them has got a signal."""
     (number,) = ranks.highest(pending_signal())
     if number:
         raise Stopped(128 + number)
@@ -33,7 +31,7 @@ def stop_if_requested(ranks: Ranks = ALONE) -> None:
 
 @contextmanager
 def stop_on_signals(ranks: Ranks = ALONE) -> Iterator[None]:
-    """Restores the earlier handlers, since the jobs of a sweep share a process."""
+    """Note signals within the block. The earlier handlers come back, for a sweep's next job."""
     if threading.current_thread() is not threading.main_thread():
         yield
         stop_if_requested(ranks)

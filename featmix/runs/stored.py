@@ -66,7 +66,7 @@ class StoredRun:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """Empty if it is damaged or missing: results are often copied without it."""
+        """config.yaml, or {} if it is damaged or missing. Results are often copied without it."""
         with suppress(FeatmixError, OSError):
             return self.folder.read_config()
         return {}
@@ -108,7 +108,7 @@ class StoredRun:
         return root or self.config.get("dataset", {}).get("root")
 
     def scores(self, name: str) -> Scores | None:
-        """What `featmix eval` has kept of this training under `name`. Raises if it is damaged."""
+        """Return what `featmix eval` kept of this training under `name`. Raise if it is damaged."""
         assert self.result and self.result.last
         return read_scores(self.path, name, training_stamp({"last": self.result.last.model_dump()}))
 
@@ -166,7 +166,7 @@ def _folders_in(root: Path) -> list[Path]:
 
 
 def _cause(path: Path) -> str:
-    """The first line of the last exception's message."""
+    """Return the first line of the last exception's message in a traceback."""
     try:
         text = path.read_text(encoding="utf-8", errors="replace")
     except OSError as error:

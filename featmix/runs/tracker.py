@@ -1,4 +1,4 @@
-"""Mirrors a run to W&B. Nothing here can fail a run."""
+"""Mirrors a run to W&B, online if the user is logged in. Nothing here can fail a run."""
 
 import json
 import os
@@ -11,22 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from featmix.console import say, warn
-from featmix.data.settings import DatasetSettings
 from featmix.files import write_text
 from featmix.runs.folder import Row, RunFolder
 from featmix.runs.identity import digest
-from featmix.runs.result import objective, without_test
+from featmix.runs.result import Result, without_test
 from featmix.runs.settings import WandbSettings
 
 # A key does not mean that the node has a network, so no call may wait for one for long.
 CONNECT_SECONDS = 30
 UPLOAD_SECONDS = 120
-ID_FILE = "wandb-id.txt"
 
 
 @dataclass(frozen=True)
 class WandbRun:
-    """What to open."""
+    """Describes the W&B run to open."""
 
     settings: WandbSettings
     folder: Path
@@ -34,9 +32,10 @@ class WandbRun:
     config: dict[str, Any]
     # False for a stage or a table, which take neither an agent's trial nor the bare $WANDB_NAME.
     is_final: bool = True
-    # The run's own. The name beats $WANDB_NAME, and the tags join $WANDB_TAGS.
+    # The name takes the place of $WANDB_NAME, and the tags are added to $WANDB_TAGS.
     name: str | None = None
     tags: Sequence[str] = ()
+    log_plots: bool = False
     # A finished folder is only read, so W&B's files then go to W&B's default place.
     is_reused: bool = False
 
@@ -52,7 +51,7 @@ class WandbRun:
             mode = os.environ.get("WANDB_MODE", "auto")
         if mode == "disabled":
             return None
-        id_file = self.folder / ID_FILE
+        id_file = RunFolder(self.folder).wandb_id
         try:
             run = self._init(mode, id_file.read_text().strip() if id_file.exists() else None)
         except Exception as error:
@@ -70,13 +69,13 @@ class WandbRun:
         import wandb
 
         if "WANDB_SWEEP_ID" in os.environ:
-            wandb.teardown()  # a session reads the agent's variables only when it starts
+            wandb.teardown()  # A session reads the agent's variables only when it starts.
         if wandb.run is None:
             # Unless it is silent, a login waits for the server, to greet the user by name.
             session = wandb.setup(wandb.Settings(silent=True)).settings
             if mode == "online":
-                session.mode = "online"  # or `wandb offline` would make the login fail
-            if not self.trial:  # or the run would become the trial, whatever id it asks for
+                session.mode = "online"  # Otherwise `wandb offline` would make the login fail.
+            if not self.trial:  # Otherwise the run would become the trial, whatever its id.
                 session.sweep_id = session.sweep_param_path = None
         is_online = mode not in ("offline", "dryrun") and _is_logged_in()
         if mode == "online" and not is_online:
@@ -84,7 +83,7 @@ class WandbRun:
         return wandb.init(
             **self._names(),
             mode="online" if is_online else "offline",
-            # Random, not the hash: W&B never reuses an id, and a run may be trained afresh.
+            # The id is not the hash, since W&B never reuses an id and a run may be trained again.
             id=self.trial or earlier_id or uuid.uuid4().hex[:12],
             resume="allow" if is_online else None,
             reinit="create_new",
@@ -101,7 +100,7 @@ class WandbRun:
         )
 
     def _names(self) -> dict[str, Any]:
-        """Where the run appears in W&B. The config comes first, and then W&B's variables."""
+        """Return where the run appears in W&B. The config wins over W&B's variables."""
         settings, variable = self.settings, os.environ.get
         project = settings.project or variable("WANDB_PROJECT") or "featmix"
         team, _, project = project.rpartition("/")
@@ -121,12 +120,12 @@ class WandbRun:
 
 
 def trial_id() -> str | None:
-    """The id under which `wandb agent` expects this command's run, if an agent started it."""
+    """Return the id under which `wandb agent` expects this command's run, if an agent started it."""
     return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 
 def leave_trial() -> None:
-    """For the later jobs of a command, which would overwrite the first one's metric."""
+    """Keep a command's later jobs out of the trial, whose metric they would overwrite."""
     if trial_id():
         warn("A W&B trial is one run, so of this command only its first job is in the sweep.")
         del os.environ["WANDB_RUN_ID"]
@@ -139,11 +138,11 @@ def how_to_upload(run: Any) -> str:
 
 
 def end_session() -> None:
-    """After a failure, so that the next run starts W&B afresh. An open run of the user's stays."""
+    """Let the next run start W&B anew after a failure, unless the user has a run open."""
     import wandb
 
-    if wandb.run is None:  # featmix's own runs never become wandb.run
-        with suppress(SystemExit, OSError):  # if W&B's own process has died
+    if wandb.run is None:  # featmix's own runs never become wandb.run.
+        with suppress(SystemExit, OSError):  # W&B's own process may have died.
             wandb.teardown()
 
 
@@ -185,11 +184,11 @@ class Tracker:
         self._run: Any = None
         self._broken = False
         self._next_step = 0
-        self._log_plots: bool | None = None
-        self._is_trial = False  # of a search, which must see no test figure
+        self._log_plots = False
+        self._is_trial = False  # A trial of a search must show no test figure.
 
     def start(self, wanted: WandbRun) -> None:
-        self._log_plots = wanted.settings.log_plots
+        self._log_plots = wanted.log_plots
         self._is_trial = wanted.config.get("run", {}).get("trial", False)
         with self._harmless():
             self._run = run = wanted.open()
@@ -213,7 +212,7 @@ class Tracker:
                     self._run.log(shown, step=int(row["step"]), commit=True)
 
     def log_epochs(self, folder: RunFolder) -> None:
-        """Of a run that finished earlier. Results are also copied without their metrics.jsonl."""
+        """Log the epochs of a run that finished earlier, if it was copied with its metrics."""
         if self._run is None or not folder.metrics.exists():
             return
         with self._harmless(), folder.metrics.open() as lines:
@@ -233,11 +232,10 @@ class Tracker:
             summary = last_epoch | {key: result[key] for key in sorted(shown)}
             if self._is_trial:
                 summary = without_test(summary)
-                if "val" in summary.get("last", {}):  # some stages score nothing
-                    summary["objective"] = objective(result)
+                if "val" in summary.get("last", {}):  # Some stages score nothing.
+                    summary["objective"] = Result.model_validate(result).objective
             self._run.summary.update(summary)
-            is_allowed = _has_public_data(result) if self._log_plots is None else self._log_plots
-            plots = sorted(folder.path.glob("*.png")) if is_allowed else []
+            plots = sorted(folder.path.glob("*.png")) if self._log_plots else []
             if images := {path.stem: wandb.Image(str(path)) for path in plots}:
                 self._run.log(images)
 
@@ -250,7 +248,7 @@ class Tracker:
             self._run.log({"table": wandb.Table(columns=list(columns), data=lines)})
 
     def finish(self, exit_code: int) -> None:
-        """Always called, or the next job of a sweep would join this run."""
+        """This must always be called, or the next job of a sweep would join this W&B run."""
         if self._run is not None:
             with self._harmless():
                 advice = how_to_upload(self._run)
@@ -271,13 +269,6 @@ class Tracker:
             if not self._broken:
                 warn(f"W&B failed ({error}). The run goes on; its folder holds the whole record.")
             self._broken = True
-
-
-def _has_public_data(result: dict[str, Any]) -> bool:
-    """A copy that differs from the official one may be the user's own data in that layout."""
-    identity = result["provenance"]["identity"]
-    is_public = DatasetSettings(name=identity["recipe"]["dataset"]["name"]).is_published
-    return is_public and not result["data_shortfalls"] and "pool" not in identity.get("stages", {})
 
 
 def log_reused(wanted: WandbRun) -> None:

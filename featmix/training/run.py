@@ -140,7 +140,21 @@ def _wandb_run(stage: Stage, labels: Labels) -> WandbRun:
     config = stage.context.config
     # A teacher or a pre-training must not pass for a result.
     kind = "stage" if stage.kind == "train" and not stage.is_final else stage.kind
-    shown = labels.put_in(config.in_effect())
     return WandbRun(
-        config.wandb, stage.folder.path, kind, shown, stage.is_final, labels.name, labels.tags
+        config.wandb,
+        stage.folder.path,
+        kind,
+        labels.put_in(config.in_effect()),
+        is_final=stage.is_final,
+        name=labels.name,
+        tags=labels.tags,
+        log_plots=_may_log_plots(stage),
     )
+
+
+def _may_log_plots(stage: Stage) -> bool:
+    """Plots show samples. A copy that differs from the official one may be the user's own data."""
+    config, dataset = stage.context.config, stage.context.dataset
+    if config.wandb.log_plots is not None:
+        return config.wandb.log_plots
+    return config.dataset.is_published and not dataset.shortfalls and "pool" not in stage.data

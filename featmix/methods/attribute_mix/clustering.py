@@ -24,11 +24,11 @@ FITTED_TOKENS = 30_000
 # A region is foreground if it has under this fraction of the usual share of border patches.
 BORDER_SHARE = 0.25
 RESTARTS = 4
-# Where more of the images have no foreground, what the others have is some detail, not the object.
-MOST_EMPTY = 0.1
+# If a larger share of the images has no foreground, the others' is a detail and not the object.
+MAX_EMPTY = 0.1
 BATCH_SIZE = 16
 # Fewer patches a side would all lie on the border.
-FEWEST_PATCHES = 3
+MIN_PATCHES = 3
 FITTED_IMAGES = 256
 CLUSTERS_FILE = "clusters.npz"
 
@@ -52,7 +52,7 @@ class Clusters(NamedTuple):
         else:
             regions, is_foreground = torch.zeros_like(mean)[None], torch.tensor([True])
             foreground = torch.ones(unit.shape[:3], dtype=torch.bool)
-        if (empty := int((~foreground.flatten(1).any(1)).sum())) > MOST_EMPTY * len(tokens):
+        if (empty := int((~foreground.flatten(1).any(1)).sum())) > MAX_EMPTY * len(tokens):
             raise FeatmixError(
                 f"Clustering found no foreground in {empty} of {len(tokens)} images: what they "
                 "show also lies along the borders, or the images are too few. If the objects fill "
@@ -125,16 +125,16 @@ def load_vit(settings: MiningSettings) -> Any:
         with torch.random.fork_rng(devices=[]):
             vit: Any = timm.create_model(name, pretrained=True, img_size=size)
         patch = max(vit.patch_embed.patch_size)
-    except Exception as error:  # from the name, the network, the cache or the arguments
+    except Exception as error:  # The cause may be the name, the network, the cache or an argument.
         raise FeatmixError(
             f"mining.model={name} cannot be loaded as a pretrained ViT: {one_line(error)}\n"
             "Name one of timm's ViTs. Without a network, fill the Hugging Face cache first, or "
             "give a copy of the model's repository as mining.model=local-dir:FOLDER."
         ) from error
-    if size % patch or size < FEWEST_PATCHES * patch:
+    if size % patch or size < MIN_PATCHES * patch:
         raise FeatmixError(
             f"mining.image_size={size} must be a multiple of {name}'s {patch}-pixel patches, and "
-            f"at least {FEWEST_PATCHES * patch}."
+            f"at least {MIN_PATCHES * patch}."
         )
     if not hasattr(vit, "forward_intermediates"):
         raise FeatmixError(f"mining.model={name} does not give its patch tokens. Choose another.")
@@ -147,7 +147,7 @@ class PatchTokens:
         self.size = settings.image_size
 
     def split(self, images: ImageSet, batch_size: int = BATCH_SIZE) -> Split:
-        """Whole images, squashed and normalised for this ViT whatever `dataset` says."""
+        """Load whole images, squashed and normalised for this ViT whatever `dataset` says."""
         config, runtime = self.vit.pretrained_cfg, self.runtime
         loader = make_loader(
             images,

@@ -24,13 +24,13 @@ from featmix.runs.stop import stop_if_requested
 
 T = TypeVar("T")
 
-# Raise it when the search finds other images, as its results are cached.
+# Raise this when the search finds other images, as its results are cached.
 SEARCH_REVISION = 1
 THUMBNAIL_SIDE = 16
 CHUNK = 256
 # Edges, not brightness, tell two birds in a blue sky apart. Among 1,115 photographs of CUB,
 # copies correlate above 0.93, and different photographs below 0.8.
-LEAST_EDGE_CORRELATION = 0.9
+MIN_EDGE_CORRELATION = 0.9
 # The shared part must cover this much of one of the images. A shared logo is far below it.
 MIN_SHARED_AREA = 0.5
 WHOLE = np.array([[0, 0], [1, 1]])
@@ -58,7 +58,7 @@ def find_duplicates(pool: ImageSet, held_out: Sequence[ImageSet]) -> Duplicates:
     with suppress(OSError, ValueError, EOFError):
         return Duplicates(*np.load(path))
     found = _search(pool, Concat([r for images in held_out for r in _readings(images)]))
-    with suppress(OSError):  # the cache may be read-only
+    with suppress(OSError):  # The cache may be read-only.
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:
             np.save(file, found)
@@ -77,13 +77,13 @@ def _search(pool: ImageSet, held_out: ImageSet) -> Duplicates:
             boxes = shared_boxes(blobs, known[row])
             if boxes and max(np.ptp(box, 0).prod() for box in boxes) >= MIN_SHARED_AREA:
                 theirs = _edges(held_out.load(row).convert("L"), boxes[1])
-                if _edges(grey, boxes[0]) @ theirs >= LEAST_EDGE_CORRELATION:
+                if _edges(grey, boxes[0]) @ theirs >= MIN_EDGE_CORRELATION:
                     return True
         return False
 
     def compare(grey: Image.Image) -> tuple[bool, bool]:
         views = [grey, ImageOps.mirror(grey)]
-        if (np.stack([_edges(v) for v in views]) @ known_edges.T).max() >= LEAST_EDGE_CORRELATION:
+        if (np.stack([_edges(v) for v in views]) @ known_edges.T).max() >= MIN_EDGE_CORRELATION:
             return True, False
         # Parts of tiny images, such as the digits, look alike by chance.
         return False, min(grey.size) >= THUMBNAIL_SIDE and any(map(is_crop, views))
@@ -92,7 +92,7 @@ def _search(pool: ImageSet, held_out: ImageSet) -> Duplicates:
 
 
 def _readings(images: ImageSet) -> list[ImageSet]:
-    """A copy may have kept a banner that is cut off here, or have been decoded the other way."""
+    """Return each way to read the images. A copy may keep a banner, or be decoded otherwise."""
     if not isinstance(images, FileImages):
         return [images]
     whole = copy(images)
@@ -111,7 +111,7 @@ def _map(work: Callable[[Image.Image], T], images: ImageSet, name: str) -> Itera
 
 
 def _edges(grey: Image.Image, box: np.ndarray = WHOLE) -> np.ndarray:
-    """A unit vector of the box's steps in grey level, down and across, less any even slope."""
+    """Return a unit vector of the box's steps in grey level, down and across, less any even slope."""
     size, corners = (THUMBNAIL_SIDE, THUMBNAIL_SIDE), tuple((box * grey.size).ravel())
     thumbnail = np.asarray(grey.resize(size, Image.Resampling.BILINEAR, corners), np.float32)
     steps = [np.diff(thumbnail, axis=axis).ravel() for axis in (0, 1)]
@@ -126,7 +126,7 @@ class Blobs(NamedTuple):
 
 
 def find_blobs(grey: Image.Image) -> Blobs:
-    """The extrema of a difference of Gaussians, as in SIFT (Lowe, 2004), without rotation."""
+    """Find the extrema of a difference of Gaussians, as in SIFT (Lowe, 2004), without rotation."""
     size = np.ceil(np.multiply(grey.size, SIDE / np.sqrt(grey.width * grey.height))).astype(int)
     pixels = np.asarray(grey.resize(tuple(size), Image.Resampling.BILINEAR), np.float32)
     blurred = np.stack(
@@ -153,15 +153,15 @@ class BlobIndex:
         self.tree = scipy.spatial.KDTree(np.concatenate([blobs.looks for blobs in known]))
 
     def candidates(self, blobs: Blobs) -> np.ndarray:
-        """The known images that own most of the nearest blobs."""
+        """Return the known images that own most of the nearest blobs."""
         distances, nearest = self.tree.query(blobs.looks, eps=2)
-        is_found = np.isfinite(distances)  # plain images have no blobs
+        is_found = np.isfinite(distances)  # Plain images have no blobs.
         owners, votes = np.unique(self.owners[nearest[is_found]], return_counts=True)
         return owners[np.argsort(-votes, kind="stable")[:CANDIDATES]]
 
 
 def shared_boxes(a: Blobs, b: Blobs) -> tuple[np.ndarray, np.ndarray] | None:
-    """The part that two images seem to share, as a box (2, 2) of two corners in each."""
+    """Return the part that two images seem to share, as a box (2, 2) of two corners in each."""
     likeness = a.looks @ b.looks.T
     is_mutual = (likeness == likeness.max(0)) & (likeness == likeness.max(1, keepdims=True))
     rows, columns = np.nonzero(is_mutual)

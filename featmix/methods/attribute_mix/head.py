@@ -68,7 +68,7 @@ def class_scores(logits: Tensor, k: int) -> Tensor:
 
 
 def logits_and_maps(net: Augmented, images: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-    """In evaluation mode: the logits, and the k maps (B, k, h, w) of each image's given class."""
+    """Return the logits, and the k maps (B, k, h, w) of each image's class, in evaluation mode."""
     seen: list[Tensor] = []
     head = net.model.get_submodule("attributes")
     with head.register_forward_hook(lambda _module, _inputs, maps: seen.append(maps)):

@@ -110,7 +110,7 @@ class AttributeMix(Augmentation, ConfigHooks, HasStages):
             slots = torch.arange(self.k, device=t.device)
             label_weight = label_weight * (slots == draw["slot"][:, None, None])
         t = torch.lerp(t, t[perm], label_weight)
-        # After the blend, so that an erased sample still lends its partner the whole image.
+        # Erase after the blend, so that an erased sample still lends its partner the whole image.
         x, t = erase(x, t, masks, draw["depth"] * draw["on"])
         return replace(batch, images=x, targets=t).marked(perm, blended)
 
@@ -236,8 +236,8 @@ def least_lambda(progress: float) -> float:
 
 
 def align(images: Tensor, masks: Tensor, perm: Tensor, slot: Tensor) -> tuple[Tensor, Tensor]:
-    """Each partner's image and mask of attribute `slot`, shifted by whole pixels so that the
-    mask's centroid lands on that of the sample's own.
+    """Return each partner's image and mask of attribute `slot`, shifted by whole pixels so that
+    the mask's centroid lands on that of the sample's own.
 
     What leaves the frame is dropped. The mask is empty where either sample lacks the attribute.
     """
@@ -251,8 +251,10 @@ def align(images: Tensor, masks: Tensor, perm: Tensor, slot: Tensor) -> tuple[Te
 
 
 def _sources(own: Tensor, partners: Tensor) -> tuple[Tensor, Tensor]:
-    """From both masks' pixel counts along one axis (B, L): the partner's position that each
-    position takes, and whether there is one."""
+    """Return the partner's position that each position takes, and whether there is one.
+
+    The arguments are both masks' pixel counts along one axis, (B, L).
+    """
     at = torch.arange(own.shape[1], device=own.device)
 
     def centroid(counts: Tensor) -> Tensor:

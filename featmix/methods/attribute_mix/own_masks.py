@@ -18,8 +18,12 @@ from featmix.data.listing import listing_of
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.masks import MASKS_FILE
 
-# Of a mask's aspect ratio over its image's. Rounding a mask to a network's stride stays below it.
-MOST_STRETCH = 1.2
+# The limit on a mask's aspect ratio over its image's. Rounding to a network's stride stays below.
+MAX_STRETCH = 1.2
+# Segmentation tools mark outlines and unsure pixels with this value.
+VOID = 255
+COLOUR = 1 << 24  # is added to the code of a colour, to set it apart from grey levels
+SHOWN_VALUES = 6
 
 
 class OwnMasks(ABC):
@@ -30,18 +34,18 @@ class OwnMasks(ABC):
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Of the masks that these images use."""
+        """Return a digest of the masks that these images use."""
 
     @abstractmethod
     def values(self) -> set[int]:
-        """Those that occur in any mask."""
+        """Return the values that occur in any mask."""
 
     @abstractmethod
     def pixels(self) -> Iterator[np.ndarray]:
-        """Each mask's values, at its own size. Called after `values`."""
+        """Yield each mask's values, at its own size. Call `values` first."""
 
     def read(self, k: int, grid: int) -> np.ndarray:
-        """(N, G, G) uint8, as mining gives them."""
+        """Return the masks as mining gives them: (N, G, G) uint8."""
         numbers = attribute_numbers(self.values(), k, str(self.path))
         if renamed := [f"{in_words(v)} as {n}" for v, n in numbers.items() if n and n != v]:
             say(f"Reading the masks' values as attributes: {', '.join(renamed)}.")
@@ -73,21 +77,21 @@ class OwnMasks(ABC):
         return masks
 
     def _sizes(self) -> Iterator[tuple[tuple[int, int], int]]:
-        """Each image's width and height, and the rows that are cut off its bottom."""
+        """Yield each image's width and height, and the rows that are cut off its bottom."""
         if not (parts := image_files(self.images)):
             return (((0, 0), 0) for _ in range(len(self.images)))
         return ((part.size(i), part.decode.cut_bottom) for part in parts for i in range(len(part)))
 
 
 def _is_scaled(shape: Sequence[int], height: int, width: int) -> bool:
-    """Whether `shape` is that size at some scale, to within a pixel."""
+    """Return True if `shape` is that size at some scale, to within a pixel."""
     return abs(shape[0] * width - shape[1] * height) <= max(height, width)
 
 
 def _has_banner(shape: Sequence[int], height: int, width: int, cut: int) -> bool:
     if tuple(shape) == (height + cut, width):
         return True
-    lacks_it = shape[0] == shape[1] or _is_scaled(shape, height, width)  # a square is a grid
+    lacks_it = shape[0] == shape[1] or _is_scaled(shape, height, width)  # A square is a grid.
     return not lacks_it and _is_scaled(shape, height + cut, width)
 
 
@@ -97,7 +101,7 @@ def _is_sideways(shape: Sequence[int], height: int, width: int) -> bool:
 
 def _is_stretched(shape: Sequence[int], height: int, width: int) -> bool:
     less, more = sorted((shape[0] * width, shape[1] * height))
-    return more > MOST_STRETCH * less
+    return more > MAX_STRETCH * less
 
 
 def open_masks(path: Path, images: ImageSet) -> OwnMasks:
@@ -115,7 +119,7 @@ class MaskArchive(OwnMasks):
         try:
             with np.load(path) as stored:
                 files, masks = stored["files"], stored["masks"]
-        except Exception as error:  # a damaged archive fails in many ways
+        except Exception as error:  # A damaged archive fails in many ways.
             raise FeatmixError(
                 f"mining.masks={path} must be a folder of PNGs, or an .npz with the arrays `files` "
                 f"(of strings, not objects) and `masks`. Reading it gave: {error}"
@@ -181,7 +185,7 @@ class MaskFolder(OwnMasks):
         return others | {index if self.by_index else colour for index, colour in palette}
 
     def pixels(self) -> Iterator[np.ndarray]:
-        return (pixel_values(each, self.by_index and each.mode == "P") for each in self._decoded())
+        return (pixel_values(mask, self.by_index and mask.mode == "P") for mask in self._decoded())
 
     def _decoded(self) -> Iterator[Image.Image]:
         for file in self.files:
@@ -191,8 +195,10 @@ class MaskFolder(OwnMasks):
 
 
 def match_names(names: Sequence[str], images: ImageSet, source: Path) -> list[int]:
-    """For each image, the row of its mask: the one whose name is the longest end of the image's
-    path: as it is, without its suffix, or with `.png` after or in place of that."""
+    """Return the row of each image's mask, whose name is the longest end of the image's path.
+
+    The name may have the image's suffix or none, or `.png` after that suffix or in its place.
+    """
     rows: dict[str, int] = {}
     for row, name in enumerate(map(_normalised, names)):
         if rows.setdefault(name, row) != row:
@@ -233,15 +239,11 @@ def _normalised(name: str) -> str:
     return re.sub(r"(\.[A-Za-z]+)+$", lambda suffixes: suffixes[0].lower(), name)
 
 
-# Segmentation tools mark outlines and unsure pixels with it.
-VOID = 255
-COLOUR = 1 << 24
-SHOWN_VALUES = 6
-
-
 def pixel_values(image: Image.Image, by_index: bool = False) -> np.ndarray:
-    """(H, W): a grey pixel's level, a code for any other colour, and 0 where it is transparent.
-    Colours sort by blue, then green, then red, which is the order of VOC's palette."""
+    """Return (H, W): a grey pixel's level, a code for any other colour, and 0 if transparent.
+
+    Colours sort by blue, then green, then red, which is the order of VOC's palette.
+    """
     if (
         by_index
         or image.mode.startswith("I")
@@ -254,7 +256,7 @@ def pixel_values(image: Image.Image, by_index: bool = False) -> np.ndarray:
 
 
 def palette_in_use(image: Image.Image) -> set[tuple[int, int]]:
-    """Each index that a palette image uses, with its colour's value."""
+    """Return each index that a palette image uses, with its colour's value."""
     indices = np.unique(np.asarray(image))
     swatch = image.crop((0, 0, len(indices), 1))
     swatch.putdata(indices.tolist())
@@ -262,15 +264,17 @@ def palette_in_use(image: Image.Image) -> set[tuple[int, int]]:
 
 
 def indices_are_labels(palette: set[tuple[int, int]]) -> bool:
-    """From the pairs of all files. A PNG optimiser gives each file an order of its own; then only
-    the colours are labels."""
+    """Return True if the files, whose pairs of index and colour are given, share one palette.
+
+    A PNG optimiser gives each file an order of its own, and then only the colours are labels.
+    """
     colours = dict(palette)
     black = [index for index, colour in palette if colour == 0]
     return len(colours) == len(palette) and (not black or 0 in black)
 
 
 def attribute_numbers(values: Iterable[int], k: int, source: str) -> dict[int, int]:
-    """For each value that occurs in any mask, 0 for none or j + 1 for attribute j."""
+    """Map each value that occurs in any mask to 0 for none, or to j + 1 for attribute j."""
     parts = sorted(set(values) - {0})
     numbers = [value for value in parts if value != VOID or k == VOID]
     if numbers and numbers[0] > 0 and numbers[-1] == k:
@@ -280,7 +284,9 @@ def attribute_numbers(values: Iterable[int], k: int, source: str) -> dict[int, i
     if not parts:
         raise FeatmixError(f"The masks in {source} are all empty: black, 0 or transparent.")
     if len(parts) != k or parts[0] < 0:
-        shown = ", ".join(map(in_words, parts[:SHOWN_VALUES])) + ", …" * (len(parts) > SHOWN_VALUES)
+        shown = ", ".join(map(in_words, parts[:SHOWN_VALUES]))
+        if len(parts) > SHOWN_VALUES:
+            shown += ", …"
         raise FeatmixError(
             f"The masks in {source} have {len(parts):,} values beside 0 ({shown}), but "
             f"aug.attribute_mix.k={k}. Set k to the number of parts. The background must be 0, "

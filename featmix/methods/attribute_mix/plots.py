@@ -19,7 +19,7 @@ from featmix.data.images import ImageSet
 from featmix.files import replacing
 
 SIDE, COLUMNS, SAMPLES = 224, 6, 24
-PART_SIDE, PART_COLUMNS, PART_SAMPLES, MOST_PARTS = 112, 12, 36, 16
+PART_SIDE, PART_COLUMNS, PART_SAMPLES, MAX_PARTS = 112, 12, 36, 16
 HEADING_HEIGHT, DIMMED = 24, 0.2
 
 
@@ -45,7 +45,7 @@ def parts_sheet(images: ImageSet, masks: np.ndarray) -> Image.Image:
     chosen = evenly_spread(len(images), PART_SAMPLES)
     k, size = int(masks.max()), (PART_SIDE, PART_SIDE)
     block = HEADING_HEIGHT + PART_SIDE * -(-len(chosen) // PART_COLUMNS)
-    numbers = range(1, min(max(k, 1), MOST_PARTS) + 1)
+    numbers = range(1, min(max(k, 1), MAX_PARTS) + 1)
     sheet = Image.new("RGB", (PART_COLUMNS * PART_SIDE, len(numbers) * block), "white")
     for number in numbers:
         heading = f"Attribute {number} of {k}"
