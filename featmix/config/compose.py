@@ -31,12 +31,13 @@ from featmix.config.options import (
 from featmix.config.overrides import keeping_text, parse, refuse_added_option, refuse_unused
 from featmix.config.pretraining import PretrainingSettings
 from featmix.config.schema import Config
-from featmix.config.sources import PRIMARY, UserFolder, load_file, plain, upgrade
+from featmix.config.sources import PRIMARY, UserFolder, load_file, plain
 from featmix.config.training import refuse_overlong
 from featmix.console import progress, say
 from featmix.errors import FeatmixError
 from featmix.files import CONF_DIR
 from featmix.registry import BACKBONES, DATASETS
+from featmix.runs.stored import upgrade
 from featmix.settings import validated
 
 MANY_JOBS = 100
@@ -290,8 +291,7 @@ def _refuse_hidden_network(chosen: str | None, name: str) -> None:
 
 def stored_config(path: Path, overrides: Sequence[str] = ()) -> Config:
     """A run's config.yaml for use on this machine: devices and paths may be another's."""
-    stored = load_file(path)
-    upgrade(stored)
+    stored = OmegaConf.create(upgrade(plain(load_file(path))))
     if not all(isinstance(stored._get_node(k), DictConfig) for k in ("dataset", "aug", "runtime")):
         raise FeatmixError(f"{path} is not the whole config of a run.")
     with plain_config_errors():

@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from featmix.config.options import text_keys
 from featmix.errors import FeatmixError
+from featmix.runs.stored import upgrade
 from featmix.yaml_files import leaves, read_settings
 
 MAX_INCLUDES, MAX_LOOKUPS = 100, 1000
@@ -49,7 +50,7 @@ class UserFolder(FileConfigSource):
         is_whole = {"dataset", "aug", "runtime"} <= set(config) and "defaults" not in config
         if self.provider == PRIMARY and is_whole and "/" not in config_path:
             # Training must not measure a range anew. Scoring takes it from the checkpoint.
-            upgrade(config, pixel_range=[])
+            config = OmegaConf.create(upgrade(plain(config), pixel_range=[]))
             # A run's config.yaml lacks the keys of later releases, and these may be overridden too.
             config.defaults = ["featmix_schema", "_self_"]
         # Behind the byte-order mark that some editors save, Hydra would miss `# @package`.
@@ -77,18 +78,6 @@ def load_file(path: Path) -> DictConfig:
     assert isinstance(config, DictConfig)
     _refuse_multiplying_values(path, config)
     return config
-
-
-def upgrade(stored: DictConfig, **further: Any) -> None:
-    """Add the dataset's keys that give a config of release 0.1 the meaning that it had there."""
-    values = plain(stored)
-    dataset, pretraining = values.get("dataset"), values.get("pretraining")
-    # A stored config lists every key of its release, and one that a user wrote does not.
-    if isinstance(dataset, dict) and "cut_banner" in dataset and "split_by" not in dataset:
-        earlier = {"split_by": "position", "ignore": [], "group_column": "none", **further}
-        stored.dataset = earlier | dataset
-    if isinstance(pretraining, dict) and isinstance(pretraining.get("resolved"), dict):
-        upgrade(stored.pretraining.resolved, **further)
 
 
 def plain(config: Any) -> Any:

@@ -68,7 +68,7 @@ class StoredRun:
     def config(self) -> dict[str, Any]:
         """config.yaml, or {} if it is damaged or missing. Results are often copied without it."""
         with suppress(FeatmixError, OSError):
-            return self.folder.read_config()
+            return upgrade(self.folder.read_config())
         return {}
 
     @cached_property
@@ -153,6 +153,22 @@ class StoredRun:
         before, found, after = tail.rpartition(b'"test/')
         scored = before.rpartition(b"\n")[2] + found + after.partition(b"\n")[0] if found else b"{}"
         return json.loads(tail.rpartition(b"\n")[2] or b"{}"), json.loads(scored)
+
+
+def upgrade(config: dict[str, Any], **further: Any) -> dict[str, Any]:
+    """Add the dataset's keys that give a config of release 0.1 the meaning that it had there.
+
+    Every reader of a stored config calls this. `further` are more such keys.
+    """
+    match config:
+        # A stored config lists every key of its release, and one that a user wrote does not.
+        case {"dataset": {"cut_banner": _} as dataset} if "split_by" not in dataset:
+            earlier = {"split_by": "position", "ignore": [], "group_column": "none", **further}
+            config = config | {"dataset": earlier | dataset}
+    match config:
+        case {"pretraining": {"resolved": dict(resolved)} as section}:
+            config = config | {"pretraining": section | {"resolved": upgrade(resolved, **further)}}
+    return config
 
 
 def inner_roots(root: Path) -> list[Path]:

@@ -120,7 +120,7 @@ class WandbRun:
 
 
 def trial_id() -> str | None:
-    """Return the id under which `wandb agent` expects this command's run, if an agent started it."""
+    """Return the id under which `wandb agent` expects this command's run, if there is one."""
     return os.environ.get("WANDB_RUN_ID") if os.environ.get("WANDB_SWEEP_ID") else None
 
 

@@ -54,12 +54,12 @@ def with_moex():
 @pytest.mark.parametrize(
     ("module", "counts"),
     [
-        *[(name, True) for name in ("methods.moex.method", "augment.moments", "training.loop")],
-        *[(name, True) for name in ("backbones.cifar_resnet", "data.transforms", "data.splits")],
-        *[(f"tasks.classification.{name}", True) for name in ("task", "readers.digits")],
-        *[(f"tasks.classification.{name}", False) for name in ("plots", "readers.cub")],
-        *[(name, False) for name in ("methods.cutmix.method", "backbones.wide_resnet")],
-        *[(name, False) for name in ("tables.latex", "cli.report", "tasks.shapes.pointnet")],
+        *[(name, True) for name in ("methods.moex", "augment.moments", "training.loop")],
+        *[(name, True) for name in ("backbones.cifar", "data.transforms", "data.splits")],
+        *[(name, True) for name in ("tasks.classification.task", "datasets.digits")],
+        *[(name, False) for name in ("tasks.classification.plots", "datasets.cub")],
+        *[(name, False) for name in ("methods.cutmix", "methods.attribute_mix.mining")],
+        *[(name, False) for name in ("report.statistics", "cli.report", "tasks.shapes.pointnet")],
     ],
 )
 def test_only_an_edit_to_what_a_run_uses_is_other_code(with_moex, edit, module, counts):
@@ -133,7 +133,7 @@ def test_code_that_saved_nothing_is_not_recorded(tmp_path, edit, monkeypatch):
 
 
 def test_initial_weights_of_other_code_are_drawn_again(tmp_path, edit, monkeypatch, capsys):
-    edit("backbones.cifar_resnet")
+    edit("backbones.cifar")
     with at_call(STEP, 1, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
         main(command(tmp_path / "runs"))
     monkeypatch.undo()
@@ -180,7 +180,7 @@ def test_edited_files_with_the_same_fingerprint_are_trained_again(tmp_path, caps
     folder = train(tmp_path, "train.epochs=1")
     stored = result(folder)
     with pytest.MonkeyPatch.context() as files:
-        files.setattr("featmix.data.dataset.Dataset.contents", lambda self: {"test": "edited"})
+        files.setattr("featmix.training.stage.Stage.contents", {"test": "edited"})
         stored["provenance"]["contents"] = {"test": "first"}
         (folder / "result.json").write_text(json.dumps(stored))
         assert train(tmp_path, "train.epochs=1") == folder

@@ -111,7 +111,7 @@ def _map(work: Callable[[Image.Image], T], images: ImageSet, name: str) -> Itera
 
 
 def _edges(grey: Image.Image, box: np.ndarray = WHOLE) -> np.ndarray:
-    """Return a unit vector of the box's steps in grey level, down and across, less any even slope."""
+    """Return the box's steps in grey level, less any even slope, as a unit vector."""
     size, corners = (THUMBNAIL_SIDE, THUMBNAIL_SIDE), tuple((box * grey.size).ravel())
     thumbnail = np.asarray(grey.resize(size, Image.Resampling.BILINEAR, corners), np.float32)
     steps = [np.diff(thumbnail, axis=axis).ravel() for axis in (0, 1)]
