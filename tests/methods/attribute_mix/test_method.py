@@ -42,7 +42,8 @@ def test_the_preview_outlines_where_the_patch_lands():
     masks = torch.stack(
         [grid("0000", "0000", "0011", "0200"), grid("1100", "0000", "0000", "2000")]
     )
-    batch = Batch(torch.zeros(2, 3, 4, 4), torch.zeros(2, 3, 2), torch.zeros(2).bool(), masks)
+    unmixed = torch.zeros(2).bool()
+    batch = Batch(torch.zeros(2, 3, 4, 4), torch.zeros(2, 3, 2), unmixed, {"masks": masks})
     draw = {"on": torch.ones(2).bool(), "blended": SWAP.bool(), "slot": torch.zeros(2).long()}
     regions = featmix.AttributeMix(k=2).plot_region(batch, draw, SWAP)
     assert torch.equal(regions, torch.stack([masks[0] == 1, torch.zeros(4, 4).bool()]))

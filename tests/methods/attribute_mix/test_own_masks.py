@@ -222,7 +222,9 @@ def test_a_run_on_a_subset_trains_on_its_own_masks(tmp_path, capsys):
     assert " images, such as c/" in capsys.readouterr().err
     run = prepare_run(config_from(command(runs, base=base)[1:]))
     trainer, images = build_trainer(run.context, run.needs), run.context.dataset.train
-    np.testing.assert_equal(list(trainer.task.masks), [parts[name] for name in file_names(images)])
+    np.testing.assert_equal(
+        list(trainer.task.train_masks), [parts[name] for name in file_names(images)]
+    )
     start, backbone = run.context.start.model.state_dict(), trainer.net.model.backbone
     assert all(torch.equal(start[name], each) for name, each in backbone.state_dict().items())
     (table,) = discover_tables(read_runs(runs)[0])

@@ -25,7 +25,7 @@ def choose(rows, duplicate=(), files=None, **settings):
         "duplicate": np.isin(np.arange(len(rows)), duplicate),
         "files": np.array(files or [f"{row}.jpg" for row in range(len(rows))]),
     }
-    return PoolChoice.make(stored, 2, AttributeMixPlus(**settings))
+    return PoolChoice.make(stored, 2, AttributeMixPlus(pool="pool", **settings))
 
 
 def test_each_attribute_has_a_softmax_over_the_classes():
@@ -63,9 +63,9 @@ def test_image_labels_give_all_attributes_the_top_class():
 
 def test_an_empty_filter_shows_the_quantiles():
     with pytest.raises(FeatmixError, match=r"tau=1 keeps none.*0%: 1.5, .*50%: 2.75, .*100%: 4"):
-        choose([TORN, BLANK], tau=1).refuse_if_empty(AttributeMixPlus(tau=1))
+        choose([TORN, BLANK], tau=1).refuse_if_empty(AttributeMixPlus(pool="pool", tau=1))
     with pytest.raises(FeatmixError, match="copy of a held-out image"):
-        choose([SURE], duplicate=[0]).refuse_if_empty(AttributeMixPlus())
+        choose([SURE], duplicate=[0]).refuse_if_empty(AttributeMixPlus(pool="pool"))
 
 
 def test_file_names_stay_text_in_the_csv(tmp_path):

@@ -124,7 +124,7 @@ def test_a_kill_in_every_stage_changes_nothing(tmp_path, base, plus, unbroken):
         ("featmix.methods.attribute_mix.mining.write_arrays", 1, 0),
         (STEP, 2, 1),
         ("featmix.methods.attribute_mix.plus.with_next_mask", 2, 2),
-        ("featmix.methods.attribute_mix.masks.write_arrays", 2, 2),
+        ("featmix.methods.attribute_mix.plus.write_arrays", 1, 2),
         (STEP, 2, 3),
     ]:
         assert signalled(arguments, target, call, signal.SIGKILL) == -9
