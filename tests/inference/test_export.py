@@ -191,3 +191,10 @@ def test_nothing_is_overwritten_and_damage_is_named(run, tmp_path, capsys):
         (out / "config.json").write_text(text)
         with pytest.raises(featmix.FeatmixError, match=message):
             featmix.load_run(out)
+
+
+def test_an_export_is_scored_on_a_test_set_as_its_run_is(run, photos, tmp_path, capsys):
+    out, asked = export(run("own"), tmp_path / "export"), f"new={photos / 'test'}"
+    scores = evaluate(capsys, out, "--test-set", asked)[0]["new"]
+    assert scores["loss"] == result(run("own"))["last"]["loss"]
+    assert "--test-set" in refusal(capsys, out)
