@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 
 from featmix.cli.main import main as featmix
 from featmix.files import CONF_DIR
-from featmix.report.catalog import table_files
+from featmix.report.table_file import table_paths
 
 TINY = ("dataset.test_size=2", "train.epochs=1", "seed=0", "wandb.mode=disabled")
 POOL_IMAGES = 4
@@ -71,7 +71,7 @@ def shorten_iwslt14(view: Path) -> None:
 
 
 def main() -> int:
-    files = table_files([CONF_DIR])
+    files = table_paths([CONF_DIR])
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tables", nargs="*", default=list(files), metavar="TABLE")
     parser.add_argument("--data", type=Path, required=True, help="holds every table's dataset")

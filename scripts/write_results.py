@@ -4,13 +4,12 @@ import re
 from pathlib import Path
 
 from featmix.config.compose import composing
-from featmix.files import CONF_DIR, RESULTS_DIR
-from featmix.report.catalog import find_spec
-from featmix.report.cells import compose_cells
-from featmix.report.fill import fill_from_stored
+from featmix.files import CONF_DIR
+from featmix.report.formats import markdown
 from featmix.report.layout import lay_out
-from featmix.report.markdown import markdown
+from featmix.report.reproduce import Reproduction
 from featmix.report.table import Table
+from featmix.report.table_file import find_table_file
 
 PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("results.md", "reproduction.md")]
 BLOCK = re.compile(
@@ -21,9 +20,8 @@ BLOCK = re.compile(
 
 
 def table(name: str) -> Table:
-    spec = find_spec(name, [CONF_DIR])
     with composing():
-        return fill_from_stored(spec, compose_cells(spec), spec.seeds, RESULTS_DIR)
+        return Reproduction(find_table_file(name, [CONF_DIR])).shipped_table()
 
 
 def page(path: Path) -> str:

@@ -1,6 +1,7 @@
 """The runs that come with featmix, in results/."""
 
 import json
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -8,10 +9,10 @@ import pytest
 from featmix.cli.main import main
 from featmix.config.compose import composing
 from featmix.files import CONF_DIR, RESULTS_DIR
-from featmix.report.catalog import find_spec
 from featmix.report.cells import compose_cells
 from featmix.report.results import read_runs
 from featmix.report.table import REDUCED
+from featmix.report.table_file import find_table_file
 from featmix.runs.identity import digest
 from scripts import write_results
 from tests.report.made_up import make_runs, read_csv
@@ -32,7 +33,7 @@ def test_each_stored_run_has_its_tables_own_settings_and_is_in_the_docs():
     runs, left_out = read_runs(RESULTS_DIR)
     assert cells and not left_out
     assert {run.hash for cell in cells for run in cell.runs} == {run.hash for run in runs}
-    assert not [each for cell in cells for each in cell.all_remarks() if each.tag == REDUCED]
+    assert not [each for cell in cells for each in cell.remarks if each.tag == REDUCED]
 
 
 def test_each_stored_run_keeps_its_hash():
@@ -40,9 +41,13 @@ def test_each_stored_run_keeps_its_hash():
     pages = "".join(path.read_text(encoding="utf-8") for path in write_results.PAGES)
     names = set()
     for block in write_results.BLOCK.finditer(pages):
-        spec = find_spec(block["name"], [CONF_DIR])
+        spec = find_table_file(block["name"], [CONF_DIR])
         with composing():
-            configs = [cell.with_seed(seed) for cell in compose_cells(spec) for seed in spec.seeds]
+            configs = [
+                replace(cell.config, seed=seed)
+                for cell in compose_cells(spec)
+                for seed in spec.seeds
+            ]
         for path in RESULTS_DIR.glob("*/result.json"):
             identity = json.loads(path.read_bytes())["provenance"]["identity"]
             for config in configs:
@@ -65,8 +70,8 @@ def shown(tmp_path, capsys):
     def show(*overrides):
         places = [f"run.root={tmp_path / 'runs'}", "--out", str(tmp_path / "out")]
         with (
-            patch("featmix.cli.reproduce.RESULTS_DIR", tmp_path / "results"),
-            patch("featmix.report.page.plots", return_value=[]),
+            patch("featmix.report.reproduce.RESULTS_DIR", tmp_path / "results"),
+            patch("featmix.report.render.draw_plots", return_value=[]),
         ):
             assert main(["reproduce", "resnet/cifar10", "--no-train", *places, *overrides]) == 0
         return read_csv(tmp_path / "out"), " ".join(capsys.readouterr().out.split())

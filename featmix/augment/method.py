@@ -79,8 +79,6 @@ class Augmentation(Component):
     extends: ClassVar[str] = ""
     # By name, the revisions of its stages.
     stage_revisions: ClassVar[Mapping[str, int]] = {}
-    # A tag and a sentence, with which tables mark its rows.
-    table_remark: ClassVar[tuple[str, str] | None] = None
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -98,11 +96,6 @@ class Augmentation(Component):
     @classmethod
     def method_name(cls) -> str:
         return cls.key.removeprefix("aug.")
-
-    @classmethod
-    def remarks_on(cls, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        """Like `table_remark`, for any row, from its settings by their dotted keys."""
-        return []
 
     def image_folders(self) -> dict[str, str]:
         """By title, the folders of further images that `featmix data check` should read."""

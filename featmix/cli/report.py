@@ -1,33 +1,30 @@
-"""featmix report: any runs, as a table and plots."""
+"""featmix report: shows any runs as a table and plots."""
 
 import argparse
 from collections.abc import Sequence
-from itertools import product
 from pathlib import Path
+from typing import Any
 
-from featmix.cli.table_options import add_table_options, typed_view
 from featmix.console import warn
 from featmix.errors import FeatmixError
-from featmix.report.arrange import arrange, set_baselines
-from featmix.report.discover import discover_tables
-from featmix.report.publish import publish
-from featmix.report.results import Flat, LeftOut, RunResult, read_runs
-from featmix.report.search import best_rows, differing_overrides
-from featmix.report.selection import (
-    Condition,
-    Subject,
-    check_conditions,
-    matches,
-    stored_recipe,
-    subject_of,
-)
-from featmix.report.table import Remark, Table, slug, unique
-from featmix.report.view import View
+from featmix.report.fill import fill
+from featmix.report.infer import infer_specs
+from featmix.report.options import TableOptions
+from featmix.report.render import render
+from featmix.report.results import read_runs
 from featmix.runs.folder import RunFolder
 from featmix.runs.settings import WandbSettings
-from featmix.settings import flatten
 
-MOST_NAMED_IN_NOTES = 10
+# The options that `featmix reproduce` has too. Each has its metavar and its help.
+TABLE_OPTIONS = {
+    "metric": ("A,B", "any recorded metrics; SPLIT/METRIC gives one its own split"),
+    "split": ("NAME", "test (the default), val, train, or a test set of featmix eval"),
+    "statistic": ("NAME", "a run's value: last (the default) or median_of_last_10"),
+    "where": ("KEY=A,B", "keep only what has one of these values; may be repeated"),
+    "baseline": ("KEY=VALUE", "compare with the rows that have this value; may be repeated"),
+    "decimals": ("N", "one number, or one for each metric"),
+    "label": ("tab:NAME", "the table's \\label in LaTeX"),
+}
 
 
 def main(arguments: list[str]) -> int:
@@ -45,29 +42,42 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--wandb", metavar="PROJECT", help="also log the table to this W&B project")
     add_table_options(parser)
     options = parser.parse_intermixed_args(arguments)
-    view = typed_view(options, View())
-    roots = _checked([root.expanduser() for root in options.roots] or [Path("runs")])
+    table_options = TableOptions().with_typed(typed_table_options(options))
+    roots = _distinct_roots([root.expanduser() for root in options.roots] or [Path("runs")])
 
     runs, left_out = read_runs(*roots)
-    for each in left_out:
-        warn(str(each))
-    parents = {copy.path.parent for run in runs for copy in (run.stored, *run.copies)}
-    for root in roots if runs else ():
-        if root not in parents:
-            warn(f"No run in the table is from {root}.")
+    for folder in left_out:
+        warn(str(folder))
     if not runs:
         named = " or ".join(map(str, roots))
         raise FeatmixError(f"There is no finished run in {named}. Give the run.root of your runs.")
-    tables = _tables(runs, view)
-    if left_out:
-        _note_left_out(tables, left_out, view.where)
+    parents = {copy.path.parent for run in runs for copy in run.copies}
+    for root in roots:
+        if root not in parents:
+            warn(f"No run in the table is from {root}.")
+    tables = fill(infer_specs(runs, left_out, table_options), runs)
     wandb = WandbSettings(project=options.wandb) if options.wandb else None
-    publish(tables, options.out, roots[0] / "report", wandb)
+    render(tables, options.out, roots[0] / "report", wandb)
     return 0
 
 
-def _checked(roots: Sequence[Path]) -> list[Path]:
-    """Returns each folder once, by whichever path it was first named."""
+def add_table_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("what the table shows")
+    for name, (metavar, meaning) in TABLE_OPTIONS.items():
+        action = "store" if name in ("statistic", "label") else "append"
+        group.add_argument(f"--{name}", action=action, metavar=metavar, help=meaning)
+    group.add_argument(
+        "--sort", action="store_true", default=None, help="best row first, by the first metric"
+    )
+
+
+def typed_table_options(options: argparse.Namespace) -> dict[str, Any]:
+    typed = {name: getattr(options, name) for name in (*TABLE_OPTIONS, "sort")}
+    return {name: value for name, value in typed.items() if value is not None}
+
+
+def _distinct_roots(roots: Sequence[Path]) -> list[Path]:
+    """Return each folder once, by whichever path it was first named."""
     distinct: dict[Path, Path] = {}
     for root in roots:
         if not root.is_dir():
@@ -79,62 +89,3 @@ def _checked(roots: Sequence[Path]) -> list[Path]:
             raise FeatmixError(f"{root} is one run. Give the folder above it.")
         distinct.setdefault(root.resolve(), root)
     return list(distinct.values())
-
-
-def _tables(runs: Sequence[RunResult], view: View) -> list[Table]:
-    subjects = {run: subject_of(run) for run in runs}
-    check_conditions(view.where, list(subjects.values()), "--where")
-    runs = [run for run in runs if matches(subjects[run], view.where)]
-    check_conditions(view.baseline, [subjects[run] for run in runs], "--baseline")
-    tables = discover_tables(runs)
-    for table in tables:
-        if view.where:
-            table.notes.insert(0, f"Only runs with {' and '.join(map(str, view.where))}.")
-        if view.baseline:
-            baselines = [
-                cell
-                for cell in table.cells
-                if any(matches(subjects[run], view.baseline) for run in cell.runs)
-            ]
-            set_baselines(table.cells, baselines)
-    arrange(tables, view)
-    for table in tables:
-        if not table.measures:
-            warn(f"{table.title} is left out: its runs have none of these metrics.")
-    tables = [table for table in tables if table.measures]
-    taken: set[str] = set()
-    for table in tables:
-        name = unique(slug(table.title) or "runs", taken)
-        table.name = name if len(tables) > 1 else ""
-        table.label = (
-            "-".join(filter(None, [view.label, table.name])) if view.label else f"tab:{name}"
-        )
-        table.best_rows = list(best_rows(table, differing_overrides))
-    return tables
-
-
-def _note_left_out(
-    tables: Sequence[Table], left_out: Sequence[LeftOut], where: Sequence[Condition]
-) -> None:
-    """A failed seed is marked in its row, since the mean of the others flatters it."""
-    recipes = {each: stored_recipe(each.run) or ({}, -1) for each in left_out}
-    left_out = [each for each in left_out if _may_match(each, *recipes[each], where)]
-    reported = {run.dataset for table in tables for run in table.runs}
-    for table in tables:
-        others = reported - {table.runs[0].dataset}
-        named = [each for each in left_out if recipes[each][0].get("dataset.name") not in others]
-        table.notes += map(str, named[:MOST_NAMED_IN_NOTES])
-        if (more := len(named) - MOST_NAMED_IN_NOTES) > 0:
-            table.notes.append(f"Further folders left out: {more}. The command names them.")
-        for each, cell in product(named, table.cells):
-            settings, seed = recipes[each]
-            if settings == cell.runs[0].settings and seed not in cell.seeds:
-                cell.remarks.append(Remark(each.state, f"Seed {seed}."))
-
-
-def _may_match(left_out: LeftOut, settings: Flat, seed: int, where: Sequence[Condition]) -> bool:
-    """Whether it could belong to the chosen runs. What it would have been made with is unknown."""
-    if not settings:
-        return True
-    subject = Subject(settings | {"seed": seed}, lambda: flatten(left_out.run.config))
-    return all(matches(subject, [each]) or subject.values(each.key) == [None] for each in where)

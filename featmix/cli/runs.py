@@ -5,20 +5,25 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
-from itertools import compress
 from pathlib import Path
 
 from rich.filesize import decimal
 
 from featmix.console import say, warn
 from featmix.errors import FeatmixError, did_you_mean
-from featmix.report.run_list import Entry, aligned, entries_of, escaped, lines_of
-from featmix.report.selection import check_conditions, matches, parse_condition
+from featmix.report.listing import (
+    aligned,
+    count_of,
+    escaped,
+    filter_runs,
+    lines_of,
+    list_runs,
+    split_at_commas,
+)
 from featmix.runs import dropping
 from featmix.runs.dropping import Drop
 from featmix.runs.folder import RunFolder, is_run
-from featmix.runs.stored import STATES, StoredRun, inner_roots
+from featmix.runs.stored import STATES, StoredRun
 
 DROPPED = {"optimizer": "the optimiser state", "weights": "the weights"}
 
@@ -26,27 +31,29 @@ DROPPED = {"optimizer": "the optimiser state", "weights": "the weights"}
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     if not options.drop:
-        gc.disable()  # it would walk all that has been read again and again
+        gc.disable()  # The collector would walk all that has been read, again and again.
     try:
-        return _carry_out(options)
+        return _list_or_drop(options)
     finally:
         gc.enable()
 
 
-def _carry_out(options: argparse.Namespace) -> int:
+def _list_or_drop(options: argparse.Namespace) -> int:
     path: Path = options.root.expanduser()
-    # Of one run, the root around it still tells what builds on it.
+    # For a single run, its root is read too, to find what builds on the run.
     is_one_run = is_run(path)
-    # Not resolved: a link to a run belongs to the root that holds the link.
+    # Links are not resolved, since a link to a run belongs to the root that holds the link.
     absolute = Path(os.path.abspath(path))  # noqa: PTH100
     root = absolute.parent if is_one_run else path
-    entries = entries_of(runs := _read(root))
-    candidates = [each for each in entries if not is_one_run or each.run.path.name == absolute.name]
-    chosen = _filtered(candidates, options)
+    entries = list_runs(root)
+    candidates = [e for e in entries if not is_one_run or e.run.path.name == absolute.name]
+    chosen = filter_runs(
+        candidates, where=options.where, state=options.state, tag=options.tag, name=options.name
+    )
     if not chosen:
         say(f"No folder in {escaped(str(root))} matches, of {len(candidates):,}.")
     elif options.drop:
-        return _drop([each.run for each in chosen], runs, options.drop, options.yes)
+        return _drop([e.run for e in chosen], [e.run for e in entries], options.drop, options.yes)
     else:
         say("\n".join(lines_of(chosen)))
     return 0
@@ -77,7 +84,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.yes and not options.drop:
         raise FeatmixError("--yes has no effect without --drop.")
-    for state in (state for typed in options.state for state in _split(typed)):
+    for state in (state for typed in options.state for state in split_at_commas(typed)):
         if state not in STATES:
             raise FeatmixError(
                 f"--state {state!r} is not a state.{did_you_mean(state, STATES)} "
@@ -86,47 +93,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _split(typed: str) -> list[str]:
-    return [each.strip() for each in typed.split(",")]
-
-
-def _read(root: Path) -> list[StoredRun]:
-    try:
-        os.scandir(root).close()
-    except OSError as error:
-        raise FeatmixError(
-            f"Cannot list {root}: {error.strerror}. Give the run.root of your runs."
-        ) from error
-    for inner in inner_roots(root):
-        warn(f"{inner} is a folder of runs. List it on its own.")
-    if runs := StoredRun.scan(root):
-        return runs
-    raise FeatmixError(f"{root} holds no run. Give the run.root of your runs.")
-
-
-def _filtered(entries: list[Entry], options: argparse.Namespace) -> list[Entry]:
-    if conditions := list(map(parse_condition, options.where)):
-        subjects = [entry.subject() for entry in entries]
-        check_conditions(conditions, subjects, "--where")
-        entries = list(compress(entries, (matches(each, conditions) for each in subjects)))
-    for states in map(_split, options.state):
-        entries = [entry for entry in entries if entry.run.state in states]
-    for tags in map(_split, options.tag):
-        entries = [e for e in entries if any(tag.strip() in tags for tag in e.run.labels.tags)]
-    for typed in options.name:
-        entries = [entry for entry in entries if _has_name(entry.run, typed)]
-    return entries
-
-
-def _has_name(run: StoredRun, typed: str) -> bool:
-    """A name may itself hold commas and brackets."""
-    names = filter(None, (run.labels.name, run.path.name))
-    patterns = [each.replace("[", "[[]") for each in (typed, *_split(typed))]
-    return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
-
-
 def _drop(chosen: Sequence[StoredRun], root: Sequence[StoredRun], what: str, yes: bool) -> int:
-    sizes, remove = _means(what)
+    sizes, remove = _measure_and_remove(what)
     needed = dropping.reasons_to_keep_weights(root) if what == "weights" else {}
     needed |= dropping.linked_runs(root)
     drops = _show_drops(chosen, sizes, needed)
@@ -143,7 +111,7 @@ def _drop(chosen: Sequence[StoredRun], root: Sequence[StoredRun], what: str, yes
         if not _confirmed():
             say("Nothing was dropped.")
             return 0
-    if what == "weights":  # a run may have begun meanwhile
+    if what == "weights":  # A run may have begun meanwhile.
         needed = dropping.reasons_to_keep_weights(StoredRun.scan(root[0].path.parent))
     done = []
     for drop in drops:
@@ -152,17 +120,18 @@ def _drop(chosen: Sequence[StoredRun], root: Sequence[StoredRun], what: str, yes
                 raise FeatmixError(reason)
             drop.carry_out(remove)
             done.append(drop)
-        except (FeatmixError, OSError, RuntimeError) as error:  # the last is torch's full disk
+        except (FeatmixError, OSError, RuntimeError) as error:  # torch: a full disk
             warn(f"Could not drop from {drop.folder.path}: {error}")
     say(f"Dropped {DROPPED[what]} of {_amount(done)}.")
     return int(len(done) < len(drops))
 
 
-def _means(what: str) -> tuple[Callable[[RunFolder], dict[Path, int]], Callable[[Drop], None]]:
-    """How to measure it, and how to remove it."""
+def _measure_and_remove(
+    what: str,
+) -> tuple[Callable[[RunFolder], dict[Path, int]], Callable[[Drop], None]]:
     if what == "weights":
         return dropping.weights_sizes, dropping.remove_weights
-    from featmix.training import checkpoint  # imports torch
+    from featmix.training import checkpoint  # Only this needs torch.
 
     return checkpoint.optimizer_sizes, checkpoint.remove_optimizer_state
 
@@ -191,7 +160,7 @@ def _show_drops(
 
 def _amount(drops: Sequence[Drop]) -> str:
     size = sum(sum(drop.sizes.values()) for drop in drops)
-    return f"{len(drops):,} folder{'s' * (len(drops) != 1)}: {size:,} bytes ({decimal(size)})"
+    return f"{count_of(len(drops), 'folder')}: {size:,} bytes ({decimal(size)})"
 
 
 def _confirmed() -> bool:

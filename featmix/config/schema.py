@@ -1,6 +1,6 @@
 """The whole config, typed, and the checks that span its sections."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import asdict, field, replace
 from functools import reduce
 from typing import Any, ClassVar, TypeVar
@@ -46,8 +46,6 @@ class TaskSettings(ConfigHooks):
     dataset_keys: ClassVar[tuple[str, ...]] = (*CLASS_KEYS, *PIXEL_KEYS, *CROP_KEYS)
     # Its own keys that `featmix eval` may change.
     eval_keys: ClassVar[tuple[str, ...]] = ()
-    # How tables write its metrics' names.
-    metric_titles: ClassVar[Mapping[str, str]] = {}
 
     def suits(self, method: Augmentation) -> bool:
         """`method` may also be the class."""

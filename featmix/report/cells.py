@@ -1,57 +1,70 @@
-"""The config of each cell of a table. Hydra must be `composing`."""
+"""From a table file to its `TableSpec`: composes the config of each cell.
 
-from collections.abc import Iterator, Sequence
+Call `compose_cells` while Hydra is `composing`.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
+from functools import partial
 
 from featmix.config.compose import checking, compose_job
 from featmix.config.overrides import count_values, parse, refuse_unused
 from featmix.config.schema import Config
 from featmix.errors import FeatmixError
-from featmix.report.fill import (
+from featmix.registry import METHODS
+from featmix.report.recipes import (
     ACCUMULATION,
-    EARLIER,
     PRECISION,
+    PRETRAINING,
     ROOT,
+    UNHASHED_SECTIONS,
     WEIGHTS,
-    Request,
-    method_inputs,
-    setup_of,
+    Flat,
+    differing,
+    settings_of,
 )
-from featmix.report.results import Flat, differing, settings_of
-from featmix.report.spec import MOST_SEEDS, Spec
-from featmix.settings import as_typed
+from featmix.report.selection import Candidate, select
+from featmix.report.table import GUESS, Ablation, CellSpec, Place, Remark, TableSpec
+from featmix.report.table_file import MAX_SEEDS, TableFile
+from featmix.runs.result import is_folder_dataset
+from featmix.settings import as_typed, flatten
 
-# To type one of these does not make a table's runs reduced.
-PLUMBING = ("run.", "runtime.", "wandb.", "hydra.", "hydra/", ROOT, ACCUMULATION)
-# What the name of a group's option stands for. In Hydra a key beats its group in any order.
+# An override of one of these does not mark a table's runs as reduced.
+HARMLESS = (*UNHASHED_SECTIONS, "hydra.", "hydra/", ROOT, ACCUMULATION)
+# In Hydra a key beats its group in any order. So a later `backbone=` must drop these keys.
 NAMED_BY = {
     "backbone": ("backbone.name", "backbone.depth", "backbone.width"),
     "optim": ("optim.name",),
 }
 
 
-@dataclass(kw_only=True)
-class CellConfig(Request):
+@dataclass(frozen=True, kw_only=True, eq=False)
+class ComposedCell(CellSpec):
     overrides: list[str]
     config: Config
 
-    def with_seed(self, seed: int) -> Config:
-        return replace(self.config, seed=seed)
+    @property
+    def own_files(self) -> list[str]:
+        """The user's weights, pools and image folders that it names. Their content may change."""
+        keys = [WEIGHTS, PRETRAINING + WEIGHTS, PRETRAINING + ROOT, *_method_files()]
+        if is_folder_dataset(self.settings["dataset.name"]):
+            keys.append(ROOT)
+        return [self.setup[key] for key in keys if self.setup.get(key)]
 
 
 def split_seeds(typed: Sequence[str], default: list[int]) -> tuple[list[int], list[str]]:
-    """The seeds of a command, and its other overrides."""
+    """Return the seeds of a command, and its other overrides."""
     seeds, others = default, []
     for override in parse(typed):
         line = str(override.input_line)
         if override.key_or_group == "seed":
-            is_listed = override.is_discrete_sweep() and count_values(override) <= MOST_SEEDS
+            is_listed = override.is_discrete_sweep() and count_values(override) <= MAX_SEEDS
             values = override.sweep_iterator() if is_listed else override.value()
             seeds = list(values) if isinstance(values, list | Iterator) else [values]  # type: ignore[arg-type,list-item]
-            if not 0 < len(seeds) <= MOST_SEEDS or any(type(s) is not int or s < 0 for s in seeds):
+            if not 0 < len(seeds) <= MAX_SEEDS or any(type(s) is not int or s < 0 for s in seeds):
                 raise FeatmixError(
-                    f"{line} must be 1 to {MOST_SEEDS:,} whole numbers from 0, as in seed=0,1,2."
+                    f"{line} must be 1 to {MAX_SEEDS:,} whole numbers from 0, as in seed=0,1,2."
                 )
         elif override.is_sweep_override() or override.key_or_group.startswith("hydra/sweeper"):
             raise FeatmixError(
@@ -63,63 +76,115 @@ def split_seeds(typed: Sequence[str], default: list[int]) -> tuple[list[int], li
     return list(dict.fromkeys(seeds)), others
 
 
-def compose_cells(spec: Spec, typed: Sequence[str] = ()) -> list[CellConfig]:
-    """Later overrides win: the table's, the row's, the column's, the command line's."""
-    plumbing = [
-        line for line in typed if line.lstrip("+~").startswith((*PLUMBING, *method_inputs()))
-    ]
-    own, cells = [], []
-    for row, column in checking(spec.places(), "cells"):
-        layers = [spec.base, spec.rows[row].overrides, spec.columns[column]]
-        with _within(spec, row, column):
-            own.append(_cell(row, column, [*layers, plumbing]))
-            # A cell is composed twice only if the command changes a recipe.
-            cells.append(
-                own[-1] if plumbing == list(typed) else _cell(row, column, [*layers, typed])
-            )
-        cells[-1].changes = _changes(own[-1], cells[-1])
-    _check_file(spec, own)
+def compose_cells(file: TableFile, typed: Sequence[str] = ()) -> list[ComposedCell]:
+    """Return the cells that `where` chooses.
+
+    Later overrides win: the table's, the row's, the column's, and then the `typed` ones.
+    """
+    prefixes = (*HARMLESS, *_method_files())
+    harmless = [line for line in typed if line.lstrip("+~").startswith(prefixes)]
+    as_written, cells = [], []
+    for row, column in checking(file.places(), "cells"):
+        as_written.append(cell := _compose(file, row, column, harmless))
+        if harmless != list(typed):
+            cell = _compose(file, row, column, typed)
+        cells.append(replace(cell, changes=_changes(as_written[-1], cell)))
+    _check_file(file, as_written)
     refuse_unused(typed, [cell.config for cell in cells])
     if any(cell.config.run.trial for cell in cells):
         raise FeatmixError("run.trial is for searches. In a table, set dataset.val_fraction.")
     if len({cell.config.run.root for cell in cells}) > 1:
-        raise FeatmixError(f"The cells of {spec.name} differ in run.root. Give them one.")
-    return cells
+        raise FeatmixError(f"The cells of {file.name} differ in run.root. Give them one.")
+    return _selected(file, cells)
+
+
+def table_spec(file: TableFile, cells: Sequence[ComposedCell], seeds: Sequence[int]) -> TableSpec:
+    at = {cell.place: cell for cell in cells}
+    specs: list[CellSpec] = []
+    for column in file.column_labels:
+        if not (trained := [cell for cell in cells if cell.column == column]):
+            continue
+        specs += [_described(file, cell, cells) for cell in trained]
+        specs += [
+            CellSpec(row=row, column=column, published=results, is_quoted=True)
+            for row in file.rows
+            if file.rows[row].quoted and (results := file.published_results.get((row, column)))
+        ]
+    return TableSpec(
+        name=file.name,
+        title=file.title,
+        options=file,
+        cells=specs,
+        seeds=seeds,
+        overrides_of=lambda best, _: at[best.spec.place].overrides,
+        is_published="published" in file.model_fields_set,
+        ablations=_ablations(file, cells),
+        notes=file.notes,
+        latex_rows={label: row.latex for label, row in file.rows.items()},
+        latex_columns={label: column.latex for label, column in file.columns.items()},
+    )
+
+
+def _compose(file: TableFile, row: str, column: str, typed: Sequence[str]) -> ComposedCell:
+    of_column = file.columns[column].overrides if column else []
+    overrides = _merged([file.base, file.rows[row].overrides, of_column, typed])
+    with _naming_place(file, row, column):
+        config = compose_job(overrides)
+        config.dataset.measure_defaults()
+        return ComposedCell(
+            row=row,
+            column=column,
+            settings=settings_of(config.recipe()),
+            setup=_setup(config),
+            is_baseline=file.baseline_of(row) == row,
+            group=file.baseline_of(row),
+            published=file.published_results.get((row, column), ()),
+            overrides=overrides,
+            config=config,
+        )
 
 
 def _merged(layers: Sequence[Sequence[str]]) -> list[str]:
     by_key: dict[str, str] = {}
     for layer in layers:
         for group, _, option in (line.partition("=") for line in layer):
-            if option != "timm":  # it names no network
+            if option != "timm":  # `backbone=timm` names no network.
                 for key in NAMED_BY.get(group, ()):
                     by_key.pop(key, None)
         by_key |= {line.partition("=")[0]: line for line in layer}
     return list(by_key.values())
 
 
-def _cell(row: str, column: str, layers: Sequence[Sequence[str]]) -> CellConfig:
-    overrides = _merged(layers)
-    config = compose_job(overrides)
-    config.dataset.measure_defaults()
+def _setup(config: Config) -> Flat:
+    """These keys are hashed indirectly, through the data, the weights and the batch's split."""
+    flat = flatten(asdict(config))
+    keys = [] if flat["dataset.name"] == "digits" else [ROOT]
+    keys += [WEIGHTS, ACCUMULATION, PRECISION]
+    keys += [key for key, method in _method_files().items() if flat.get(f"aug.active.{method}")]
+    keys += [PRETRAINING + WEIGHTS, PRETRAINING + ACCUMULATION]
+    if is_folder_dataset(flat.get(f"{PRETRAINING}dataset.name")):
+        keys.append(PRETRAINING + ROOT)
     revisions = {f"revisions.{name}": number for name, number in config.revisions().items()}
-    return CellConfig(
-        row=row,
-        column=column,
-        settings=settings_of(config.recipe()),
-        setup=setup_of(asdict(config)) | revisions,
-        changes=[],
-        overrides=overrides,
-        config=config,
+    return {key: flat[key] for key in keys if flat.get(key, "auto") != "auto"} | revisions
+
+
+def _method_files() -> dict[str, str]:
+    """Return the keys that name a method's own files, each with that method."""
+    return {
+        f"{key}.{field.name}": name
+        for name, entry in METHODS.items()
+        for key, section in {f"aug.{name}": entry.target, **entry.target.sections}.items()
+        for field in fields(section)
+        if (rule := field.metadata.get("rule")) and rule.is_path and not rule.in_recipe
+    }
+
+
+def _changes(as_written: CellSpec, as_asked: CellSpec) -> list[str]:
+    old, new = (
+        cell.settings | {key: cell.setup.get(key) for key in (WEIGHTS, PRETRAINING + WEIGHTS)}
+        for cell in (as_written, as_asked)
     )
-
-
-def _changes(own: CellConfig, cell: CellConfig) -> list[str]:
-    def decisive(each: CellConfig) -> Flat:
-        return each.settings | {key: each.setup.get(key) for key in (WEIGHTS, EARLIER + WEIGHTS)}
-
-    new = decisive(cell)
-    keys = differing([new, decisive(own)])
+    keys = differing([new, old])
     # A setting that has lost its effect, as PyramidNet's α in a ResNet, needs no mention.
     set_sections = {key.partition(".")[0] for key in keys if new.get(key) is not None}
     return [
@@ -129,32 +194,66 @@ def _changes(own: CellConfig, cell: CellConfig) -> list[str]:
     ]
 
 
-def _check_file(spec: Spec, cells: Sequence[CellConfig]) -> None:
-    with _within(spec, "base"):
-        refuse_unused(spec.base, [cell.config for cell in cells])
-    for label, row in spec.rows.items():
-        with _within(spec, label):
+def _check_file(file: TableFile, cells: Sequence[ComposedCell]) -> None:
+    with _naming_place(file, "base"):
+        refuse_unused(file.base, [cell.config for cell in cells])
+    for label, row in file.rows.items():
+        with _naming_place(file, label):
             refuse_unused(row.overrides, [cell.config for cell in cells if cell.row == label])
-    for label, overrides in spec.columns.items():
-        with _within(spec, label):
-            refuse_unused(overrides, [cell.config for cell in cells if cell.column == label])
+    for label, column in file.columns.items():
+        with _naming_place(file, label):
+            refuse_unused(column.overrides, [cell.config for cell in cells if cell.column == label])
     if len({PRECISION in cell.setup for cell in cells}) > 1:
-        # What `auto` came to is not known without the device, so runs could land in a wrong cell.
-        raise FeatmixError(f"{spec.name}: set {PRECISION} in every cell, or in none.")
-    firsts: dict[object, CellConfig] = {}
+        # Without the device, `auto` could mean any precision, so runs could land in a wrong cell.
+        raise FeatmixError(f"{file.name}: set {PRECISION} in every cell, or in none.")
+    firsts: dict[Hashable, ComposedCell] = {}
     for cell in cells:
-        if not spec.rows[cell.row].shared and firsts.setdefault(cell.key, cell) is not cell:
+        if not file.rows[cell.row].shared and firsts.setdefault(cell.key, cell) is not cell:
             raise FeatmixError(
-                f"{spec.name}: ({firsts[cell.key].label}) and ({cell.label}) are the same runs. "
+                f"{file.name}: ({firsts[cell.key].label}) and ({cell.label}) are the same runs. "
                 f"If that is meant, give the row {cell.row} `shared: true`."
             )
 
 
 @contextmanager
-def _within(spec: Spec, *place: str) -> Iterator[None]:
+def _naming_place(file: TableFile, *place: str) -> Iterator[None]:
     try:
         yield
     except FeatmixError as error:
         # A table has no -m.
         message = str(error).replace("Add -m to sweep them", "Give each a row or a column")
-        raise FeatmixError(f"{', '.join(filter(None, [spec.name, *place]))}: {message}") from error
+        raise FeatmixError(f"{', '.join(filter(None, [file.name, *place]))}: {message}") from error
+
+
+def _selected(file: TableFile, cells: list[ComposedCell]) -> list[ComposedCell]:
+    if any(key == "seed" for key, _ in file.where):
+        raise FeatmixError("`where` chooses a table's cells. To choose its seeds, add seed=0,1.")
+    candidates = {cell: Candidate(cell.settings, partial(asdict, cell.config)) for cell in cells}
+    cells = select(candidates, file.where, f"{file.name}, where", "cell")
+    if not file.baseline:
+        return cells
+    candidates = {cell: candidates[cell] for cell in cells}
+    baselines = select(candidates, file.baseline, f"{file.name}, baseline", "cell")
+    return [replace(cell, is_baseline=cell in baselines) for cell in cells]
+
+
+def _described(file: TableFile, cell: CellSpec, cells: Sequence[CellSpec]) -> CellSpec:
+    row, first = file.rows[cell.row], next(other for other in cells if other.key == cell.key)
+    remarks = [Remark(GUESS, guess) for guess in (file.guess, row.guess) if guess]
+    if first.row != cell.row or (first is not cell and not row.shared):
+        remarks.append(Remark("shared", f"These are the runs of {first.label}."))
+    return replace(cell, remarks=remarks)
+
+
+def _ablations(file: TableFile, cells: Sequence[CellSpec]) -> list[Ablation]:
+    if not file.factors:
+        return []
+    # A baseline with other methods than the other rows is no level of the factor.
+    methods = {cell.settings["aug"] for cell in cells if file.baseline_of(cell.row) != cell.row}
+    places: list[Place] = [cell.place for cell in cells if cell.settings["aug"] in methods]
+    if len(file.factors) == 2:
+        return [Ablation("", file.factors, {place: place for place in places})]
+    return [
+        Ablation(column, file.factors, {(row,): (row, c) for row, c in places if c == column})
+        for column in file.column_labels
+    ]

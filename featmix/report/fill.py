@@ -1,258 +1,223 @@
-"""Finds the runs of each cell of a table file."""
+"""Fills a `TableSpec` with runs: chooses each cell's runs and baseline, and the metrics."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, fields, replace
-from functools import cached_property
-from pathlib import Path
+import shlex
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from featmix.console import warn
 from featmix.errors import FeatmixError
-from featmix.registry import METHODS
-from featmix.report.arrange import arrange, set_baselines
-from featmix.report.measures import find_measure
-from featmix.report.results import Flat, RunResult, differing, frozen, read_runs
-from featmix.report.spec import Spec
-from featmix.report.table import (
-    GUESS,
-    REDUCED,
-    Ablation,
-    Cell,
-    Remark,
-    Table,
-    conditions_in_words,
-    method_remarks,
-    slug,
-)
-from featmix.runs.result import is_folder_dataset
-from featmix.settings import as_typed, flatten
+from featmix.report import remarks
+from featmix.report.labels import sections_in_words, unique_slug
+from featmix.report.measures import MEDIAN, Measure, find_measure, not_recorded
+from featmix.report.recipes import SET_BY_OVERRIDE, differing, frozen, is_method_setting, values_of
+from featmix.report.results import FinishedRun
+from featmix.report.table import BestRow, Cell, CellSpec, Table, TableSpec
+from featmix.runs.result import MEAN_CLASS_ACCURACY
 
-# These move a result, and yet a recipe lacks them: the hash holds what they lead to.
-ROOT, WEIGHTS = "dataset.root", "backbone.weights"
-ACCUMULATION, PRECISION = "train.accumulation", "runtime.precision"
-EARLIER = "pretraining.resolved."
+# The conditions that follow from a run's settings.
+DERIVED_CONDITIONS = ("revisions.", "data.", "normalisation", "pretraining.", "weights")
 
 
-@dataclass(kw_only=True)
-class Request:
-    """What a cell asks for."""
+def fill(
+    specs: Sequence[TableSpec], runs: Collection[FinishedRun], *, are_shipped: bool = False
+) -> list[Table]:
+    """Return the tables of specs that share their options.
 
-    row: str
-    column: str
-    settings: Flat  # its recipe without the seed
-    setup: Flat  # what else it asks for, as far as that is known without torch
-    changes: list[str]  # from the table's own settings
-    # Known only to a command that trains: the hashes that it found or made.
-    hashes: set[str] | None = None
-    # By seed: "failed", "unfinished" and so on.
-    states: dict[int, str] = field(default_factory=dict)
-    is_baseline: bool = False  # by the view's `baseline`
+    Each table shows those of the options' metrics that its runs have. A metric that no table has
+    is an error. `are_shipped` marks the runs as featmix's own, and not the user's.
+    """
+    by_recipe: dict[Hashable, list[FinishedRun]] = {}
+    for run in runs:
+        by_recipe.setdefault(frozen(run.settings), []).append(run)
+    filled = [(spec, [_cell(cell, spec, by_recipe) for cell in spec.cells]) for spec in specs]
+    used = [run for _, cells in filled for run in _runs_of(cells)]
+    for asked in specs[0].options.measures():
+        if used and not find_measure(asked, used):
+            raise not_recorded(asked, used)
+    shown = []
+    for spec, cells in filled:
+        if (measures := _measures(spec, _runs_of(cells))) or not used:
+            shown.append((spec, cells, measures))
+        else:
+            warn(f"{spec.title} is left out: its runs have none of these metrics.")
 
-    @cached_property
-    def key(self) -> tuple[frozenset[Any], frozenset[Any]]:
-        """Equal for cells that are the same runs."""
-        return frozen(self.settings), frozen(self.setup)
-
-    @property
-    def label(self) -> str:
-        return f"{self.row}, {self.column}" if self.column else self.row
-
-    @property
-    def own_files(self) -> list[str]:
-        """The user's weights, pools and image folders that it names. Their content may change."""
-        keys = [WEIGHTS, EARLIER + WEIGHTS, EARLIER + ROOT, *method_inputs()]
-        keys += [ROOT] * is_folder_dataset(self.settings["dataset.name"])
-        return [self.setup[key] for key in keys if self.setup.get(key)]
-
-    def made_or_found(self, run: RunResult) -> bool:
-        return self.hashes is not None and run.hash in self.hashes
-
-
-def method_inputs() -> dict[str, str]:
-    """The keys that name a method's own files, with that method. The hash holds their content."""
-    return {
-        f"{key}.{each.name}": name
-        for name, entry in METHODS.items()
-        for key, section in {f"aug.{name}": entry.target, **entry.target.sections}.items()
-        for each in fields(section)
-        if (rule := each.metadata.get("rule")) and rule.is_path and not rule.in_recipe
-    }
+    tables, taken = [], set[str]()
+    for spec, cells, measures in shown:
+        name, label = unique_slug(spec.name, taken), spec.options.label
+        if label and len(shown) > 1:
+            label = f"{label}-{name}"
+        columns = _columns(spec, cells, measures, are_shipped)
+        table = Table(
+            spec=spec,
+            columns=columns,
+            measures=measures,
+            best_rows=list(_best_rows(spec, columns, measures[0])) if measures else [],
+            label=label or f"tab:{name}",
+            prefix=f"{name}-" if len(shown) > 1 else "",
+        )
+        tables.append(table)
+    return tables
 
 
-def setup_of(config: dict[str, Any]) -> Flat:
-    """From a whole config, as composed or as stored in config.yaml."""
-    flat = flatten(config)
-    keys = [ROOT] * (flat.get("dataset.name") != "digits") + [WEIGHTS, ACCUMULATION, PRECISION]
-    keys += [key for key, method in method_inputs().items() if flat.get(f"aug.active.{method}")]
-    keys += [EARLIER + WEIGHTS, EARLIER + ACCUMULATION]
-    keys += [EARLIER + ROOT] * is_folder_dataset(flat.get(f"{EARLIER}dataset.name"))
-    return {key: flat[key] for key in keys if flat.get(key, "auto") != "auto"}
-
-
-def fill_table(
-    spec: Spec, requests: Sequence[Request], seeds: list[int], runs: Collection[RunResult]
-) -> Table:
-    cells = {}
-    for request in requests:
-        cell = _cell(request, requests, seeds, runs)
-        cell.published = (spec.published or {}).get((cell.row, cell.column), [])
-        guesses = (spec.guess, spec.rows[cell.row].guess)
-        cell.remarks += [Remark(GUESS, guess) for guess in guesses if guess]
-        first = next(other for other in requests if other.key == request.key)
-        if first.row != cell.row or (first is not request and not spec.rows[cell.row].shared):
-            cell.remarks.append(Remark("shared", f"These are the runs of {first.label}."))
-        cells[cell.row, cell.column] = cell
-    for cell in cells.values():
-        cell.baseline = cells.get((spec.baseline_of(cell.row), cell.column))
-    metrics = {run.metric for cell in cells.values() for run in cell.runs}
-    if len(metrics) > 1:
-        names = " and ".join(sorted(metric.name for metric in metrics))
-        raise FeatmixError(f"The runs of {spec.name} measure {names}. Make a table for each.")
-    table = Table(
-        title=spec.title,
-        cells=[cells[row, c] for c in spec.columns for row in spec.rows if (row, c) in cells],
-        seeds=seeds,
-        has_published=spec.published is not None,
-        ablations=_ablations(spec, requests, cells),
-        notes=spec.notes,
-        label=spec.view.label or f"tab:{slug(spec.name)}",
-        latex_rows={label: row.latex for label, row in spec.rows.items()},
-        latex_columns=spec.latex_columns,
-    )
-    baselines = {cells[each.row, each.column] for each in requests if each.is_baseline}
-    for column in table.by_column().values() if baselines else ():
-        set_baselines(column, [cell for cell in column if cell in baselines])
-    arrange([table], spec.view)
-    table.cells = [each for own in table.by_column().values() for each in _quoting(spec, own)]
-    if table.measures:
-        _match_published(table)
-    return table
-
-
-def _quoting(spec: Spec, cells: list[Cell]) -> list[Cell]:
-    """A column's cells, and after them those of the rows that are only quoted."""
-    last, published = cells[-1], spec.published or {}
-    return cells + [
-        Cell(label, last.column, [], {}, baseline=last.baseline, published=results, is_quoted=True)
-        for label, row in spec.rows.items()
-        if row.quoted and (results := published.get((label, last.column)))
-    ]
-
-
-def _match_published(table: Table) -> None:
-    """Keep the published results of the metrics that are shown, which a command may change."""
-    had_results, runs = any(cell.published for cell in table.cells), table.runs
-    for cell in table.cells:
-        cell.published = [
-            replace(result, measure=measure)
-            for result in cell.published
-            if (measure := table.find(find_measure(result.metric, runs)))
-        ]
-    table.cells = [cell for cell in table.cells if cell.published or not cell.is_quoted]
-    if had_results:
-        table.has_published = any(cell.published for cell in table.cells)
-
-
-def fill_from_stored(
-    spec: Spec, requests: Sequence[Request], seeds: list[int], root: Path
-) -> Table:
-    """With the runs that come with featmix. Every format marks them as not the user's."""
-    table = fill_table(spec, requests, seeds, read_runs(root)[0])
-    for cell in table.cells:
-        if devices := sorted({run.provenance["device"] for run in cell.runs}):
-            text = f"It comes with featmix, and was trained on {' and '.join(devices)}."
-            cell.remarks.append(Remark("stored result", text))
-    return table
-
-
-def best_group(request: Request, runs: Collection[RunResult]) -> list[RunResult]:
-    """Runs of one recipe under different conditions are never pooled: one group stands for it."""
-    groups: dict[frozenset[Any], list[RunResult]] = {}
-    for run in sorted(runs, key=lambda run: (request.made_or_found(run), run.hash)):
+def best_group(cell: CellSpec, runs: Collection[FinishedRun]) -> list[FinishedRun]:
+    """Runs of one recipe under different conditions are never pooled. Return the fittest group."""
+    groups: dict[Hashable, list[FinishedRun]] = {}
+    for run in sorted(runs, key=lambda run: (cell.owns(run), run.hash)):
         groups.setdefault(frozen(run.conditions), []).append(run)
 
-    def merit(group: list[RunResult]) -> tuple[Any, ...]:
-        return (
-            sum(map(request.made_or_found, group)),
-            -len(_unlike(request, group[-1])),
-            not group[0].shortfalls,
-            len(group),
-        )
+    def merit(group: list[FinishedRun]) -> tuple[Any, ...]:
+        mismatches, is_complete = cell.mismatches(group[-1]), not group[0].result.data_shortfalls
+        return sum(map(cell.owns, group)), -len(mismatches), is_complete, len(group)
 
     by_seed = {run.seed: run for run in max(groups.values(), key=merit, default=[])}
     return [by_seed[seed] for seed in sorted(by_seed)]
 
 
-def _cell(
-    request: Request, requests: Sequence[Request], seeds: list[int], runs: Collection[RunResult]
-) -> Cell:
-    # Where cells of one recipe differ in their weights, say, a run must have this cell's.
-    telling = differing(other.setup for other in requests if other.settings == request.settings)
-    candidates = [
-        run
-        for run in runs
-        if run.settings == request.settings and run.seed in seeds
-        if not telling or not any(key in _unlike(request, run) for key in telling)
+def _runs_of(cells: Sequence[Cell]) -> list[FinishedRun]:
+    return [run for cell in cells for run in cell.runs]
+
+
+def _cell(cell: CellSpec, spec: TableSpec, by_recipe: dict[Hashable, list[FinishedRun]]) -> Cell:
+    if cell.is_quoted:
+        return Cell(cell)
+    candidates = by_recipe.get(frozen(cell.settings), [])
+    if spec.seeds is None:
+        candidates = list(filter(cell.owns, candidates))
+    else:
+        # Where cells of one recipe differ, as in their weights, a run must have this cell's.
+        keys = set(differing(c.setup for c in spec.cells if c.settings == cell.settings))
+        candidates = [run for run in candidates if run.seed in spec.seeds]
+        candidates = [
+            run for run in candidates if not keys or keys.isdisjoint(cell.mismatches(run))
+        ]
+    runs = best_group(cell, candidates)
+    return Cell(cell, runs, list(remarks.on_choice(cell, runs, candidates)))
+
+
+def _measures(spec: TableSpec, runs: Sequence[FinishedRun]) -> list[Measure]:
+    options = spec.options
+    if len(metrics := {run.metric for run in runs}) > 1:
+        names = " and ".join(sorted(metric.name for metric in metrics))
+        raise FeatmixError(f"The runs of {spec.name} measure {names}. Make a table for each.")
+    found = (find_measure(key, runs, options.statistic, n) for key, n in options.measures().items())
+    measures = list(dict.fromkeys(filter(None, found)))
+    for measure in [] if options.is_metric_typed else list(measures):
+        # With uneven classes, a network that always predicts one class can have a low error.
+        if any(map(measure.is_uneven, runs)):
+            added = find_measure(f"{measure.split}/{MEAN_CLASS_ACCURACY}", runs, options.statistic)
+            if added and not _among(measures, added):
+                measures.append(added)
+    return measures
+
+
+def _among(measures: Sequence[Measure], wanted: Measure | None) -> Measure | None:
+    """Return the measure that has the split and metric of `wanted`."""
+    by_name = {(measure.split, measure.name): measure for measure in measures}
+    return by_name.get((wanted.split, wanted.name)) if wanted else None
+
+
+def _columns(
+    spec: TableSpec, cells: Sequence[Cell], measures: Sequence[Measure], are_shipped: bool
+) -> dict[str, list[Cell]]:
+    runs, columns = _runs_of(cells), {}
+    cells = [_with_published(cell, measures, runs) for cell in cells]
+    for name in dict.fromkeys(cell.spec.column for cell in cells if not cell.spec.is_quoted):
+        own = [cell for cell in cells if cell.spec.column == name]
+        trained = [cell for cell in own if not cell.spec.is_quoted]
+        on_scores = remarks.on_scores(trained, measures)
+        trained = [
+            replace(c, remarks=[*c.remarks, *on_scores[c], *remarks.on_runs(c.runs, are_shipped)])
+            for c in trained
+        ]
+        baselines = [cell for cell in trained if cell.spec.is_baseline]
+        trained = [_with_baseline(cell, baselines, spec) for cell in trained]
+        if spec.options.sort and measures:
+            trained = _sorted(trained, measures[0])
+        quoted = [cell for cell in own if cell.spec.is_quoted and cell.published]
+        columns[name] = trained + [replace(c, compared_with=trained[-1].baseline) for c in quoted]
+    return columns
+
+
+def _with_published(cell: Cell, measures: Sequence[Measure], runs: Sequence[FinishedRun]) -> Cell:
+    """Keep the published results of the metrics that are shown, which a command may change."""
+    published = [
+        replace(result, measure=_among(measures, find_measure(result.metric, runs)))
+        for result in cell.spec.published
     ]
-    cell = Cell(request.row, request.column, best_group(request, candidates), request.settings)
-    if request.changes:
-        cell.remarks.append(Remark(REDUCED, f"Changed settings: {', '.join(request.changes)}."))
-    cell.remarks += method_remarks(request.settings)
-    shown = cell.seeds
-    if cell.runs and request.hashes is not None and not any(map(request.made_or_found, cell.runs)):
-        text = "This command did not reuse these earlier runs: their data or conditions may differ."
-        cell.remarks.append(Remark(REDUCED, text))
-        shown = set()
-    for seed in sorted(set(seeds) - shown):
-        if state := request.states.get(seed):
-            cell.remarks.append(Remark(state, f"Seed {seed}."))
-    if cell.runs:
-        cell.remarks += _mismatches(request, cell.runs[0])
-        if others := [run for run in candidates if run not in cell.runs]:
-            keys = differing(run.conditions for run in candidates)
-            text = f"Left out: {len(others)} with other {conditions_in_words(keys) or 'stages'}."
-            cell.remarks.append(Remark("other runs", text))
-    return cell
+    return replace(cell, published=[one for one in published if one.measure or not measures])
 
 
-def _mismatches(request: Request, run: RunResult) -> list[Remark]:
-    remarks, is_folder = [], is_folder_dataset(request.settings["dataset.name"])
-    for key, value in _unlike(request, run).items():
-        if key.startswith("revisions."):
-            method = key.removeprefix("revisions.")
-            remarks.append(Remark(REDUCED, f"Made with another revision of {method}."))
-        # A named dataset may have moved, and a split batch has a remark of its own.
-        elif not key.endswith(ACCUMULATION) and (key != ROOT or is_folder):
-            asked = as_typed(request.setup.get(key))
-            remarks.append(Remark(REDUCED, f"Made with {key}={as_typed(value)}, not {asked}."))
-    return remarks
+def _with_baseline(cell: Cell, baselines: Sequence[Cell], spec: TableSpec) -> Cell:
+    if cell.spec.is_baseline:
+        return cell
+    if spec.options.baseline:
+        fitting = _fitting_baselines(cell.spec, baselines)
+    else:
+        fitting = [baseline for baseline in baselines if baseline.spec.group == cell.spec.group]
+    if not fitting:
+        return cell
+    conditions = frozen(cell.conditions)
+    baseline = max(fitting, key=lambda other: len(conditions & frozen(other.conditions)))
+    on_baseline = remarks.on_baseline(cell.runs, baseline.runs)
+    return replace(cell, compared_with=baseline, remarks=[*cell.remarks, *on_baseline])
 
 
-def _unlike(request: Request, run: RunResult) -> Flat:
-    """The run's own value wherever it is not what the cell asks for."""
-    if request.made_or_found(run):
-        return {}
-    had = setup_of(run.stored.config) | run.conditions
-    had[PRECISION], had[ACCUMULATION] = had.get("precision"), had.get("batch_split.accumulation")
-    had[EARLIER + ACCUMULATION] = had.get("pretraining.batch_split.accumulation")
-    keys = [*request.setup, WEIGHTS, EARLIER + WEIGHTS]
-    return {key: had.get(key) for key in keys if had.get(key) != request.setup.get(key)}
+def _fitting_baselines(cell: CellSpec, baselines: Sequence[Cell]) -> list[Cell]:
+    """Return the baselines that agree with the cell in the keys in which baselines differ."""
+
+    def agreeing(keys: Sequence[str]) -> list[Cell]:
+        wanted = values_of(cell.settings, keys)
+        return [other for other in baselines if values_of(other.spec.settings, keys) == wanted]
+
+    keys = differing(baseline.spec.settings for baseline in baselines)
+    # A row without the baselines' method says nothing about that method's settings.
+    stated = [key for key in keys if key in cell.settings or not is_method_setting(key)]
+    fitting = agreeing(keys) or agreeing(stated)
+    if unclear := differing(baseline.spec.settings for baseline in fitting):
+        raise FeatmixError(
+            f"{len(fitting)} rows could be the baseline of {cell.label}. They differ in "
+            f"{' and '.join(unclear)}: give the baseline's value of that too."
+        )
+    return fitting
 
 
-def _ablations(
-    spec: Spec, requests: Sequence[Request], cells: dict[tuple[str, str], Cell]
-) -> list[Ablation]:
-    if not spec.factors:
-        return []
-    # A baseline with other methods than the other rows is no level of the factor.
-    methods = {each.settings["aug"] for each in requests if each.row not in spec.baselines}
-    levels: dict[tuple[str, ...], Cell] = {
-        (each.row, each.column): cells[each.row, each.column]
-        for each in requests
-        if each.settings["aug"] in methods
-    }
-    if len(spec.factors) == 2:
-        return [Ablation("", spec.factors, levels)]
-    return [
-        Ablation(column, spec.factors, {(row,): levels[row, c] for row, c in levels if c == column})
-        for column in spec.columns
-    ]
+def _sorted(cells: Sequence[Cell], measure: Measure) -> list[Cell]:
+    if not measure.direction:
+        raise FeatmixError(
+            f"To sort by {measure.name}, say which way is better: name the metric as "
+            f"{measure.name}:min or {measure.name}:max."
+        )
+    return sorted(cells, key=lambda cell: measure.rank(cell.mean(measure)))
+
+
+def _best_rows(
+    spec: TableSpec, columns: dict[str, list[Cell]], first: Measure
+) -> Iterator[BestRow]:
+    """Yield each column's best row on validation. The test split never chooses."""
+    for column, cells in columns.items():
+        if first.split in ("test", "val") and first.direction:
+            measure = replace(first, split="val")
+        elif own := find_measure("val/", _runs_of(cells), first.statistic):
+            measure = own
+        else:
+            continue
+        of_ema = replace(measure, name=f"ema_{measure.name}")
+        means = {cell: mean for cell in cells if (mean := cell.mean(measure)) is not None}
+        ema_means = {cell: mean for cell in cells if (mean := cell.mean(of_ema)) is not None}
+        means |= ema_means
+        if len(means) < 2:
+            continue
+        best = min(means, key=lambda cell: measure.rank(means[cell]))
+        text = f"{column}: best" if column else "Best"
+        text += f" of {len(means)} rows by {measure.title}"
+        if ema_means:
+            text += ", of the EMA where there is one"
+        if measure.statistic == MEDIAN:
+            text += ", median of the last 10 epochs"
+        text += f": {best.spec.short}, with {means[best]:.{measure.decimals}f}."
+        conditions = set(differing(cell.conditions for cell in means)) - SET_BY_OVERRIDE.keys()
+        if unset := [key for key in conditions if not key.startswith(DERIVED_CONDITIONS)]:
+            words = sections_in_words(unset)
+            text += f" The rows also differ in {words}, which these overrides do not set."
+        yield BestRow(text, shlex.join(spec.overrides_of(best, list(means))))

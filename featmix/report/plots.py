@@ -13,16 +13,16 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from featmix.report.entries import DASH, printable
-from featmix.report.labels import rounded
+from featmix.report.labels import rounded, unique_slug
+from featmix.report.layout import DASH, printable
 from featmix.report.measures import STATISTICS, Measure, find_measure
-from featmix.report.selection import rank
-from featmix.report.table import Ablation, Cell, Table, slug, unique
+from featmix.report.recipes import value_order
+from featmix.report.table import Ablation, Cell, Table
 from featmix.settings import as_typed
 
 # More than these cannot be told apart; the table itself always has every row.
-MOST_CURVES, MOST_DIFFERENCES, MOST_ABLATIONS, MOST_TICKS, MOST_NUMBERS = 14, 30, 6, 20, 150
-MOST_MEASURES, MOST_SEARCHED = 3, 8
+MAX_CURVES, MAX_DIFFERENCES, MAX_ABLATIONS, MAX_TICKS, MAX_NUMBERS = 14, 30, 6, 20, 150
+MAX_MEASURES, MAX_SEARCHED = 3, 8
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7b5aa6")
 STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -51,38 +51,42 @@ class Drawing(NamedTuple):
     figure: Figure
 
 
-def plots(table: Table) -> list[Plot]:
+def draw_plots(table: Table) -> list[Plot]:
     taken: set[str] = set()
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         # The browser draws the SVG's text, with fonts that matplotlib lacks.
         warnings.filterwarnings("ignore", "Glyph .* missing")
         return [
-            _saved(each, table.file_name(unique(slug(f"{each.kind} {of} {each.title}"), taken)))
-            for of, each in _drawings(table)
+            _saved(
+                drawing, table.prefix + unique_slug(f"{drawing.kind} {of} {drawing.title}", taken)
+            )
+            for of, drawing in _drawings(table)
         ]
 
 
 def _drawings(table: Table) -> Iterator[tuple[str, Drawing]]:
-    """Each with the name of what it shows."""
-    measures = table.measures[:MOST_MEASURES]
+    """Yield each drawing after the name of the metric that it shows."""
+    measures = table.measures[:MAX_MEASURES]
     for measure in measures:
         name = f"{measure.split} {measure.name}"
-        if table.searched:
-            yield name, _search(table.cells, table.searched, measure)
-        for ablation in table.ablations[:MOST_ABLATIONS]:
-            if any(cell.by_seed(measure) for cell in ablation.cells.values()):
-                yield name, (_line if len(ablation.factors) == 1 else _heat_map)(ablation, measure)
+        if table.spec.searched:
+            yield name, _search(table.cells, table.spec.searched, measure)
+        for ablation in table.spec.ablations[:MAX_ABLATIONS]:
+            cells = {levels: table.cell_at[place] for levels, place in ablation.places.items()}
+            if any(cell.by_seed(measure) for cell in cells.values()):
+                draw = _line if len(ablation.factors) == 1 else _heat_map
+                yield name, draw(ablation, cells, measure)
         if compared := [cell for cell in table.cells if cell.difference(measure)]:
             yield name, _differences(compared, measure)
-    scored = {each.name: each for each in reversed(measures) if each.split in ("test", "val")}
+    scored = {m.name: m for m in reversed(measures) if m.split in ("test", "val")}
     for name in [*reversed(scored)] or [run.metric.name for run in table.runs[:1] if measures]:
-        for column, cells in table.by_column().items():
-            if drawn := [cell for cell in cells if cell.runs and cell.runs[0].history]:
+        for column, own in table.columns.items():
+            if drawn := [cell for cell in own if cell.runs and cell.runs[0].history]:
                 yield name, _curves(column, drawn, name, scored.get(name, measures[0]))
 
 
-def _line(ablation: Ablation, measure: Measure) -> Drawing:
-    axes, cells = _axes(6.4, 3.6), list(ablation.cells.values())
+def _line(ablation: Ablation, at: dict[tuple[str, ...], Cell], measure: Measure) -> Drawing:
+    axes, cells = _axes(6.4, 3.6), list(at.values())
     mean, std = np.array([_spread(cell, measure) for cell in cells]).T
     axes.plot(mean, "o-", color=COLOURS[0])
     axes.fill_between(range(len(cells)), mean - std, mean + std, alpha=0.2, linewidth=0)
@@ -93,17 +97,19 @@ def _line(ablation: Ablation, measure: Measure) -> Drawing:
     is_shared = all(cell.baseline is baseline and cell != baseline for cell in cells)
     if baseline and is_shared and (level := baseline.mean(measure)) is not None:
         line = axes.axhline(level, color="black", linestyle="--", linewidth=1)
-        axes.legend([line], [_wrapped(baseline.short)], loc="lower right", bbox_to_anchor=(1, 1))
-    _ticks(axes, [level for (level,) in ablation.cells])
+        axes.legend(
+            [line], [_wrapped(baseline.spec.short)], loc="lower right", bbox_to_anchor=(1, 1)
+        )
+    _ticks(axes, [level for (level,) in at])
     axes.set(xlabel=printable(ablation.factors[0]), ylabel=printable(measure.title))
     caption = "the mean, a band of one standard deviation, and a dot for each seed."
     return Drawing("line", ablation.title, f"{_when(measure)}: {caption}", _figure(axes))
 
 
-def _heat_map(ablation: Ablation, measure: Measure) -> Drawing:
+def _heat_map(ablation: Ablation, at: dict[tuple[str, ...], Cell], measure: Measure) -> Drawing:
     rows, columns = _in_order(ablation, 0), _in_order(ablation, 1)
     means = np.full((len(rows), len(columns)), np.nan)
-    for (row, column), cell in ablation.cells.items():
+    for (row, column), cell in at.items():
         means[rows.index(row), columns.index(column)] = _spread(cell, measure)[0]
     axes = _axes(min(3.4 + 0.75 * len(columns), 10), min(1.4 + 0.45 * len(rows), 7))
     colours = "viridis_r" if measure.direction == "min" else "viridis"
@@ -112,35 +118,35 @@ def _heat_map(ablation: Ablation, measure: Measure) -> Drawing:
     mesh = axes.pcolormesh(*edges, means, cmap=colours)
     axes.invert_yaxis()
     axes.figure.colorbar(mesh, label=textwrap.fill(printable(measure.title), 12 + 6 * len(rows)))
-    for (row, column), cell in ablation.cells.items() if means.size <= MOST_NUMBERS else ():
+    for (row, column), cell in at.items() if means.size <= MAX_NUMBERS else ():
         y, x = rows.index(row), columns.index(column)
         has_value = not np.isnan(mean := means[y, x])
         dark = has_value and sum(mesh.cmap(mesh.norm(mean))[:3]) < 1.3
         text = f"{mean:.{measure.decimals}f}" if has_value else DASH if cell.runs else "not run"
         axes.text(x, y, text, ha="center", va="center", color="white" if dark else "black")
     _ticks(axes, columns)
-    every = -(-len(rows) // MOST_TICKS)
+    every = -(-len(rows) // MAX_TICKS)
     axes.set_yticks(range(0, len(rows), every), map(_wrapped, rows[::every]))
     axes.set(ylabel=printable(ablation.factors[0]), xlabel=printable(ablation.factors[1]))
-    caption = f"{_when(measure)}, mean over seeds." + " Brighter is better." * bool(
-        measure.direction
-    )
+    caption = f"{_when(measure)}, mean over seeds."
+    if measure.direction:
+        caption += " Brighter is better."
     return Drawing("heat_map", ablation.title, caption, _figure(axes))
 
 
 def _search(cells: Sequence[Cell], keys: Sequence[str], measure: Measure) -> Drawing:
-    """A panel for each searched setting, with a dot for each row."""
+    """Draw a panel for each searched setting, with a dot for each row."""
     means = {cell: mean for cell in cells if (mean := cell.mean(measure)) is not None}
     best = min(means, key=lambda cell: measure.rank(means[cell]))
-    keys = [key for key in keys if len({c.settings.get(key) for c in means}) > 1] or keys
-    across = min(len(keys := keys[:MOST_SEARCHED]), 4)
+    keys = [key for key in keys if len({c.spec.settings.get(key) for c in means}) > 1] or keys
+    across = min(len(keys := keys[:MAX_SEARCHED]), 4)
     down = -(-len(keys) // across)
     figure = Figure(figsize=(1.2 + 2.4 * across, 2.8 * down), layout="constrained")
     panels = figure.subplots(down, across, sharey=True, squeeze=False)
     for axes, key in zip(panels.flat, keys, strict=False):
-        levels = {cell: cell.settings[key] for cell in means if key in cell.settings}
-        distinct = sorted(set(levels.values()), key=rank)
-        if len(distinct) < 3 or not all(type(each) in (int, float) for each in distinct):
+        levels = {cell: cell.spec.settings[key] for cell in means if key in cell.spec.settings}
+        distinct = sorted(set(levels.values()), key=value_order)
+        if len(distinct) < 3 or not all(type(level) in (int, float) for level in distinct):
             levels = {cell: distinct.index(level) for cell, level in levels.items()}
             _ticks(axes, list(map(as_typed, rounded(distinct))) or [""], room=25)
         elif 0 < 30 * distinct[0] < distinct[-1]:
@@ -156,20 +162,19 @@ def _search(cells: Sequence[Cell], keys: Sequence[str], measure: Measure) -> Dra
     for axes in panels[:, 0]:
         axes.set_ylabel(_wrapped(measure.title, 36))
     caption = f"{_when(measure)}: a dot for each row's mean"
-    return Drawing(
-        "search", "", caption + ", and a star for the best" * bool(measure.direction) + ".", figure
-    )
+    caption += ", and a star for the best." if measure.direction else "."
+    return Drawing("search", "", caption, figure)
 
 
 def _differences(cells: Sequence[Cell], measure: Measure) -> Drawing:
-    shown, selection = _best(cells, MOST_DIFFERENCES, measure)
-    labels = [_wrapped(cell.label, 60) for cell in shown]
+    shown, selection = _best(cells, MAX_DIFFERENCES, measure)
+    labels = [_wrapped(cell.spec.label, 60) for cell in shown]
     lines = max(label.count("\n") for label in labels) + 1
     axes = _axes(8, 0.9 + len(shown) * (0.08 + 0.13 * lines))
-    found = [each for cell in shown if (each := cell.difference(measure))]
-    low, high = np.array([each.interval or [each.mean] * 2 for each in found]).T
+    found = [difference for cell in shown if (difference := cell.difference(measure))]
+    low, high = np.array([one.interval or [one.mean] * 2 for one in found]).T
     axes.hlines(range(len(found)), low, high, color=COLOURS[0])
-    axes.plot([each.mean for each in found], range(len(found)), "o", color=COLOURS[0])
+    axes.plot([one.mean for one in found], range(len(found)), "o", color=COLOURS[0])
     axes.axvline(0, color="black", linewidth=1)
     axes.set_yticks(range(len(shown)), labels)
     axes.set(xlabel=printable(f"Δ {measure.title}"), ylim=(len(shown) - 0.5, -0.5))
@@ -178,12 +183,12 @@ def _differences(cells: Sequence[Cell], measure: Measure) -> Drawing:
 
 
 def _curves(column: str, cells: Sequence[Cell], name: str, ranked_by: Measure) -> Drawing:
-    """A panel each for the training loss and for the metric on validation and on test."""
-    shown, selection = _best(cells, MOST_CURVES, ranked_by)
+    """Draw a panel each for the training loss and for the metric on validation and on test."""
+    shown, selection = _best(cells, MAX_CURVES, ranked_by)
     runs = [run for cell in shown for run in cell.runs]
     found = (find_measure(asked, runs) for asked in ("train/loss", f"val/{name}", f"test/{name}"))
     measures = [measure for measure in found if measure] or [ranked_by]
-    labels = [_wrapped(cell.short, 56) for cell in shown]
+    labels = [_wrapped(cell.spec.short, 56) for cell in shown]
     width = 2 + 2.6 * len(measures)
     longest = max(len(line) for label in labels for line in label.split("\n"))
     across = max(1, min(len(shown), int(width / (0.6 + 0.066 * longest))))
@@ -200,7 +205,8 @@ def _curves(column: str, cells: Sequence[Cell], name: str, ranked_by: Measure) -
         for cell, style in zip(shown, styles, strict=True):
             epochs, values = _common_epochs(cell, measure)
             if values.size:
-                axes.plot(epochs, values.mean(0), marker="o" * (len(epochs) < 4), lw=1.1, **style)
+                marker = "o" if len(epochs) < 4 else ""
+                axes.plot(epochs, values.mean(0), marker=marker, lw=1.1, **style)
                 late += [(end := values[:, len(epochs) // 4 :]).min(), end.max()]
             if values.size and len(values) > 1:
                 band = values.min(0), values.max(0)
@@ -217,31 +223,32 @@ def _curves(column: str, cells: Sequence[Cell], name: str, ranked_by: Measure) -
 
 
 def _common_epochs(cell: Cell, measure: Measure) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the epochs that every seed has, and the values in them: (seeds, epochs)."""
+    """Return the epochs that every seed has, and the values in them: (seeds, epochs)."""
     curves = [measure.curve(run) for run in cell.runs]
     common = reduce(np.intersect1d, (epochs for epochs, _ in curves))
     return common, np.array([values[np.isin(epochs, common)] for epochs, values in curves])
 
 
 def _best(cells: Sequence[Cell], most: int, measure: Measure) -> tuple[list[Cell], str]:
-    """In the table's order, and their baseline always; with a sentence if that is not all."""
-    baselines = [cell for cell in cells if cell.baseline is cell]
+    """Return the best cells and their baseline in the table's order, and a sentence on that."""
+    if len(cells) <= most:
+        return list(cells), ""
+    baselines = [cell for cell in cells if cell.spec.is_baseline]
     kept = baselines if len(baselines) == 1 else []
     ranked = sorted(
         (c for c in cells if c not in kept), key=lambda c: measure.rank(c.mean(measure))
     )
     chosen = {*kept, *ranked[: most - len(kept)]}
-    which = "best" if measure.direction else "lowest"
-    selection = (
-        f" Shown: {'the baseline and ' * len(kept)}the {which} {most - len(kept)} of "
-        f"{len(ranked)} rows, by {measure.title}."
-    )
-    return [cell for cell in cells if cell in chosen], selection * (len(chosen) < len(cells))
+    which = "the best" if measure.direction else "the lowest"
+    if kept:
+        which = f"the baseline and {which}"
+    sentence = f" Shown: {which} {most - len(kept)} of {len(ranked)} rows, by {measure.title}."
+    return [cell for cell in cells if cell in chosen], sentence
 
 
 def _in_order(ablation: Ablation, factor: int) -> list[str]:
-    """Numbers by size, even where the grid has gaps; other levels as they come."""
-    levels = list(dict.fromkeys(place[factor] for place in ablation.cells))
+    """Sort numbers by size, even where the grid has gaps. Other levels keep their order."""
+    levels = list(dict.fromkeys(place[factor] for place in ablation.places))
     try:
         return sorted(levels, key=float)
     except ValueError:
@@ -267,7 +274,7 @@ def _figure(axes: Axes) -> Figure:
 
 
 def _ticks(axes: Axes, labels: list[str], room: int = 70) -> None:
-    every = -(-len(labels) // MOST_TICKS)
+    every = -(-len(labels) // MAX_TICKS)
     shown = [_wrapped(label) for label in labels[::every]]
     crowded = len(shown) * max(map(len, shown)) > room
     slant: dict[str, Any] = {"rotation": 35, "ha": "right", "rotation_mode": "anchor"}
@@ -280,11 +287,11 @@ def _wrapped(label: str, width: int = 30) -> str:
 
 
 def _saved(drawing: Drawing, name: str) -> Plot:
-    """Without dates, so that the same runs give the same files."""
+    """The files have no dates, so that the same runs give the same files."""
     _, title, caption, figure = drawing
     svg, pdf = io.BytesIO(), io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
-    figure.set_layout_engine(None)  # the layout holds for both, and is half of the time
+    figure.set_layout_engine(None)  # Laying it out again would double the time.
     figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
     caption = printable(f"{title}. {caption}" if title else caption)
     return Plot(f"{name}.pdf", caption, svg.getvalue(), pdf.getvalue())

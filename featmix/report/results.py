@@ -1,4 +1,4 @@
-"""The finished runs under some roots, and what tells them apart."""
+"""Reads the finished runs under some roots, and says why each other folder is left out."""
 
 import math
 import os
@@ -8,107 +8,109 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from featmix.runs.folder import RunFolder, describe_damage
-from featmix.runs.identity import stack_label
+from featmix.report.recipes import Flat, settings_of, stored_recipes
+from featmix.runs.folder import describe_damage
 from featmix.runs.result import Epoch, is_folder_dataset
 from featmix.runs.scores import Scores, scored_names
 from featmix.runs.stored import PARSE_ERRORS, StoredRun, inner_roots
 from featmix.settings import flatten
 
-MOST_LISTED = 40
 
-# Dotted keys, such as "optim.lr", to values that can be compared and hashed.
-Flat = dict[str, Any]
-
-
-class Metric(NamedTuple):
-    name: str
-    direction: str  # "min" or "max"
-
-
-class RunResult:
-    """A finished training, laid out for tables."""
+class FinishedRun:
+    """A finished training, with its scores arranged for tables."""
 
     def __init__(self, stored: StoredRun) -> None:
         result, identity, rows = stored.result, stored.identity, stored.history
         assert result and result.metric and result.last and result.best
-        self.stored, self.folder, self.hash = stored, stored.folder, result.hash
-        self.copies: list[StoredRun] = []  # other folders with this very result
+        self.stored, self.result, self.path, self.hash = stored, result, stored.path, result.hash
+        self.copies = [stored]  # the folders that hold this very result
         self.seed = int(identity["recipe"]["seed"])
-        self.settings = settings_of(identity["recipe"])  # the recipe without the seed
-        # The rest of its identity, as far as that is the same for every seed.
+        self.settings = settings_of(identity["recipe"])
+        # What else the hash holds and all seeds share, such as the data and the precision.
         self.conditions = flatten({k: identity[k] for k in identity.keys() - {"recipe", "stages"}})
-        self.metric = Metric(result.metric.name, result.metric.direction)  # it chose the best epoch
-        # By "last" or "best", split and metric.
+        self.dataset = str(self.settings.get("dataset.name", "runs"))
+        self.dataset_root = stored.dataset_root if is_folder_dataset(self.dataset) else None
+        self.metric = result.metric  # it chose the best epoch
+        self.best_epoch_split = "validation" if result.best.val else "test"
+        self.epochs = result.last.epoch
+        self.total_epochs = self.epochs + (result.mining_epochs or 0)
+        # By "last" or "best", then by split and metric.
         self.values = {"last": _scores_at(result.last, rows), "best": _scores_at(result.best, rows)}
         if not math.isfinite(sum(at["test"][self.metric.name] for at in self.values.values())):
             raise ValueError(f"{self.metric.name} is not finite")
-        self.best_on_test = not result.best.val
-        # By split and metric, with NaN where it was not scored.
+        # By split and metric, with NaN for an epoch that was not scored.
         self.history: dict[str, dict[str, np.ndarray]] = {}
         for key in sorted(set().union(*rows) - {"epoch"}):
             split, _, name = key.partition("/")
             curve = np.array([row.get(key) for row in rows], float)
             self.history.setdefault(split, {})[name] = curve
         self.history_epochs = np.array([row["epoch"] for row in rows], int)
-        self.epochs = result.last.epoch
-        self.stage_epochs = {"mining": result.mining_epochs} if result.mining_epochs else {}
-        self.shortfalls, self.uneven_splits = result.data_shortfalls, result.uneven_splits
-        self.left_out, self.other_code = result.left_out, result.other_code
-        self.provenance = result.provenance
-        self.dataset_root = stored.dataset_root if is_folder_dataset(self.dataset) else None
         self._scores: dict[str, Scores] = {}
 
-    @property
-    def dataset(self) -> str:
-        return str(self.settings.get("dataset.name", "runs"))
-
-    @property
-    def total_epochs(self) -> int:
-        return self.epochs + sum(self.stage_epochs.values())
-
-    def is_reused_from(self, folder: RunFolder) -> bool:
+    def is_reused_from(self, path: Path) -> bool:
         """Return True if the folder has the name under which featmix looks for this run."""
-        name = folder.path.name
-        return name.startswith(f"{self.dataset}-") and name.endswith(f"-s{self.seed}-{self.hash}")
+        ending = f"-s{self.seed}-{self.hash}"
+        return path.name.startswith(f"{self.dataset}-") and path.name.endswith(ending)
 
     @property
     def scored_names(self) -> set[str]:
-        return {name for copy in (self.stored, *self.copies) for name in scored_names(copy.path)}
+        return {name for copy in self.copies for name in scored_names(copy.path)}
 
     def scores(self, test_set: str) -> Scores:
-        """A run may have been scored in only one of its copies."""
+        """Return what `featmix eval` has kept, in whichever copy of the run it was run."""
         if test_set not in self._scores:
-            kept = (copy.scores(test_set) for copy in (self.stored, *self.copies))
+            kept = (copy.scores(test_set) for copy in self.copies)
             self._scores[test_set] = next(filter(None, kept), Scores(metrics={}))
         return self._scores[test_set]
 
 
+def _scores_at(epoch: Epoch, history: list[dict[str, float]]) -> dict[str, dict[str, float]]:
+    """Return the scores by split and metric. Only the history has those of the training split."""
+    row = next((row for row in reversed(history) if row["epoch"] == epoch.epoch), {})
+    train = {key.removeprefix("train/"): row[key] for key in row if key.startswith("train/")}
+    return epoch.by_split | ({"train": train} if train else {})
+
+
 class LeftOut(NamedTuple):
+    """A folder that no table counts."""
+
     run: StoredRun
     state: str  # "unfinished", "failed", "unreadable", "a copy" or "a folder of runs"
     detail: str = ""
+    settings: Flat | None = None  # None if the folder does not tell its settings and seed
+    seed: int = -1
 
     def __str__(self) -> str:
         return f"{self.run.path.name} is left out: {self.state}. {self.detail}".strip()
 
 
-def read_runs(*roots: Path) -> tuple[list[RunResult], list[LeftOut]]:
-    """A run in several roots counts once. Stages count only through the runs that build on them."""
-    by_hash: dict[str, list[RunResult]] = {}
-    stages: dict[str, dict[str, Any]] = {}
+def states_of(settings: Flat, left_out: Sequence[LeftOut]) -> dict[int, str]:
+    """Return by seed why a run with these settings is left out."""
+    own = (folder for folder in reversed(left_out) if folder.settings == settings)
+    return {folder.seed: folder.state for folder in own}
+
+
+def read_runs(
+    *roots: Path, expected: Iterable[Flat] = ()
+) -> tuple[list[FinishedRun], list[LeftOut]]:
+    """Return the finished trainings, each once, and the folders that are left out.
+
+    `expected` are the recipes of a table's cells, which help to recognise an unfinished folder.
+    """
     left_out = [
         LeftOut(StoredRun.open(path), "a folder of runs", "Move them up, or report it on its own.")
         for root in roots
         for path in inner_roots(root)
         if path not in roots
     ]
+    by_hash: dict[str, list[FinishedRun]] = {}
+    identities: dict[str, dict[str, Any]] = {}
     for stored in (stored for root in roots for stored in StoredRun.scan(root)):
         if stored.result:
-            stages |= {stored.hash: stored.identity, **stored.result.stages}
+            identities |= {stored.hash: stored.identity, **stored.result.stages}
             try:
                 if stored.kind == "train":
-                    finished = RunResult(stored)
+                    finished = FinishedRun(stored)
                     by_hash.setdefault(stored.hash, []).append(finished)
             except (OSError, *PARSE_ERRORS) as error:
                 damage = f"Its result is damaged ({describe_damage(error)})."
@@ -119,90 +121,61 @@ def read_runs(*roots: Path) -> tuple[list[RunResult], list[LeftOut]]:
             has_failed = os.path.lexists(stored.folder.error)
             left_out.append(LeftOut(stored, "failed" if has_failed else "unfinished"))
     runs = [run for copies in by_hash.values() if (run := _choose_copy(copies, left_out))]
-    # Another root's copy of a run may be from before it finished.
-    done = {run.folder.path.name for run in runs}
-    left_out = [
-        each
-        for each in left_out
-        if each.state not in ("unfinished", "failed") or each.run.path.name not in done
-    ]
     for run in runs:
-        # A stage's own hash depends on the seed, so take from the stage what does not.
-        for name, stage in run.stored.identity.get("stages", {}).items():
-            if stage not in stages:
-                run.conditions[f"missing_{name}_stage"] = stage
-            identity = stages.get(stage, {})
-            further = identity.keys() - run.stored.identity.keys() | {"revisions"}
-            run.conditions.update(flatten({key: identity.get(key) for key in further}))
-    return runs, left_out
+        _add_stage_conditions(run, identities)
+
+    # Another root's copy of a run may be from before the run finished.
+    finished_names = {run.path.name for run in runs}
+    known = [*expected, *(run.settings for run in runs)]
+    recipes = stored_recipes((folder.run for folder in left_out), known)
+    return runs, [
+        LeftOut(stored, state, detail, *recipes.get(stored, (None, -1)))
+        for stored, state, detail, *_ in left_out
+        if state not in ("unfinished", "failed") or stored.path.name not in finished_names
+    ]
 
 
-def _choose_copy(copies: list[RunResult], left_out: list[LeftOut]) -> RunResult | None:
+def _add_stage_conditions(run: FinishedRun, identities: dict[str, dict[str, Any]]) -> None:
+    """A stage's hash depends on the seed, so take the parts of its identity that do not."""
+    for name, stage in run.stored.identity.get("stages", {}).items():
+        if stage not in identities:
+            run.conditions[f"missing_{name}_stage"] = stage
+        identity = identities.get(stage, {})
+        further = identity.keys() - run.stored.identity.keys() | {"revisions"}
+        run.conditions.update(flatten({key: identity.get(key) for key in further}))
+
+
+def _choose_copy(copies: list[FinishedRun], left_out: list[LeftOut]) -> FinishedRun | None:
     """Of the results with one hash, return the one that featmix would reuse, from the first root
-    that has it. Adds the others to `left_out`."""
-    own = [run for run in copies if run.is_reused_from(run.folder)]
-    # A word that a user puts into the middle of a name makes it longer.
-    first = min(own, key=lambda run: len(run.folder.path.name), default=copies[0])
-    if not own and _is_contradicted(first, copies, left_out):
+    that has it. Add the others to `left_out`."""
+    reusable = [run for run in copies if run.is_reused_from(run.path)]
+    # A user may rename a folder by putting a word into the middle, which makes the name longer.
+    first = min(reusable, key=lambda run: len(run.path.name), default=copies[0])
+    if not reusable and _is_contradicted(first, copies, left_out):
         detail = f"It was renamed, and another folder holds the run {first.hash} too."
         left_out += [LeftOut(run.stored, "a copy", detail) for run in copies]
         return None
     for run in copies:
-        if run is not first:
-            left_out += _second_copy(first, run)
+        if run is first:
+            continue
+        if _differ(run, first):
+            detail = f"Its result differs from that in {first.path}, which is shown."
+            left_out.append(LeftOut(run.stored, "a copy", detail))
+            continue
+        first.copies.append(run.stored)
+        if run.path.parent == first.path.parent:  # A true copy in another root is expected.
+            left_out.append(LeftOut(run.stored, "a copy", f"See {first.path.name}."))
     return first
 
 
-def _is_contradicted(renamed: RunResult, copies: list[RunResult], left_out: list[LeftOut]) -> bool:
-    """Return True if its root holds another result of the run, or a new attempt at it."""
-    rivals = [run.folder for run in copies if repr(run.values) != repr(renamed.values)]
-    rivals += [other.run.folder for other in left_out if renamed.is_reused_from(other.run.folder)]
-    return any(folder.path.parent == renamed.folder.path.parent for folder in rivals)
+def _is_contradicted(
+    renamed: FinishedRun, copies: Sequence[FinishedRun], left_out: Sequence[LeftOut]
+) -> bool:
+    """Return True if the run's root holds another result of it, or a new attempt at it."""
+    rivals = [run.path for run in copies if _differ(run, renamed)]
+    rivals += [folder.run.path for folder in left_out if renamed.is_reused_from(folder.run.path)]
+    return any(path.parent == renamed.path.parent for path in rivals)
 
 
-def _second_copy(first: RunResult, second: RunResult) -> list[LeftOut]:
-    """A true copy in another root is expected, and needs no word."""
-    if repr(first.values) != repr(second.values):
-        detail = f"Its result differs from that in {first.folder.path}, which is shown."
-        return [LeftOut(second.stored, "a copy", detail)]
-    first.copies.append(second.stored)
-    if first.folder.path.parent != second.folder.path.parent:
-        return []
-    return [LeftOut(second.stored, "a copy", f"See {first.folder.path.name}.")]
-
-
-def _scores_at(epoch: Epoch, history: list[dict[str, float]]) -> dict[str, dict[str, float]]:
-    """By split and metric. Only the history has the training split's."""
-    row = next((row for row in reversed(history) if row["epoch"] == epoch.epoch), {})
-    train = {key.removeprefix("train/"): row[key] for key in row if key.startswith("train/")}
-    return epoch.by_split | ({"train": train} if train else {})
-
-
-def settings_of(recipe: dict[str, Any]) -> Flat:
-    """`aug` names the methods, since one without settings would otherwise leave no trace."""
-    methods = stack_label(
-        sorted(recipe["aug"].keys() - {"one_of"}), recipe["aug"].get("one_of", ())
-    )
-    return {"aug": methods} | flatten({key: recipe[key] for key in recipe if key != "seed"})
-
-
-def methods_in(label: str) -> list[str]:
-    """The names in a label such as "a_or_b+c"."""
-    return label.replace("_or_", "+").split("+")
-
-
-def frozen(flat: Flat) -> frozenset[tuple[str, Any]]:
-    return frozenset(flat.items())
-
-
-def differing(flats: Iterable[Flat]) -> list[str]:
-    """The keys that do not have one value throughout; to be absent is a value."""
-    listed = list(flats)
-    keys = dict.fromkeys(key for flat in listed for key in flat)
-    return [key for key in keys if len({flat.get(key) for flat in listed}) > 1]
-
-
-def listing(names: Sequence[str]) -> str:
-    """For a message, which a thousand names would bury."""
-    more = f" and {len(names) - MOST_LISTED:,} more" if len(names) > MOST_LISTED else ""
-    return ", ".join(names[:MOST_LISTED]) + more
+def _differ(one: FinishedRun, other: FinishedRun) -> bool:
+    return repr(one.values) != repr(other.values)  # As text, NaN equals NaN.

@@ -1,38 +1,77 @@
-"""A table with its runs, before it takes any format."""
+"""What a table asks for (`TableSpec`), and what it holds once it has its runs (`Table`).
 
-import math
-import re
-from collections.abc import Iterable, Sequence
+There is one way to a table. `results.read_runs` scans the run folders. The spec comes from a table
+file (`cells.table_spec`), or from the runs themselves (`infer.infer_specs`). `fill.fill` makes a
+`Table` of it, and `render.render` prints that and writes it in every format.
+"""
+
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain, combinations, count
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
-from featmix.registry import METHODS
-from featmix.report.measures import LAST, MEDIAN, MEDIAN_EPOCHS, Measure
-from featmix.report.published import PublishedResult, Verdict
-from featmix.report.results import Flat, RunResult, differing, methods_in
-from featmix.report.statistics import Difference, Summary, paired_difference, summarise
-from featmix.runs.provenance import changed_contents, changes_between, every_version
+from featmix.report.measures import MEDIAN, MEDIAN_EPOCHS, Measure
+from featmix.report.options import TableOptions
+from featmix.report.recipes import ACCUMULATION, PRETRAINING, SET_BY_OVERRIDE, WEIGHTS, Flat, frozen
+from featmix.report.results import FinishedRun
+from featmix.report.statistics import (
+    Difference,
+    PublishedResult,
+    Summary,
+    Verdict,
+    paired_difference,
+    summarise,
+)
+from featmix.settings import flatten
 
-REDUCED, GUESS, MIXED_CODE = "reduced", "our guess", "other code or device"
+# A cell with a remark of one of these tags gets no verdict.
+REDUCED, GUESS = "reduced", "our guess"
+
+Place = tuple[str, str]  # a cell's row and column; a table without columns has one, named ""
 
 
 class Remark(NamedTuple):
     tag: str
     text: str
 
+    def __str__(self) -> str:
+        return f"{self.tag.capitalize()}: {self.text}"
 
-@dataclass(eq=False)
-class Cell:
+
+class Ablation(NamedTuple):
+    """Cells to plot over one or two factors, by their levels in the order of the axes."""
+
+    title: str
+    factors: Sequence[str]
+    places: dict[tuple[str, ...], Place]
+
+
+class BestRow(NamedTuple):
+    text: str
+    overrides: str  # quoted for a shell
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CellSpec:
     row: str
-    column: str
-    runs: list[RunResult]  # one a seed, all under the same conditions
-    settings: Flat
-    short_row: str = ""  # where `row` is too long to read
-    baseline: "Cell | None" = None
-    published: list[PublishedResult] = field(default_factory=list)
-    remarks: list[Remark] = field(default_factory=list)
-    is_quoted: bool = False  # it has only published results, and is never trained
+    column: str = ""
+    short_row: str = ""  # in place of a `row` that is too long to read
+    settings: Flat = field(default_factory=dict)  # its recipe without the seed
+    # What else it asks for, such as a weights file, the precision and the methods' revisions.
+    setup: Flat = field(default_factory=dict)
+    changes: Sequence[str] = ()  # by the command line, to the table file's settings
+    # The runs that are known to be its own. None if only its settings can tell.
+    hashes: Collection[str] | None = None
+    states: Mapping[int, str] = field(default_factory=dict)  # by seed: "failed" and so on
+    is_baseline: bool = False
+    group: Hashable = None  # Without `--baseline`, it is compared with a baseline of its group.
+    remarks: Sequence[Remark] = ()
+    published: Sequence[PublishedResult] = ()
+    is_quoted: bool = False  # It has only published results, and is never trained.
+
+    @property
+    def place(self) -> Place:
+        return self.row, self.column
 
     @property
     def short(self) -> str:
@@ -42,19 +81,62 @@ class Cell:
     def label(self) -> str:
         return f"{self.short}, {self.column}" if self.column else self.short
 
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for cells that are the same runs."""
+        return frozen(self.settings), frozen(self.setup)
+
+    def owns(self, run: FinishedRun) -> bool:
+        return run.hash in (self.hashes or ())
+
+    def mismatches(self, run: FinishedRun) -> Flat:
+        """Return the run's own values for the keys in which it differs from `setup`."""
+        if self.owns(run):
+            return {}
+        had = flatten(run.stored.config) | run.conditions
+        had |= {key: had.get(condition) for condition, key in SET_BY_OVERRIDE.items()}
+        had[PRETRAINING + ACCUMULATION] = had.get("pretraining.batch_split.accumulation")
+        keys = [*self.setup, WEIGHTS, PRETRAINING + WEIGHTS]
+        return {key: had.get(key) for key in keys if had.get(key) != self.setup.get(key)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSpec:
+    name: str
+    title: str
+    options: TableOptions
+    cells: Sequence[CellSpec]
+    # The seeds that every cell should have. None means that each has exactly the runs it owns.
+    seeds: Sequence[int] | None = None
+    # Return the overrides that train the best of some cells again.
+    overrides_of: Callable[["Cell", Sequence["Cell"]], Sequence[str]]
+    is_published: bool = False  # It is a paper's table.
+    ablations: Sequence[Ablation] = ()
+    searched: Sequence[str] = ()  # the keys of a search with random values
+    notes: Sequence[str] = ()
+    # By label, the LaTeX that a table file gives in its place.
+    latex_rows: Mapping[str, str] = field(default_factory=dict)
+    latex_columns: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Cell:
+    spec: CellSpec
+    runs: Sequence[FinishedRun] = ()  # one for each seed, all under the same conditions
+    remarks: Sequence[Remark] = ()
+    published: Sequence[PublishedResult] = ()  # those of the metrics that the table shows
+    compared_with: "Cell | None" = None
+
     @property
-    def seeds(self) -> set[int]:
-        return {run.seed for run in self.runs}
+    def baseline(self) -> "Cell | None":
+        return self if self.spec.is_baseline else self.compared_with
 
     @property
     def conditions(self) -> Flat:
         return self.runs[0].conditions if self.runs else {}
 
-    def levels(self, keys: Sequence[str]) -> tuple[Any, ...]:
-        return tuple(map(self.settings.get, keys))
-
     def by_seed(self, measure: Measure, statistic: str = "") -> dict[int, float]:
-        """Without the runs that have not recorded it."""
+        """Return the values of the runs that have recorded the measure."""
         values = {run.seed: measure.value(run, statistic) for run in self.runs}
         return {seed: value for seed, value in values.items() if value is not None}
 
@@ -66,152 +148,52 @@ class Cell:
         return summary.mean if (summary := self.summary(measure)) else None
 
     def difference(self, measure: Measure) -> Difference | None:
-        if self.baseline is None or self.baseline is self:
+        if self.compared_with is None:
             return None
-        return paired_difference(self.by_seed(measure), self.baseline.by_seed(measure))
+        return paired_difference(self.by_seed(measure), self.compared_with.by_seed(measure))
 
     def verdict(self, result: PublishedResult) -> Verdict:
         if not self.runs or (measure := result.measure) is None:
-            return Verdict("none: only quoted" if self.is_quoted else "none: not run")
+            return Verdict("none: only quoted" if self.spec.is_quoted else "none: not run")
         for tag in (REDUCED, GUESS):
-            if any(remark.tag == tag for remark in self.all_remarks()):
+            if any(remark.tag == tag for remark in self.remarks):
                 return Verdict(f"none: {tag}")
         if result.epoch is None:
             return Verdict("none: statistic not stated")
         if measure.split in ("val", "train"):
             return Verdict("none: not a test split")
-        if result.epoch == MEDIAN and any(
-            len(measure.late_values(run)) < MEDIAN_EPOCHS for run in self.runs
-        ):
+        scored_epochs = min(len(measure.late_values(run)) for run in self.runs)
+        if result.epoch == MEDIAN and scored_epochs < MEDIAN_EPOCHS:
             return Verdict(f"none: needs {MEDIAN_EPOCHS} scored epochs")
         return result.compare(list(self.by_seed(measure, result.epoch).values()), measure.direction)
 
-    def all_remarks(self) -> list[Remark]:
-        """Those that it was given, and those that follow from its runs."""
-        if not self.runs:
-            return self.remarks
-        run, remarks = self.runs[0], list(self.remarks)
-        if run.shortfalls:
-            remarks.append(Remark(REDUCED, f"The data is incomplete. {' '.join(run.shortfalls)}"))
-        for prefix, where in (("", ""), ("pretraining.", " in pre-training")):
-            splits = (f"{prefix}batch_split.{way}" for way in ("accumulation", "devices"))
-            if (micro_batches := math.prod(run.conditions.get(key, 1) for key in splits)) > 1:
-                text = f"BatchNorm and mixing saw 1/{micro_batches} of a batch{where}."
-                remarks.append(Remark("split batch", text))
-        if edited := [key for key in run.conditions if key.startswith("edited_files.")]:
-            names = " and ".join(key.partition(".")[2] for key in edited)
-            remarks.append(Remark(REDUCED, f"Made with an edited {names}."))
-        stages = sorted({each for run in self.runs for each in run.other_code.items()})
-        for stage, changes in stages:
-            remarks.append(Remark(MIXED_CODE, f"Other code made its {stage} stage ({changes})."))
-        if own := _made_differently(self.runs):
-            parts = "Its runs" if len(self.runs) > 1 else "The parts of its resumed run"
-            remarks.append(Remark(MIXED_CODE, f"{parts} were not all made alike: {own}."))
-        if self.baseline is not None and self.baseline.runs:
-            # A baseline that is mixed in itself has a remark of its own, and so has this cell.
-            together = _made_differently([*self.runs, *self.baseline.runs])
-            if together not in (own, _made_differently(self.baseline.runs)):
-                text = f"These runs and their baseline's were not made alike: {together}."
-                remarks.append(Remark("unlike its baseline", text))
-            ours, theirs = run.conditions, self.baseline.runs[0].conditions
-            # A method's revision, or its extra data, exists only where the method is used.
-            keys = [key for key in differing([ours, theirs]) if key in ours and key in theirs]
-            if keys := keys + ["weights"] * (("weights" in ours) != ("weights" in theirs)):
-                text = f"These runs and their baseline's differ in {conditions_in_words(keys)}."
-                remarks.append(Remark("unlike its baseline", text))
-        return remarks
 
-
-class Ablation(NamedTuple):
-    """Cells by their levels of one or two factors, in the order of the axes."""
-
-    title: str
-    factors: list[str]
-    cells: dict[tuple[str, ...], Cell]
-
-
-class BestRow(NamedTuple):
-    text: str
-    overrides: str  # quoted for a shell
-
-
-@dataclass(kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Table:
-    title: str
-    cells: list[Cell]
-    # None until a run has finished. Sorting refers to the first.
-    measures: list[Measure] = field(default_factory=list)
-    statistic: str = LAST  # as asked for; it heads a table that has no measures
-    seeds: list[int] | None = None  # those that every cell should have
-    has_published: bool = False
-    ablations: list[Ablation] = field(default_factory=list)
-    searched: list[str] = field(default_factory=list)  # the keys of a search with random values
-    best_rows: list[BestRow] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    is_sorted: bool = False
-    name: str = ""  # among several tables, it begins the names of this one's files
-    label: str = ""  # for LaTeX's \label
-    # LaTeX that a table file gives in place of a label.
-    latex_rows: dict[str, str] = field(default_factory=dict)
-    latex_columns: dict[str, str] = field(default_factory=dict)
+    spec: TableSpec
+    columns: Mapping[str, Sequence[Cell]]
+    measures: Sequence[Measure]  # none until a run has finished; sorting goes by the first
+    best_rows: Sequence[BestRow]
+    label: str  # for LaTeX's \label
+    prefix: str  # of its files' names, among several tables
 
-    @property
-    def runs(self) -> list[RunResult]:
+    @cached_property
+    def cells(self) -> list[Cell]:
+        return [cell for column in self.columns.values() for cell in column]
+
+    @cached_property
+    def runs(self) -> list[FinishedRun]:
         return [run for cell in self.cells for run in cell.runs]
+
+    @cached_property
+    def cell_at(self) -> dict[Place, Cell]:
+        return {cell.spec.place: cell for cell in self.cells}
 
     @property
     def measures_or_none(self) -> Sequence[Measure | None]:
         """A table without runs still has a column, to say so."""
         return self.measures or [None]
 
-    def find(self, measure: Measure | None) -> Measure | None:
-        """Return the table's own measure of that split and metric, if it shows one."""
-        shown = {(own.split, own.name): own for own in self.measures}
-        return shown.get((measure.split, measure.name)) if measure else None
-
-    def file_name(self, ending: str) -> str:
-        return f"{self.name}-{ending}" if self.name else ending
-
-    def by_column(self) -> dict[str, list[Cell]]:
-        columns: dict[str, list[Cell]] = {}
-        for cell in self.cells:
-            columns.setdefault(cell.column, []).append(cell)
-        return columns
-
-
-def _made_differently(runs: Sequence[RunResult]) -> str:
-    """How runs differ in what their hashes do not hold: code, libraries, device, edited files."""
-    changes = changes_between([each for run in runs for each in every_version(run.provenance)])
-    edited = {
-        split
-        for one, other in combinations(runs, 2)
-        for split in changed_contents(*(run.provenance.get("contents", {}) for run in (one, other)))
-        # Other fingerprints have a remark of their own, or a setting that explains them.
-        if one.conditions.get(f"data.{split}") == other.conditions.get(f"data.{split}")
-        if one.conditions.get(split) == other.conditions.get(split)
-    }
-    return "; ".join([*changes, *(f"the {split} files were edited" for split in sorted(edited))])
-
-
-def method_remarks(settings: dict[str, Any]) -> list[Remark]:
-    known = (METHODS[name].target for name in methods_in(settings["aug"]) if name in METHODS)
-    remarks = [method.table_remark for method in known if method.table_remark]
-    remarks += [each for entry in METHODS.values() for each in entry.target.remarks_on(settings)]
-    return [Remark(*each) for each in dict.fromkeys(remarks)]
-
-
-def conditions_in_words(keys: Iterable[str]) -> str:
-    return " and ".join(sorted({key.partition(".")[0].replace("_", " ") for key in keys}))
-
-
-def slug(text: str) -> str:
-    """For a file's name or a LaTeX label."""
-    return re.sub(r"[^A-Za-z0-9_]+", "-", text)[:60].strip("-")
-
-
-def unique(name: str, taken: set[str]) -> str:
-    """`name`, with a number if it is taken; some disks ignore case. Adds it to `taken`."""
-    tries = chain([name], (f"{name}-{number}" for number in count(2)))
-    name = next(each for each in tries if each.lower() not in taken)
-    taken.add(name.lower())
-    return name
+    @property
+    def is_sorted(self) -> bool:
+        return self.spec.options.sort and bool(self.measures)

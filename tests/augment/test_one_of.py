@@ -3,7 +3,7 @@ import torch
 
 from featmix import Augmented, CutMix, FeatmixError, Mixup, MoEx, ShakeDrop
 from featmix.config.compose import config_from
-from featmix.report.results import settings_of
+from featmix.report.recipes import settings_of
 from featmix.training.prepare import build_trainer, prepare_run
 from tests.augment.nets import CLASSES, residual_net
 

@@ -9,21 +9,19 @@ from unittest.mock import patch
 import pytest
 
 from featmix.cli.main import main
-from featmix.report.discover import discover_tables
-from featmix.report.results import read_runs
 from featmix.runs.folder import RunFolder
-from tests.report.made_up import keep_scores, make_runs, read_csv, record
+from tests.report.made_up import inferred_table, keep_scores, make_runs, read_csv, record
 
 
 def report(root, *options):
-    with patch("featmix.report.page.plots", return_value=[]):
+    with patch("featmix.report.render.draw_plots", return_value=[]):
         assert main(["report", str(root), *options]) == 0
     return read_csv(root / "report")
 
 
 def ablations(root):
-    (table,) = discover_tables(read_runs(root)[0])
-    return [(each.factors, list(each.cells)) for each in table.ablations]
+    table = inferred_table(root)
+    return [(plot.factors, list(plot.places)) for plot in table.spec.ablations]
 
 
 def test_settings_that_only_some_methods_have(tmp_path):
@@ -70,7 +68,7 @@ def test_seeds_with_their_own_stages_are_one_row_and_another_pool_is_another(tmp
     for seed, pool in enumerate(["birds", "birds", "cars"]):
         make_runs(tmp_path, plus, [10], seeds=[seed], identity={"stages": {"pool": f"h{seed}"}})
         stage = RunFolder(tmp_path / f"pool-{seed}")
-        stage.begin({})
+        stage.path.mkdir()
         provenance = {"identity": {"pool": pool}}
         stage.write_result({"kind": "pool", "hash": f"h{seed}", "provenance": provenance})
     lines = report(tmp_path)
@@ -208,7 +206,7 @@ def test_a_heat_map_without_torch_hydra_or_wandb(tmp_path):
         make_runs(tmp_path, f"aug=moex aug.moex.p={p} aug.moex.lam={lam}", [10 * p + lam])
     script = (
         "import sys; from featmix.cli.main import main; code = main();"
-        "sys.exit(code or {'torch', 'hydra', 'wandb'} & set(sys.modules) or 0)"
+        "sys.exit(code or {'torch', 'hydra', 'wandb', 'featmix.registry'} & set(sys.modules) or 0)"
     )
     done = subprocess.run([sys.executable, "-c", script, "report", tmp_path], capture_output=True)
     assert done.returncode == 0, done.stderr

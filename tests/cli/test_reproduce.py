@@ -32,7 +32,7 @@ TABLE = ONE_ROW + "  MoEx: aug=moex\n"
 
 @pytest.fixture(autouse=True)
 def _no_plots():
-    with patch("featmix.report.page.plots", return_value=[]):
+    with patch("featmix.report.render.draw_plots", return_value=[]):
         yield
 
 
@@ -221,7 +221,7 @@ def test_the_list_has_a_users_tables_and_survives_a_broken_one(tmp_path, capsys)
     assert main(["reproduce", "--config-dir", str(tmp_path)]) == 0
     out, err = capsys.readouterr()
     assert "mine 2 1 [bold]<b>" in " ".join(out.split()) and "moex/moments" in out
-    assert "broken.yaml, line 1" in err
+    assert "broken.yaml: rose" in err
 
 
 @pytest.mark.usefixtures("wandb_server")

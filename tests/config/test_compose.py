@@ -10,7 +10,7 @@ from featmix.cli.main import main
 from featmix.config.compose import compose_job, composing, config_from
 from featmix.files import CONF_DIR
 from featmix.registry import REGISTRIES
-from featmix.report.results import frozen, settings_of
+from featmix.report.recipes import frozen, settings_of
 from featmix.runs.identity import digest
 from tests.running import train
 

@@ -9,7 +9,7 @@ from featmix.cli.main import main
 from featmix.config.compose import config_from, stored_config
 from featmix.errors import FeatmixError
 from featmix.files import CONF_DIR
-from featmix.report.spec import read_spec
+from featmix.report.table_file import read_table_file
 
 HEADER = b"# @package _global_\n"
 
@@ -67,7 +67,7 @@ def test_every_reader_names_the_file_and_the_cause(tmp_path, kind):
     for message in (
         refusal(config_from, ["experiment=mine"], [tmp_path]),
         refusal(stored_config, path),
-        refusal(read_spec, path, "mine"),
+        refusal(read_table_file, path, "mine"),
     ):
         assert str(path) in message and cause in message
 

@@ -12,8 +12,8 @@ from PIL import Image
 from featmix.config.compose import compose_job, composing
 from featmix.files import CONF_DIR
 from featmix.registry import DATASETS, METHODS
-from featmix.report.catalog import find_spec, table_files
 from featmix.report.cells import compose_cells
+from featmix.report.table_file import find_table_file, table_paths
 from featmix.runs.identity import digest
 from tests.running import TINY, rows, train
 
@@ -36,7 +36,7 @@ def command_hash(command):
 
 def table_hashes(name):
     with composing():
-        cells = compose_cells(find_spec(name, [CONF_DIR]))
+        cells = compose_cells(find_table_file(name, [CONF_DIR]))
     return {f"{name}: {cell.label}": recipe_hash(cell.config) for cell in cells}
 
 
@@ -82,7 +82,7 @@ def measure():
     ]
     commands += ["dataset=imagenet aug=moex", "dataset=imagenet aug=[cutmix,moex]"]
     pins = {command: command_hash(command) for command in commands}
-    for name in table_files([CONF_DIR]):
+    for name in table_paths([CONF_DIR]):
         pins |= table_hashes(name)
     for command in [*methods, "aug=[cutmix,moex]", "dataset=folder aug=moex"]:
         with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):

@@ -8,6 +8,10 @@ from functools import cache
 
 from featmix.cli.main import main
 from featmix.config.compose import config_from
+from featmix.report.fill import fill
+from featmix.report.infer import infer_specs
+from featmix.report.options import TableOptions
+from featmix.report.results import read_runs
 from featmix.runs.folder import RunFolder
 from featmix.runs.identity import digest
 
@@ -34,8 +38,8 @@ def make_runs(root, overrides, errors, *, seeds=None, identity=(), **facts):
             **dict(identity),
         }
         folder = RunFolder(root / f"{config.dataset.name}-made-up-s{config.seed}-{digest(whole)}")
-        root.mkdir(exist_ok=True)
-        folder.begin(asdict(config))
+        folder.path.mkdir(parents=True, exist_ok=True)
+        folder.write_config(asdict(config))
         curve = enumerate([error - 5 * better, error + better, error], 1)
         folder.write_result(
             {
@@ -95,3 +99,10 @@ def reproduce(tmp_path, text, *arguments):
     (tmp_path / "conf" / "table" / "mine.yaml").write_text(text, encoding="utf-8")
     places = ["--config-dir", str(tmp_path / "conf"), "--out", str(tmp_path / "out")]
     return main(["reproduce", "mine", *places, f"run.root='{tmp_path / 'runs'}'", *arguments])
+
+
+def inferred_table(root):
+    """The one table that `featmix report` makes of these runs."""
+    runs, left_out = read_runs(root)
+    (table,) = fill(infer_specs(runs, left_out, TableOptions()), runs)
+    return table

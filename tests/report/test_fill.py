@@ -25,7 +25,7 @@ def runs(tmp_path):
 @pytest.fixture
 def show(tmp_path):
     def lines(text=TABLE, *overrides):
-        with patch("featmix.report.page.plots", return_value=[]):
+        with patch("featmix.report.render.draw_plots", return_value=[]):
             assert reproduce(tmp_path, text, "--no-train", *overrides) == 0
         return read_csv(tmp_path / "out")
 

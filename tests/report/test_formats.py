@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from featmix.report.latex import latex
-from featmix.report.layout import Block, Grid, Sheet
+from featmix.report.formats import latex
+from featmix.report.layout import Grid, RowGroup, Sheet
 from tests.report.made_up import make_runs, read_csv, reproduce
 
 LABELS = ["=1+1", "a_b & c", "<b>", "[bold]x[/] | `y` [a](b)", "_$\\λ^2$ ~ {5%} #1 -- ≈", "*@é*"]
@@ -65,7 +65,7 @@ def test_latex(out):
 
 def test_a_continued_float_repeats_its_columns_heading():
     lines = [[f"row{number}", "1"] for number in range(50)]
-    grid = Grid(["", "n"], [Block("CUB", lines[:20]), Block("", lines[20:])])
+    grid = Grid(["", "n"], [RowGroup("CUB", lines[:20]), RowGroup("", lines[20:])])
     _, *floats = latex([Sheet("Long", [grid], [])]).split(r"\begin{table}")
     assert [each.count("CUB") for each in floats] == [1, 1]
     assert re.findall(r"row\d+", "".join(floats)) == [label for label, _ in lines]

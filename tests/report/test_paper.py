@@ -38,7 +38,7 @@ def out(tmp_path_factory):
             recipe = f"aug={aug} backbone=resnet{depth}"
             for run in make_runs(folder / "runs", recipe, [0] * (1 + (error != 12))):
                 record(run, test__top1_error=[error], test__calibration_error=[50 - error])
-    with patch("featmix.report.page.plots", return_value=[]):
+    with patch("featmix.report.render.draw_plots", return_value=[]):
         assert reproduce(folder, TABLE, "--no-train") == 0
     return folder / "out"
 
@@ -103,7 +103,7 @@ def test_each_baselines_rows_have_their_own_best(tmp_path):
         for aug in ("none", "moex"):
             make_runs(tmp_path, f"aug={aug} backbone.depth={depth}", [depth + (aug == "none")])
     make_runs(tmp_path, "dataset=cifar10", [7])
-    with patch("featmix.report.page.plots", return_value=[]):
+    with patch("featmix.report.render.draw_plots", return_value=[]):
         assert main(["report", str(tmp_path), "--decimals", "0", "--label", "t"]) == 0
     bold = re.compile(r"\\textbf\{(\d+)\}")
     assert bold.findall((tmp_path / "report/digits-tabular.tex").read_text()) == ["20", "110"]
@@ -127,6 +127,6 @@ def test_a_searchs_plots_are_truetype_pdfs_and_outlast_the_next_report(tmp_path)
     axes = {"training loss", "validation top-1 error (%)", "test top-1 error (%)"}
     assert {*axes, "aug.moex.p=0.637"} <= texts
 
-    with patch("featmix.report.page.plots", return_value=[]):
+    with patch("featmix.report.render.draw_plots", return_value=[]):
         assert main(["report", str(tmp_path)]) == 0
     assert sorted(path.stem for path in out.glob("*.pdf")) == names

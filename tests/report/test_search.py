@@ -14,7 +14,7 @@ from tests.report.made_up import make_runs, read_csv, record, reproduce
 
 @pytest.fixture(autouse=True)
 def no_plots():
-    with patch("featmix.report.page.plots", return_value=[]):
+    with patch("featmix.report.render.draw_plots", return_value=[]):
         yield
 
 

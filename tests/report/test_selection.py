@@ -21,7 +21,7 @@ RECIPES = {
 
 @pytest.fixture(autouse=True)
 def no_plots():
-    with patch("featmix.report.page.plots", return_value=[]):
+    with patch("featmix.report.render.draw_plots", return_value=[]):
         yield
 
 
@@ -184,12 +184,12 @@ def test_a_table_file_takes_the_same(runs, tmp_path, keys, options):
     ("keys", "words"),
     [
         ("where: aug=cutmix", "no cell has aug=cutmix."),
-        ("where: {aug: moex}", "line 2: write where as on the command line"),
+        ("where: {aug: moex}", "where: write this as on the command line"),
         ("where: seed=0", "add seed=0,1"),
         ("baseline: Mixup", "To name a row, write `baselines:`"),
         ("baseline: aug=moex\nbaselines: Mixup", "Keep one"),
-        ("statistic: median_of_last_5", "line 2: median_of_last_5 is not a statistic"),
-        ("sort: up", "line 2: sort is true or false"),
+        ("statistic: median_of_last_5", "statistic: median_of_last_5 is not a statistic"),
+        ("sort: up", "sort: write true or false"),
     ],
 )
 def test_a_table_files_mistakes_come_before_any_training(tmp_path, capsys, keys, words):

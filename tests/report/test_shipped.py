@@ -11,12 +11,12 @@ from featmix.backbones.create import start_backbone
 from featmix.config.compose import composing
 from featmix.config.pretraining import PretrainingSettings
 from featmix.files import CONF_DIR
-from featmix.report.catalog import find_spec, table_files
 from featmix.report.cells import compose_cells
+from featmix.report.table_file import find_table_file, table_paths
 from featmix.training.optim import Schedule
 from featmix.training.prepare import prepare_run
 
-NAMES = list(table_files([CONF_DIR]))
+NAMES = list(table_paths([CONF_DIR]))
 BUILT = set()
 STARTS = {}
 
@@ -25,7 +25,8 @@ STARTS = {}
 def cells(name):
     with composing():
         return {
-            (cell.row, cell.column): cell for cell in compose_cells(find_spec(name, [CONF_DIR]))
+            (cell.row, cell.column): cell
+            for cell in compose_cells(find_table_file(name, [CONF_DIR]))
         }
 
 
@@ -52,7 +53,7 @@ def on_tiny_data(config, root):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_every_cell_composes_and_builds_its_objects(name, task_data):
-    spec = find_spec(name, [CONF_DIR])
+    spec = find_table_file(name, [CONF_DIR])
     own = [cell.settings for (row, _), cell in cells(name).items() if not spec.rows[row].shared]
     assert all(own.count(settings) == 1 for settings in own)
     for cell in cells(name).values():
@@ -128,6 +129,6 @@ def test_the_datasets_own_recipe_does_not_show_through_openmixups(name, column, 
 def test_the_docs_list_every_table_with_its_number_of_runs():
     page = (Path(__file__).parents[2] / "docs" / "reproduction.md").read_text(encoding="utf-8")
     for name in NAMES:
-        seeds = find_spec(name, [CONF_DIR]).seeds
+        seeds = find_table_file(name, [CONF_DIR]).seeds
         runs = len(seeds) * len({cell.key for cell in cells(name).values()})
         assert f"| `featmix reproduce {name}` | {runs} |" in page

@@ -4,8 +4,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from featmix.report.published import PublishedResult
-from featmix.report.statistics import mean_best_of, paired_difference, prediction_margin, summarise
+from featmix.report.statistics import (
+    PublishedResult,
+    mean_best_of,
+    paired_difference,
+    prediction_margin,
+    summarise,
+)
 
 
 def published(printed, **statistic):

@@ -76,7 +76,7 @@ def test_a_table_compares_pretrainings_and_trains_each_once(detection, tmp_path,
         "rows": {"Baseline": "pretraining.aug=none", "MoEx": "pretraining.aug=moex"},
         "columns": {"Frozen": "detector.freeze=true", "Free": "detector.freeze=false"},
     }
-    with patch("featmix.report.page.plots", return_value=[]):
+    with patch("featmix.report.render.draw_plots", return_value=[]):
         assert reproduce(tmp_path, json.dumps(table), "--plan") == 0
         assert "Runs left: 4." in capsys.readouterr().out and not folders(tmp_path / "runs")
         assert reproduce(tmp_path, json.dumps(table)) == 0
@@ -108,7 +108,7 @@ def test_weights_that_will_not_fit_are_refused_before_they_are_trained():
 def test_a_table_tells_a_pretraining_with_a_split_batch(unbroken, chain, tmp_path, capsys):
     shutil.copytree(unbroken.parent, tmp_path / "runs")
     rows = {"Whole": "train.epochs=2", "Split": "+pretraining.overrides.train.accumulation=2"}
-    with patch("featmix.report.page.plots", return_value=[]):
+    with patch("featmix.report.render.draw_plots", return_value=[]):
         assert reproduce(tmp_path, json.dumps({"base": chain, "seeds": [0], "rows": rows})) == 0
     assert "saw 1/2 of a batch in pre-training" in " ".join(capsys.readouterr().out.split())
     assert ["Split batch" in line["notes"] for line in read_csv(tmp_path / "out")] == [False, True]

@@ -1,7 +1,7 @@
 """Attribute Mix (Li, Zhang, Xiong and Tian, 2020)."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -143,15 +143,6 @@ class AttributeMix(Augmentation, ConfigHooks, HasStages):
                 f"{self.path('mix')}=false trains the attribute head, which task={name} lacks. "
                 "Its control is aug=none."
             )
-
-    @classmethod
-    def remarks_on(cls, settings: Mapping[str, Any]) -> list[tuple[str, str]]:
-        if settings.get("mining.method") == "cluster":
-            model = settings["mining.model"]
-            return [("extra model", f"Its masks come from {model}, which has seen other data.")]
-        if settings.get("mining.method") == "own":
-            return [("own masks", "Its masks were given as files, not mined in this run.")]
-        return []
 
     def stages(self, context: RunContext, earlier: Stages) -> Stages:
         return {"mining": mining_stage(context, self.k)}

@@ -73,10 +73,6 @@ class AttributeMixPlus(Augmentation, ConfigHooks, HasStages):
     extends = "attribute_mix"
     phase, order = Phase.SALIENCY, 0
     stage_revisions = {"pool": 1}
-    table_remark = (
-        "extra data",
-        "It also learns from a pool of unlabelled images. Its teacher's epochs are not counted.",
-    )
 
     pool: str | None = setting(
         None, "A folder tree of unlabelled images.", in_recipe=False, is_path=True

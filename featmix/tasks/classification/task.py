@@ -46,7 +46,6 @@ class Classification(Task):
     """Its batches have `images`, `labels` and `indices`. Subclass it for another loss or head."""
 
     metric = Metric("top1_error", "min")
-    metric_titles = {"mce": "mCE (%)"}
     provides = frozenset({"grid", "labels", "eval_hooks"})
     # A test set may rule out classes, as (C,) bool. An annotation would make this a setting.
     absent_classes = cast(Tensor | None, None)

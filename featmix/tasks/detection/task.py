@@ -57,7 +57,6 @@ class Detection(Task):
     sections = {"detector": DetectorSettings, "dataset": VocSettings}
     dataset_keys = (*PIXEL_KEYS, "smallest_scale", "train_split", "test_split")
     eval_keys = ("dataset.test_split", "detector.min_score")
-    metric_titles = {"map07": "11-point mAP at IoU 0.5 (%)"}
 
     def why_unsuitable(self, method: Augmentation) -> str:
         if method.acts_in_eval:

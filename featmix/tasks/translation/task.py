@@ -127,7 +127,6 @@ class Translation(HasStages, Task):
         "translator.max_length",
         "dataset.parallel_files",
     )
-    metric_titles = {"bleu": "tokenised BLEU"}
 
     def suits(self, method: Augmentation) -> bool:
         return method.method_name() == "moex" or super().suits(method)

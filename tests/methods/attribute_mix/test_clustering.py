@@ -17,13 +17,12 @@ from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.clustering import Clusters, PatchTokens
 from featmix.methods.attribute_mix.masks import MiningSettings, file_names
-from featmix.report.discover import discover_tables
-from featmix.report.results import read_runs
 from featmix.training.prepare import build_trainer, prepare_run
 from featmix.training.run import run_stage
 from featmix.training.runtime import Runtime
 from tests.data import copies
 from tests.methods.attribute_mix import drawn
+from tests.report.made_up import inferred_table
 from tests.running import at_call, command, folders, on_ranks, result, train
 from tests.tiles import without_sheets
 
@@ -243,8 +242,8 @@ def test_validation_images_take_no_part(tmp_path, data):
 
 
 def test_tables_mark_the_extra_model(finished):
-    (table,) = discover_tables(read_runs(finished.parent)[0])
-    assert [tag for tag, _ in table.cells[0].all_remarks()] == ["extra model"]
+    table = inferred_table(finished.parent)
+    assert [tag for tag, _ in table.cells[0].remarks] == ["extra model"]
 
 
 def test_the_default_model_gives_a_grid_of_tokens_without_its_registers():

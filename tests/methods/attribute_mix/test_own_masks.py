@@ -13,10 +13,9 @@ from featmix.data.images import FileImages
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.masks import file_names
 from featmix.methods.attribute_mix.own_masks import open_masks
-from featmix.report.discover import discover_tables
-from featmix.report.results import read_runs
 from featmix.training.prepare import build_trainer, prepare_run
 from tests.methods.attribute_mix import drawn
+from tests.report.made_up import inferred_table
 from tests.running import command, folders, result, train
 from tests.tiles import without_sheets
 
@@ -227,8 +226,8 @@ def test_a_run_on_a_subset_trains_on_its_own_masks(tmp_path, capsys):
     )
     start, backbone = run.context.start.model.state_dict(), trainer.net.model.backbone
     assert all(torch.equal(start[name], each) for name, each in backbone.state_dict().items())
-    (table,) = discover_tables(read_runs(runs)[0])
-    assert [tag for tag, _ in table.cells[0].all_remarks()] == ["own masks"]
+    table = inferred_table(runs)
+    assert [tag for tag, _ in table.cells[0].remarks] == ["own masks"]
 
     assert run.hash == result(finished)["hash"]
     save(folder, [parts[images.name(0)].T], names=[images.name(0)])
