@@ -29,15 +29,13 @@ class Component(Settings):
     # Further top-level sections of the config, which count while it is in use. A subclass of one
     # of featmix's own sections, under that section's name, adds keys to it.
     sections: ClassVar[Mapping[str, type[Settings]]] = {}
-    # "module:Class" of the subclass that does the work, so that the settings load without torch.
-    implementation: ClassVar[str] = ""
 
 
 @dataclass(frozen=True)
 class Entry:
     group: str
     name: str
-    target: Any  # a class or a function; or "module:name", to be imported on first use
+    target: Any  # a class or a function
     task: str | None  # of a dataset, or of a backbone that suits only its inputs
     origin: str  # the module that has registered it
 
@@ -45,16 +43,11 @@ class Entry:
     def is_builtin(self) -> bool:
         return self.origin.startswith("featmix.")
 
-    def load(self) -> Any:
-        target = self.target
-        path = target if isinstance(target, str) else vars(target).get("implementation")
-        return pkgutil.resolve_name(path) if path else target
-
     def revisions(self) -> dict[str, int | str]:
         """What an outside part adds to a run's hash."""
         if self.is_builtin:
             return {}
-        key, target = f"{self.group}.{self.name}", self.load()
+        key, target = f"{self.group}.{self.name}", self.target
         revision = vars(target).get("revision")
         if revision is None:
             revision = source_digest(self.origin, target.__module__)
@@ -69,12 +62,10 @@ class Entry:
         """A method or task. Inactive settings are dropped, since a sweep sets them for all jobs."""
         inactive = settings.inactive()
         values = {name: value for name, value, _ in settings.entries() if name not in inactive}
-        return self.load()(**values)
+        return self.target(**values)
 
     def options(self) -> dict[str, inspect.Parameter]:
         """The keywords that a backbone's or dataset's function takes after its first argument."""
-        if isinstance(self.target, str):
-            return {}
         return dict(list(inspect.signature(self.target).parameters.items())[1:])
 
     def check_options(self, given: dict[str, Any]) -> None:

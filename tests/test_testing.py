@@ -16,7 +16,7 @@ from tests.augment.nets import CLASSES
 @pytest.mark.parametrize("name", ["gridmask", "feature_noise"])
 def test_the_examples_hold_every_property(name):
     runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"))
-    assert check_method(METHODS[name].load()) is None
+    assert check_method(METHODS[name].target) is None
 
 
 class Negate(Augmentation):

@@ -161,7 +161,7 @@ def _available_files(choices: Sequence[str]) -> object:
     return loader if has_folders or has_others else registered()
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def _merged_files(config_name: str, choices: tuple[str, ...], files: object) -> DictConfig:
     """Composing takes Hydra 0.2 s, so the jobs that choose the same options share it.
 

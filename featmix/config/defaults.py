@@ -39,7 +39,7 @@ def input_size_for(settings: DatasetSettings) -> int:
     settings = replace(settings, image_size=SMALLEST_INPUT)
     settings.make_paths_absolute()
     # Every job of a sweep asks.
-    key = (DATASETS[settings.name].load(), settings.root, repr(settings.options))
+    key = (DATASETS[settings.name].target, settings.root, repr(settings.options))
     if key not in _typical_sides:
         _typical_sides[key] = _typical_side(settings)
     return min(max(_typical_sides[key] // 32 * 32, SMALLEST_INPUT), LARGEST_INPUT)

@@ -157,10 +157,10 @@ def _call_reader(settings: DatasetSettings) -> Dataset:
     entry = DATASETS[settings.name]
     try:
         if entry.is_builtin:
-            return entry.load()(settings, **options)
+            return entry.target(settings, **options)
         # A split that a plugin draws must be the same in every run.
         with rng.fork_global_generators(0):
-            return _checked(entry.load()(settings, **options), settings.name)
+            return _checked(entry.target(settings, **options), settings.name)
     except OSError as error:
         where = error.filename or settings.root
         raise FeatmixError(f"Cannot read {where}: {error.strerror}.") from error

@@ -251,7 +251,7 @@ def _identity(context: RunContext, task: Task, needs: Stages) -> dict[str, Any]:
 def _has_outside_layers(context: RunContext) -> bool:
     """Return True if a plugin builds any part of the network, or of the methods' weights."""
     config = context.config
-    outside = [p.load() for p in parts_of(config) if not p.is_builtin and p.group != "dataset"]
+    outside = [p.target for p in parts_of(config) if not p.is_builtin and p.group != "dataset"]
     if any(getattr(p, "create_weights", None) is not Augmentation.create_weights for p in outside):
         return True
     identity = {"recipe": config.recipe(), "revisions": config.revisions()}

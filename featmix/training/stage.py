@@ -133,7 +133,7 @@ def new_stage(
     config, parts = context.config, parts_of(context.config)
     if unnamed := unnamed_plugins(context, identity):
         identity = identity | {"revisions": identity["revisions"] | {"plugins": unnamed}}
-    targets = [part.load() for part in parts]
+    targets = [part.target for part in parts]
     roots = [base.__module__ for target in targets for base in getattr(target, "__mro__", [target])]
     modules = module_digests(["featmix.training.prepare", *roots])
     if unnamed or not all(part.is_builtin for part in parts):

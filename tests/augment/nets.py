@@ -13,7 +13,7 @@ from featmix.testing import example_masks as masks_for
 __all__ = ["CLASSES", "WIDTH", "Block", "batch", "masks_for", "residual_net", "run_forced"]
 
 # Every built-in method that acts on a batch, in the order of application.
-_classes = [entry.load() for entry in registry.METHODS.values() if not entry.target.extends]
+_classes = [entry.target for entry in registry.METHODS.values() if not entry.target.extends]
 METHODS = {cls.method_name(): cls for cls in sorted(_classes, key=lambda c: (c.phase, c.order))}
 
 

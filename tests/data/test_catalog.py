@@ -15,7 +15,7 @@ from tests.data.copies import names, opened
 
 
 def test_every_dataset_has_a_reader():
-    assert len(DATASETS) >= 11 and all(callable(entry.load()) for entry in DATASETS.values())
+    assert len(DATASETS) >= 11 and all(callable(entry.target) for entry in DATASETS.values())
 
 
 def test_reading_imports_no_heavy_library():

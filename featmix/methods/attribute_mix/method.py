@@ -132,7 +132,7 @@ class AttributeMix(Augmentation, ConfigHooks, HasStages):
         return {"erased": f"task={config.task.name} has no attribute maps to keep apart"}
 
     def check_config(self, config: Config) -> None:
-        task = TASKS[name := str(config.task.name)].load()
+        task = TASKS[name := str(config.task.name)].target
         if not issubclass(task, Classification) or task.samples != "images":
             raise FeatmixError(
                 f"Attribute Mix needs a subclass of Classification for images, so it cannot serve "
