@@ -30,24 +30,29 @@ from torch.utils.flop_counter import FlopCounterMode
 from featmix.training.runtime import workers_for_one_of
 
 SCRIPTS = Path(__file__).resolve().parent
-# Runs a script, and adds a line with the peak bytes of the process, or of the GPU. There it is
-# what torch has reserved, which includes a CUDA graph's memory, from after the first step, in
-# which cuDNN tries out its workspaces.
-WITH_PEAK = """
-import atexit, resource, runpy, sys, torch
+# These run a script, and then print its peak memory in bytes. The CPU's wrapper must not import
+# torch, which would then miss the thread settings that the featmix command makes.
+RUN_SCRIPT = """
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+CPU_PEAK = """
+import atexit, resource, runpy, sys
+atexit.register(lambda: print(1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss))
+"""
+# This is what torch has reserved, which includes a CUDA graph's memory. The first step is left
+# out, because cuDNN tries out its workspaces in it.
+GPU_PEAK = """
+import atexit, runpy, sys, torch
 from torch.optim.optimizer import register_optimizer_step_post_hook as after_step
 peaks = []
 def note(*_):
-    if torch.cuda.is_initialized() and len(peaks) < 2:
+    if len(peaks) < 2:
         peaks.append(torch.cuda.max_memory_reserved())
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 after_step(note)
-atexit.register(lambda: print(
-    peaks[-1] if peaks else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-))
-del sys.argv[0]
-runpy.run_path(sys.argv[0], run_name="__main__")
+atexit.register(lambda: print(peaks[-1]))
 """
 
 
@@ -62,7 +67,8 @@ def take_turn(
     options: argparse.Namespace, speed: Callable[[str], float], script: Path, *arguments: str
 ) -> Turn:
     began = time.monotonic()
-    command = [sys.executable, "-c", WITH_PEAK, str(script), *arguments]
+    wrapper = (GPU_PEAK if options.device == "cuda" else CPU_PEAK) + RUN_SCRIPT
+    command = [sys.executable, "-c", wrapper, str(script), *arguments]
     done = subprocess.run(command, capture_output=True, text=True, cwd=SCRIPTS)
     if done.returncode:
         raise RuntimeError(done.stderr[-2000:])
@@ -117,7 +123,7 @@ def featmix(switches: str, backbone: str, root: str, options: argparse.Namespace
 
 
 def matmul_flops(device: str) -> float:
-    """Operations a second, in the precision that featmix trains in."""
+    """Return operations a second, in the precision that featmix trains in."""
     side, dtype = (8192, torch.bfloat16) if device == "cuda" else (2048, torch.float32)
     matrix, seconds = torch.randn(side, side, dtype=dtype, device=device), []
     for _ in range(8):
@@ -210,7 +216,7 @@ def main() -> int:
             results.append(compare(backbone, root, options))
         if options.out:
             options.out.write_text(json.dumps(results, indent=1) + "\n")
-    return any(each["failed"] for each in results)
+    return any(result["failed"] for result in results)
 
 
 if __name__ == "__main__":

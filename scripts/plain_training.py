@@ -57,7 +57,7 @@ def _transform(crop: nn.Module) -> Any:
 
 
 def cutmix(images: Tensor, perm: Tensor) -> float:
-    """In place. Returns the fraction that is kept."""
+    """Paste a box in place, and return the fraction of each image that is kept."""
     side = images.shape[2]
     half = int(side * math.sqrt(random.random())) // 2
     rows, columns = (
@@ -134,7 +134,7 @@ def main() -> None:
             logits, kept = with_moex(model, STEMS[options.backbone], images, perm), kept * LAM
         else:
             logits = model(images)
-        own, partners = (F.cross_entropy(logits, each) for each in (labels, labels[perm]))
+        own, partners = (F.cross_entropy(logits, target) for target in (labels, labels[perm]))
         return kept * own + (1 - kept) * partners
 
     time_epochs(options, model, loader, loss_of, read_every_loss=True)
