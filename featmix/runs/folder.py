@@ -163,7 +163,7 @@ class RunFolder:
         now, written = self.array_digests(), self.read_result().get("arrays", {})
         return {name: now[name] for name in now if written.get(name, now[name]) != now[name]}
 
-    def begin(self, config: dict[str, Any], is_fresh: bool) -> None:
+    def begin(self, config: dict[str, Any], is_fresh: bool = False) -> None:
         """Make the folder ready for work, new or continued. The caller holds the lock."""
         self.path.mkdir(exist_ok=True)
         for leftover in (self.error, *self.path.glob(".*.partial")):
