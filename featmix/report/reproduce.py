@@ -1,6 +1,7 @@
 """Trains the runs that a table file lacks, and makes its table."""
 
 import io
+import os
 import sys
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -42,7 +43,7 @@ class Reproduction:
 
     def find_runs_of_own_files(self) -> None:
         """Where a cell's files are at hand, find the runs made from them as they are now."""
-        cells = [c for c in self.cells if c.own_files and all(map(_exists, c.own_files))]
+        cells = [c for c in self.cells if c.own_files and all(map(os.path.exists, c.own_files))]
         self._find_finished(cells, is_local=False)
 
     def find_reusable_runs(self, sweep: Sweep) -> None:
@@ -112,10 +113,6 @@ class Reproduction:
                     # Its jobs will meet the same error and record it, or find data on their node.
                     with suppress(FeatmixError):
                         self._finished[cell.key] = _reusable_folders(cell, alike, is_local)
-
-
-def _exists(path: str) -> bool:
-    return Path(path).exists()
 
 
 def _distinct(cells: Sequence[ComposedCell]) -> list[ComposedCell]:

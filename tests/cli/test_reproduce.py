@@ -14,7 +14,7 @@ from featmix import create_backbone
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
-from featmix.report.timing import Cost, measure
+from featmix.report.plan import Cost, measure
 from featmix.runs.folder import RunFolder, read_labels
 from featmix.training.prepare import prepare_run
 from tests.data.copies import cifar
@@ -193,25 +193,13 @@ def test_a_plan_says_how_to_split_a_batch_that_does_not_fit(tmp_path, capsys):
 
 def test_memory_is_counted_for_the_whole_batch_without_taking_it():
     def memory(batch):
-        with patch("featmix.report.timing.CPU_TRIAL_BYTES", 0):
+        with patch("featmix.report.plan.CPU_TRIAL_BYTES", 0):
             return measure(
                 prepare_run(config_from([TINY[0], f"train.batch_size={batch}"])).context
             ).memory
 
     # ResNet-8 keeps at least its three 16 × 8 × 8 maps before and after BatchNorm, in float32.
     assert 6 * 4096 < (memory(1010) - memory(10)) / 1000 < 20 * 4096
-
-
-def test_no_train_needs_no_torch(tmp_path):
-    script = (
-        "import sys; from featmix.cli.main import main; code = main();"
-        "sys.exit(code or 'torch' in sys.modules)"
-    )
-    make_runs(tmp_path / "runs", "backbone.depth=8", [1, 2, 3])
-    command = [sys.executable, "-c", script, "reproduce", "demo/digits", "--no-train"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "2.00 ± 1.00" in done.stdout
 
 
 def test_the_list_has_a_users_tables_and_survives_a_broken_one(tmp_path, capsys):

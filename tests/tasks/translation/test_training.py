@@ -13,7 +13,7 @@ from featmix.augment.moments import Moments
 from featmix.cli.main import main
 from featmix.config.compose import config_from
 from featmix.errors import FeatmixError
-from featmix.report.timing import measure
+from featmix.report.plan import measure
 from featmix.tasks.translation.subwords import PADDING
 from featmix.tasks.translation.task import bleu
 from featmix.tasks.translation.text import read_lines
