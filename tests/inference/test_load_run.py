@@ -50,9 +50,9 @@ def without_decoding(folder, copy):
     checkpoint = torch.load(shutil.copytree(folder, copy) / "checkpoint.pt")
     del checkpoint["decoding"]
     torch.save(checkpoint, copy / "checkpoint.pt")
-    provenance = json.loads((copy / "provenance.json").read_bytes())
-    provenance["modules"]["data.pixels"] = ""  # The code of that time had this module.
-    (copy / "provenance.json").write_text(json.dumps(provenance))
+    stored = result(copy)
+    stored["provenance"]["modules"]["data.pixels"] = ""  # The code of that time had this module.
+    (copy / "result.json").write_text(json.dumps(stored))
     return copy
 
 
