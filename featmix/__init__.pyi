@@ -15,6 +15,7 @@ from .data.settings import register_dataset as register_dataset
 from .errors import FeatmixError as FeatmixError
 from .inference.load import load_run as load_run
 from .methods.attribute_mix.method import AttributeMix as AttributeMix
+from .methods.automix import AutoMix as AutoMix
 from .methods.crossnorm import CrossNorm as CrossNorm
 from .methods.cutmix import CutMix as CutMix
 from .methods.cutout import Cutout as Cutout
@@ -28,11 +29,15 @@ from .methods.mixstyle import MixStyle as MixStyle
 from .methods.mixup import Mixup as Mixup
 from .methods.moex import MoEx as MoEx
 from .methods.padain import PermutedAdaIN as PermutedAdaIN
+from .methods.puzzlemix import PuzzleMix as PuzzleMix
 from .methods.resizemix import ResizeMix as ResizeMix
+from .methods.saliencymix import SaliencyMix as SaliencyMix
+from .methods.samix import SAMix as SAMix
 from .methods.selfnorm import SelfNorm as SelfNorm
 from .methods.shakedrop import ShakeDrop as ShakeDrop
 from .methods.snapmix import SnapMix as SnapMix
 from .methods.stochastic_depth import StochasticDepth as StochasticDepth
+from .methods.transmix import TransMix as TransMix
 from .settings import setting as setting
 from .tasks.classification.task import Classification as Classification
 from .training.task import Metric as Metric

@@ -5,7 +5,7 @@ import pickle
 import random
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,18 +20,39 @@ __all__ = ["check_method"]
 CLASSES, WIDTH, STEPS = 7, 4, 8
 
 
-def check_method(method: type[Augmentation] | Augmentation, image_size: int = 16) -> None:
-    """Raises an `AssertionError` that names the first property that `method` breaks.
+@dataclass(frozen=True)
+class _Case:
+    """A method, and the model and size of image that it is checked on."""
 
-    Give the class to check its defaults, or an instance. It runs on a small residual network with
-    the layers "stem", "stage1" and "stage2", on the CPU, in about a second.
+    method: Augmentation
+    model: nn.Module
+    size: int
+
+    def net(self) -> Augmented:
+        torch.manual_seed(0)
+        return Augmented(copy.deepcopy(self.model), [self.method], num_classes=CLASSES)
+
+    def batch(self, count: int = 6) -> tuple[Tensor, Tensor]:
+        return example_batch(count, self.size, self.size)
+
+
+def check_method(
+    method: type[Augmentation] | Augmentation, image_size: int = 16, model: nn.Module | None = None
+) -> None:
+    """Raise an `AssertionError` that names the first property that `method` breaks.
+
+    Args:
+        method: a class, to check its defaults, or an instance.
+        image_size: the side of the images.
+        model: a small classifier of 7 classes. The default is a residual network with the layers
+            "stem", "stage1" and "stage2". The checks run on the CPU, in about a second.
     """
     method.check_contract()
     instance = method() if isinstance(method, type) else method
     for check in PROPERTIES:
         try:
             with torch.random.fork_rng(devices=[]):
-                check(instance, image_size)
+                check(_Case(instance, residual_net() if model is None else model, image_size))
         except Exception as error:
             raise AssertionError(
                 f"{type(instance).__name__} breaks this: {check.__doc__}\n"
@@ -39,9 +60,9 @@ def check_method(method: type[Augmentation] | Augmentation, image_size: int = 16
             ) from error
 
 
-def _draws_are_computed(method: Augmentation, size: int) -> None:
+def _draws_are_computed(case: _Case) -> None:
     """A draw depends on `rng` alone, and has the same keys, shapes and types in every step."""
-    net, shape, states = _net(method), (6, 3, size, size), _global_states()
+    net, shape, states = case.net(), (6, 3, case.size, case.size), _global_states()
     draws = [net.draw((step,), shape, 0.0).draws for step in range(STEPS)]
     for step, draw in enumerate(draws):
         _assert_equal(net.draw((step,), shape, 0.0).draws, draw)
@@ -53,13 +74,15 @@ def _draws_are_computed(method: Augmentation, size: int) -> None:
     _require(all(form == forms[0] for form in forms), "its keys, shapes or types vary")
 
 
-def _keeps_shapes_and_inputs(method: Augmentation, size: int) -> None:
+def _keeps_shapes_and_inputs(case: _Case) -> None:
     """At any batch size, shapes and types stay, and the inputs are not written to."""
+    # A model that the caller gave may take only one size.
+    width = case.size + 6 if hasattr(case.model, "takes_any_size") else case.size
     for count, dtype in ((1, torch.float32), (2, torch.float64), (5, torch.bfloat16)):
-        images, labels = example_batch(count, size, size + 3)
+        images, labels = example_batch(count, case.size, width)
         images = images.to(dtype)
         before = copy.deepcopy((images, labels))
-        out = run_forced(_net(method).to(dtype), images, labels)
+        out = run_forced(case.net().to(dtype), images, labels)
         _assert_equal((images, labels), before)
         _require(
             (out.images.shape, out.images.dtype) == (images.shape, dtype), "the images changed form"
@@ -67,72 +90,101 @@ def _keeps_shapes_and_inputs(method: Augmentation, size: int) -> None:
         _require(out.logits.isfinite().all(), "the logits are not finite")
 
 
-def _keeps_targets(method: Augmentation, size: int) -> None:
+def _keeps_targets(case: _Case) -> None:
     """Targets are not negative, and sum to 1 unless `keeps_target_sums` is False."""
     for step in range(STEPS):
-        targets = run_forced(_net(method), *example_batch(6, size, size), step).targets
+        targets = run_forced(case.net(), *case.batch(), step).targets
         _require((targets >= 0).all(), "a target is negative")
-        if method.keeps_target_sums:
+        if case.method.keeps_target_sums:
             torch.testing.assert_close(targets.sum(1), torch.ones_like(targets.sum(1)))
 
 
-def _acts_when_on(method: Augmentation, size: int) -> None:
-    """When it is on, it changes the logits or the targets, in one of a few steps."""
-    net, batch = _net(method), example_batch(6, size, size)
+def _acts_when_on(case: _Case) -> None:
+    """When it is on, it changes the logits or the targets, or adds a loss, within a few steps."""
+    net, batch = case.net(), case.batch()
     logits, targets = _plain(net, *batch)
-    outs = (run_forced(net, *batch, step) for step in range(STEPS))
-    _require(
-        not all(out.logits.equal(logits) and out.targets.equal(targets) for out in outs),
-        "it did not",
-    )
+    for step in range(STEPS):
+        out = run_forced(net, *batch, step)
+        if not (out.logits.equal(logits) and out.targets.equal(targets)) or any(
+            out.losses.values()
+        ):
+            return
+    raise AssertionError("it did not")
 
 
-def _is_exact_when_off(method: Augmentation, size: int) -> None:
-    """Where `draw["on"]` is false it changes nothing, bit for bit: a CUDA graph always runs it."""
-    net, (images, labels) = _net(method), example_batch(6, size, size)
+def _is_exact_when_off(case: _Case) -> None:
+    """Where `draw["on"]` is false it changes nothing, bit for bit, and its losses are 0: a CUDA
+    graph always runs it."""
+    if not case.method.capturable:
+        return
+    net, plain, (images, labels) = case.net(), case.net(), case.batch()
     plan = net.draw((0,), images.shape, coin=False, perm=torch.arange(6).roll(1))
     out = net.run(images, labels, replace(plan, skips=False), example_masks(images))
-    _assert_equal((out.logits, out.targets), _plain(net, images, labels))
+    _assert_equal((out.logits, out.targets), _plain(plain, images, labels))
+    _assert_equal(net.model.state_dict(), plain.model.state_dict())
     _require(not out.mixed.any(), "it counts samples as mixed")
+    _require(not any(out.losses.values()), "it adds a loss")
 
 
-def _is_pure(method: Augmentation, size: int) -> None:
-    """With the same plan and torch seed, it gives the same result; it keeps no state."""
-    batch = example_batch(6, size, size)
-    _assert_equal(*(run_forced(_net(method), *batch) for _ in range(2)))  # `_net` seeds torch
+def _keeps_state_in_its_weights(case: _Case) -> None:
+    """With the same plan and torch seed, it gives the same result. All of its state is in the
+    `state_dict` of what `create_weights` returned, so that a run resumes exactly."""
+    net, batch = case.net(), case.batch()
+    for step in range(2):
+        _train(net, batch, step)
+    state = copy.deepcopy(net.state_dict())
+    unbroken = _train(net, batch, 2), net.state_dict()
+    resumed = replace(case, method=replace(case.method)).net()
+    resumed.load_state_dict(state)
+    _assert_equal((_train(resumed, batch, 2), resumed.state_dict()), unbroken)
 
 
-def _gives_gradients(method: Augmentation, size: int) -> None:
-    """Under autocast, every weight gets a finite gradient."""
-    net = _net(method)
+def _leaves_the_model_to_the_optimiser(case: _Case) -> None:
+    """Its hooks give no weight a gradient by themselves, and `after_forward` keeps the images."""
+    net, inputs = case.net(), []
+    with net.model.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+        out = run_forced(net, *case.batch())
+    _require(all(weight.grad is None for weight in net.parameters()), "a weight has a gradient")
+    _require(any(map(out.images.equal, inputs)), "the model did not see the batch's images")
+
+
+def _gives_gradients(case: _Case) -> None:
+    """Under autocast, its losses are finite, and each trainable weight gets a finite gradient."""
+    net = case.net()
     with torch.autocast("cpu"):
-        run_forced(net, *example_batch(6, size, size)).logits.square().sum().backward()
+        out = run_forced(net, *case.batch())
+    sum(out.losses.values(), out.logits.square().sum()).backward()
     for name, weight in net.named_parameters():
-        _require(weight.grad is not None and weight.grad.isfinite().all(), f"{name} has none")
+        if weight.requires_grad:
+            _require(weight.grad is not None and weight.grad.isfinite().all(), f"{name} has none")
 
 
-def _evaluates_each_sample_alone(method: Augmentation, size: int) -> None:
+def _evaluates_each_sample_alone(case: _Case) -> None:
     """In evaluation, a sample's logits repeat, and do not depend on its batch."""
-    net, (images, _) = _net(method).eval(), example_batch(6, size, size)
+    net, (images, _) = case.net().eval(), case.batch()
     _assert_equal(net(images), net(images))
     torch.testing.assert_close(net(images[2:3]), net(images)[2:3])
 
 
-def _stays_on_the_device(method: Augmentation, size: int) -> None:
-    """It reads no value back from the device, and makes its tensors there."""
-    net, (images, labels) = _net(method), example_batch(6, size, size)
+def _stays_on_the_device(case: _Case) -> None:
+    """It reads no value back from the device, unless `capturable` is False, and makes its tensors
+    there."""
+    if not case.method.capturable:
+        return
+    net, (images, labels) = case.net(), case.batch()
     net.check(images)
     # A meta tensor has no values, so any read-back raises.
     run_forced(net.to("meta"), images.to("meta"), labels.to("meta"))
 
 
-PROPERTIES: tuple[Callable[[Augmentation, int], None], ...] = (
+PROPERTIES: tuple[Callable[[_Case], None], ...] = (
     _draws_are_computed,
     _keeps_shapes_and_inputs,
     _keeps_targets,
     _acts_when_on,
     _is_exact_when_off,
-    _is_pure,
+    _keeps_state_in_its_weights,
+    _leaves_the_model_to_the_optimiser,
     _gives_gradients,
     _evaluates_each_sample_alone,
     _stays_on_the_device,
@@ -160,6 +212,7 @@ def residual_net() -> nn.Module:
     layers.update(pool=nn.AdaptiveAvgPool2d(1), flat=nn.Flatten(), head=nn.Linear(WIDTH, CLASSES))
     net: Any = nn.Sequential(layers)
     net.feature_info = [{"module": name} for name in ("stem", "first", "second")]
+    net.takes_any_size = True
     return net
 
 
@@ -188,8 +241,14 @@ def run_forced(
     return net.run(images, labels, plan, example_masks(images))
 
 
-def _net(method: Augmentation) -> Augmented:
-    return Augmented(residual_net(), [method], num_classes=CLASSES)
+def _train(net: Augmented, batch: tuple[Tensor, Tensor], step: int) -> Mixed:
+    torch.manual_seed(step)
+    out = run_forced(net, *batch, step)
+    sum(out.losses.values(), out.logits.square().mean()).backward()
+    torch.optim.SGD(net.parameters(), lr=0.01).step()
+    net.zero_grad()
+    net.after_step(step / STEPS)
+    return out
 
 
 def _plain(net: Augmented, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

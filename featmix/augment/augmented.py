@@ -1,13 +1,16 @@
 """A model together with its augmentations."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain, cycle
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, distributed, nn
 
 from featmix import rng
@@ -46,6 +49,12 @@ class Plan:
         return not self.skips or "acts" not in draw or bool(draw["acts"][layer_index])
 
 
+# More training passes than this without `after_step` mean that a user's loop has forgotten it.
+MAX_PASSES_IN_STEP = 2048
+# In float16, the input gradient of a mean loss would underflow.
+FLOAT16_GRADIENT_SCALE = 1024
+NOT_RECORDED = torch.empty(0)
+
 # By method, the values that `suited_settings` gave.
 SuitedSettings = dict[str, dict[str, Any]]
 
@@ -55,6 +64,7 @@ class Mixed(NamedTuple):
     targets: Tensor
     images: Tensor  # the model's input, after the pixel methods
     mixed: Tensor  # (B,) bool: really mixed with another sample
+    losses: dict[str, Tensor]  # the methods' further losses, to add to your own
 
 
 class MethodWeights(nn.ModuleDict):
@@ -70,6 +80,9 @@ class MethodWeights(nn.ModuleDict):
             # A bare dropout layer is not frozen: it follows the module that holds it.
             if part.state_dict() or part in self.children()
         ]
+
+    def of(self, name: str) -> nn.Module | None:
+        return self._modules.get(name)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -87,7 +100,8 @@ class Augmented(nn.Module):
 
     The methods apply in a fixed order, however they are listed. In evaluation mode only those act
     that are part of the network, such as SelfNorm. Of the methods that `one_of` names, each batch
-    gets one, with equal chance.
+    gets one, with equal chance. `mean` and `std` say how the images were normalised, for methods
+    that look at pixels.
     """
 
     def __init__(
@@ -99,6 +113,8 @@ class Augmented(nn.Module):
         seed: int = 0,
         passes: int = 1,
         one_of: Sequence[str] = (),
+        mean: Sequence[float] = (0.485, 0.456, 0.406),
+        std: Sequence[float] = (0.229, 0.224, 0.225),
     ) -> None:
         super().__init__()
         if not isinstance(num_classes, int) or num_classes < 1:
@@ -109,6 +125,7 @@ class Augmented(nn.Module):
         self.num_classes = num_classes
         self.seed = seed
         self.passes = passes
+        self.mean, self.std = mean, std
         self.step = 0
         weights = {name: method.create_weights(model) for name, method in self.methods.items()}
         self.weights = MethodWeights({name: w for name, w in weights.items() if w is not None})
@@ -116,6 +133,16 @@ class Augmented(nn.Module):
             name: [replace(layer, index=n) for n, layer in enumerate(method.layers(model))]
             for name, method in self.methods.items()
         }
+        # A tap records the output as the layer gives it, so no channel axis is moved.
+        self._taps = {
+            name: [replace(layer, channels="first") for layer in method.taps(model)]
+            for name, method in self.methods.items()
+        }
+        # The methods that go on after the model's pass, and those that go on after the step.
+        self._after_pass = self._with_hooks("after_forward", "losses")
+        self._after_step = self._with_hooks("after_step")
+        self._passes_in_step = 0
+        self._collected: dict[str, Tensor] | None = None  # within `collect_losses`
         self.suited: SuitedSettings | None = None  # until the first `check`
         self._axes: dict[Layer, int] = {}
         self._hooks: Hooks | None = None  # within `augment`
@@ -151,6 +178,12 @@ class Augmented(nn.Module):
         rank = distributed.get_rank() if _is_distributed() else 0
         plan = self.draw((self.step if step is None else step, rank), images.shape, progress)
         result = self.run(images, labels, plan, masks)
+        if result.losses and self._collected is None:
+            warnings.warn(
+                f"The losses {', '.join(result.losses)} train nothing. Add net.run(...).losses to "
+                "your loss, or call the network within `with net.collect_losses() as losses:`.",
+                stacklevel=2,
+            )
         if step is None:
             self.step += 1
         return result.logits, result.targets
@@ -193,9 +226,12 @@ class Augmented(nn.Module):
 
     def run(self, images: Tensor, labels: Tensor, plan: Plan, masks: Tensor | None = None) -> Mixed:
         """Carry out a plan, in whichever mode the model is. Reads nothing back from the device."""
-        batch, edits = self._apply_plan(images, self._targets(labels, images), plan, masks)
+        batch, contexts = self._apply_plan(images, self._targets(labels, images), plan, masks)
+        edits = self._edits(contexts, plan)
         logits = run_edited(self.model, batch.images, edits, self._axes, self.passes)
-        return Mixed(logits, batch.targets, batch.images, batch.mixed)
+        batch = self._after_forward(batch, contexts, logits)
+        losses = self._losses(batch, contexts)
+        return Mixed(logits, batch.targets, batch.images, batch.mixed, losses)
 
     @contextmanager
     def augment(
@@ -223,14 +259,51 @@ class Augmented(nn.Module):
             targets = torch.eye(len(images), device=images.device)
         else:
             targets = self._targets(labels, images)
-        batch, edits = self._apply_plan(images, targets, plan, masks, padding)
-        self._hooks = hooks = Hooks(self.model, edits, self.passes)
+        batch, contexts = self._apply_plan(images, targets, plan, masks, padding)
+        self._hooks = hooks = Hooks(self.model, self._edits(contexts, plan), self.passes)
+        waiting = [name for name in self._after_pass if name in contexts]
+        finished: list[Batch] = []
+
+        def after_first_pass(model: nn.Module, inputs: Any, output: Any) -> None:
+            if not finished and not hooks.is_paused:
+                with self.paused():
+                    finished.append(self._after_forward(batch, contexts, output))
+                yielded.targets.copy_(finished[0].targets)
+
+        # The caller holds the targets before `after_forward` runs, so they change in place.
+        yielded = replace(batch, targets=batch.targets.clone()) if waiting else batch
         try:
-            with hooks.attached(len(images), lambda layer, _: self._axes[layer]):
-                yield batch
+            with (
+                hooks.attached(len(images), lambda layer, _: self._axes[layer]),
+                self.model.register_forward_hook(after_first_pass) if waiting else nullcontext(),
+            ):
+                yield yielded
         finally:
             self._hooks = None
         hooks.require_all_passes()
+        if waiting and not finished:
+            raise FeatmixError(
+                f"aug={waiting[0]} needs the model's output, and this task's step calls only parts "
+                "of its model. Choose another method."
+            )
+        if finished:
+            self._losses(finished[0], contexts)
+
+    @contextmanager
+    def collect_losses(self) -> Iterator[dict[str, Tensor]]:
+        """Yield a dict that sums the methods' further losses over the passes within the block."""
+        self._collected = losses = {}
+        try:
+            yield losses
+        finally:
+            self._collected = None
+
+    @torch.no_grad()
+    def after_step(self, progress: float) -> None:
+        """Call this after each optimiser step, with the fraction of the run that is done."""
+        self._passes_in_step = 0
+        for name in self._after_step:
+            self.methods[name].after_step(self.weights.of(name), self.model, progress)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -249,9 +322,15 @@ class Augmented(nn.Module):
         plan: Plan,
         masks: Tensor | None,
         padding: Tensor | None = None,
-    ) -> tuple[Batch, list[Edit]]:
+    ) -> tuple[Batch, dict[str, Context]]:
         if plan.perm.shape != images.shape[:1]:
             raise FeatmixError(f"The plan is for {len(plan.perm)} images, not {len(images)}.")
+        self._passes_in_step += 1
+        if self._after_step and self._passes_in_step > MAX_PASSES_IN_STEP:
+            raise FeatmixError(
+                f"{self._after_step[0]} learns after each step. Call net.after_step(progress) "
+                "after each optimizer.step()."
+            )
         self._check_once(images)
         # Skipping a method that is off makes p = 0 the plain model, bit for bit.
         acting = {
@@ -259,13 +338,30 @@ class Augmented(nn.Module):
             for name, method in self.methods.items()
             if method.acts_in_eval or plan.is_on(name)
         }
-        contexts = self._contexts(acting, plan.perm, images.device, padding)
+        contexts = self.contexts(acting, plan.perm, images.device, padding)
         unmixed = torch.zeros(len(images), dtype=torch.bool, device=images.device)
         extras = {} if masks is None else {"masks": masks}
         batch = Batch(images, targets, unmixed, extras | plan.extras)
         for name, context in contexts.items():
             batch = _checked(self.methods[name].apply(batch, context), batch, name)
-        return batch, self._edits(contexts, plan)
+        return batch, contexts
+
+    def _after_forward(self, batch: Batch, contexts: dict[str, Context], output: Any) -> Batch:
+        for name in filter(contexts.__contains__, self._after_pass):
+            contexts[name].logits = main_logits(output, self.num_classes)
+            batch = _checked(self.methods[name].after_forward(batch, contexts[name]), batch, name)
+        return batch
+
+    def _losses(self, batch: Batch, contexts: dict[str, Context]) -> dict[str, Tensor]:
+        losses: dict[str, Tensor] = {}
+        for name in filter(contexts.__contains__, self._after_pass):
+            _add_losses(losses, self.methods[name].losses(batch, contexts[name]), name)
+        if self._collected is not None:
+            self._collected |= {key: self._collected.get(key, 0) + losses[key] for key in losses}
+        return losses
+
+    def _with_hooks(self, *hooks: str) -> list[str]:
+        return [name for name, method in self.methods.items() if any(map(method.has_hook, hooks))]
 
     def check(self, images: Tensor) -> None:
         """Refuse what cannot work on such images, in a pass that changes no state."""
@@ -274,7 +370,7 @@ class Augmented(nn.Module):
         # Two samples are enough, and expose a first axis that equals the batch size by chance.
         pair = torch.stack([images[0], images[-1]]).detach()
         plan = self.draw((), pair.shape, coin=True)
-        contexts = self._contexts(plan.draws, plan.perm, images.device)
+        contexts = self.contexts(plan.draws, plan.perm, images.device)
         was_training = self.weights.training
         self.weights.eval()
         try:
@@ -296,8 +392,8 @@ class Augmented(nn.Module):
         self.methods |= {name: replace(self.methods[name], **suited[name]) for name in suited}
 
     def edited_paths(self) -> set[str]:
-        """The model's modules whose outputs a method replaces."""
-        layers = (layer for listed in self.method_layers.values() for layer in listed)
+        """The model's modules whose outputs a method replaces or reads."""
+        layers = chain(*self.method_layers.values(), *self._taps.values())
         return {path for layer in layers for path in (layer.path, *layer.twins)}
 
     def get_extra_state(self) -> Tensor:
@@ -333,12 +429,26 @@ class Augmented(nn.Module):
     def _test_logits(self, images: Tensor) -> Any:
         acting: dict[str, Draw] = {n: {} for n, m in self.methods.items() if m.acts_in_eval}
         own = torch.arange(len(images), device=images.device)
-        contexts = self._contexts(acting, own, images.device)
+        contexts = self.contexts(acting, own, images.device)
         return run_edited(self.model, images, self._edits(contexts), self._axes, self.passes)
 
     def _predict(self, images: Tensor) -> Any:
         with leaving_no_trace(self):
             return main_logits(self._test_logits(images), self.num_classes)
+
+    def _input_gradient(self, batch: Batch) -> Tensor:
+        images = batch.images.detach().requires_grad_()
+        with leaving_no_trace(self), torch.enable_grad():
+            logits = main_logits(self._test_logits(images), self.num_classes)
+            # Targets (B, C, k) of a network that is evaluated by class count as their mean.
+            targets = batch.targets if batch.targets.ndim == logits.ndim else batch.targets.mean(2)
+            scale = FLOAT16_GRADIENT_SCALE if logits.dtype == torch.float16 else 1
+            loss = F.cross_entropy(logits.to(targets.dtype), targets.detach())
+            return torch.autograd.grad(loss * scale, images)[0] / scale
+
+    def _unnormalize(self, images: Tensor) -> Tensor:
+        channels = zip(images.unbind(1), cycle(self.mean), cycle(self.std))
+        return torch.stack([channel * std + mean for channel, mean, std in channels], dim=1)
 
     def _targets(self, labels: Tensor, images: Tensor) -> Tensor:
         targets = soft_targets(labels, images, self.num_classes)
@@ -347,10 +457,10 @@ class Augmented(nn.Module):
         return targets
 
     def _check_once(self, images: Tensor) -> None:
-        if not self._axes and any(self.method_layers.values()):
+        if not self._axes and self.edited_paths():
             self.check(images)
 
-    def _contexts(
+    def contexts(
         self,
         draws: dict[str, Draw],
         perm: Tensor,
@@ -360,26 +470,49 @@ class Augmented(nn.Module):
         if not draws:
             return {}
         perm = send(perm, device)
-        weights = dict(self.weights.items())
         return {
             name: Context(
-                {key: send(value, device) for key, value in draw.items()},
-                perm,
-                self._predict,
-                weights.get(name),
-                padding,
+                draw={key: send(value, device) for key, value in draw.items()},
+                perm=perm,
+                weights=self.weights.of(name),
+                model=self.model,
+                predict=self._predict,
+                input_gradient=self._input_gradient,
+                unnormalize=self._unnormalize,
+                padding=padding,
             )
             for name, draw in draws.items()
         }
 
     def _edits(self, contexts: dict[str, Context], plan: Plan | None = None) -> list[Edit]:
-        """With a plan, without the layers at which it does nothing."""
-        return [
+        """The methods' changes to layers, and then their taps. A plan leaves idle layers out."""
+        edits: list[Edit] = [
             (layer, partial(self.methods[name].at_layer, layer=layer, context=context))
             for name, context in contexts.items()
             for layer in self.method_layers[name]
             if plan is None or plan.may_act(name, layer.index)
         ]
+        for name, context in contexts.items():
+            if context.draw:  # Evaluation has no taps.
+                context.taps = [NOT_RECORDED] * len(self._taps[name])
+                taps = enumerate(self._taps[name])
+                edits += [(layer, partial(_record, context.taps, n)) for n, layer in taps]
+        return edits
+
+
+def _record(taps: list[Tensor], index: int, output: Tensor) -> Tensor:
+    """Keep the first pass's output. It is copied, as the next layer may work in place."""
+    if taps[index] is NOT_RECORDED:
+        taps[index] = output.clone()
+    return output
+
+
+def _add_losses(losses: dict[str, Tensor], own: Any, name: str) -> None:
+    if not isinstance(own, dict) or any(getattr(loss, "ndim", 1) for loss in own.values()):
+        raise FeatmixError(f"aug.{name}: losses must return a dict of scalar tensors.")
+    if taken := losses.keys() & own.keys():
+        raise FeatmixError(f"aug.{name}: another method has a loss named {min(taken)}. Rename it.")
+    losses |= own
 
 
 def _in_order(augmentations: Iterable[Augmentation]) -> dict[str, Augmentation]:
@@ -426,7 +559,7 @@ def _checked(after: Any, before: Batch, name: str) -> Batch:
     """A method's result, in its input's memory format: many operators drop channels-last."""
     if not isinstance(after, Batch) or after.targets.shape != before.targets.shape:
         raise FeatmixError(
-            f"aug.{name}: apply must return a batch with targets of the same shape, as "
+            f"aug.{name}: a hook must return a batch with targets of the same shape, as "
             "batch.with_images(x) and batch.with_partners(perm, weight) do."
         )
     if after.regions is before.regions and after.targets is not before.targets:

@@ -1,8 +1,9 @@
 """What passes from one method to the next, and the one way in which targets are mixed."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -18,12 +19,21 @@ class Batch:
     mixed: Tensor  # (B,) bool: holds something of another sample
     # Further tensors of the samples, such as Attribute Mix's "masks" (B, H, W).
     extras: Mapping[str, Tensor] = field(default_factory=dict)
-    # After a paste, the terms of the targets. Each is a target and a map (H, W) of where its
-    # pixels lie, and weighs the mean of that map.
+    # After a paste, the terms of the targets. Each is a target and a map of where its pixels lie,
+    # (H, W) for the whole batch or (B, 1, H, W), and weighs the mean of that map.
     regions: tuple[tuple[Tensor, Tensor], ...] = ()
 
     def with_images(self, images: Tensor) -> Self:
         return replace(self, images=images)
+
+    def with_targets(self, targets: Tensor) -> Self:
+        """Replace the targets, and forget which pixels they came from."""
+        return replace(self, targets=targets, regions=())
+
+    def map_targets(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Apply a linear function, such as smoothing, to the targets and to each region's."""
+        regions = tuple((function(t), area) for t, area in self.regions)
+        return replace(self, targets=function(self.targets), regions=regions)
 
     def with_partners(self, perm: Tensor, weight: Tensor) -> Self:
         """t'_i = (1 − weight) · t_i + weight · t_π(i), where `weight` is () or (B,).
@@ -34,27 +44,51 @@ class Batch:
         def mix(t: Tensor) -> Tensor:
             return torch.lerp(t, t[perm], per_sample(weight, t))
 
-        regions = tuple((mix(t), area) for t, area in self.regions)
-        return replace(self, targets=mix(self.targets), regions=regions).marked(perm, weight > 0)
+        regions: list[tuple[Tensor, Tensor]] = []
+        for t, area in self.regions:
+            if area.ndim < 4:
+                regions.append((mix(t), area))
+            else:  # The partner's term lies elsewhere in its own image.
+                w = per_sample(weight, t)
+                regions += [((1 - w) * t, area), (w * t[perm], area[perm])]
+        batch = replace(self, targets=mix(self.targets), regions=tuple(regions))
+        return batch.marked(perm, weight > 0)
 
     def with_pasted(
         self, perm: Tensor, mask: Tensor, move: Callable[[Tensor], Tensor] = lambda x: x
     ) -> Self:
-        """Take the partner's pixels where `mask` (H, W) is true, after `move` has rearranged the
-        last two axes. Each target weighs the fraction of the pixels that it is left with."""
-        weight = mask.sum().to(self.targets.dtype) / mask.numel()
-        before = self.regions or [(self.targets, torch.ones_like(mask, dtype=weight.dtype))]
+        """Take the partner's pixels by a mask, and weigh each target by its fraction of the pixels.
+
+        Args:
+            mask: (H, W) for the whole batch, or (B, 1, H, W). Either bool, or the partner's
+                fraction of each pixel.
+            move: rearranges the last two axes of the partner first.
+        """
+        share = mask.to(self.targets.dtype)
+        weight = share.sum() / share.numel() if share.ndim < 4 else share.mean((1, 2, 3))
+        before = self.regions or [(self.targets, torch.ones_like(share))]
         regions = (
-            *((t, area * ~mask) for t, area in before),
-            *((t[perm], move(area) * mask) for t, area in before),
+            *((t, area * (1 - share)) for t, area in before),
+            *((t[perm], move(area if area.ndim < 4 else area[perm]) * share) for t, area in before),
         )
-        batch = self.with_partners(perm, weight)
-        targets = batch.targets
-        if self.regions:  # the mask may cover more of one earlier region than of another
-            counted = torch.stack([t * area.mean() for t, area in regions]).sum(0)
-            targets = counted.where(weight > 0, targets)
-        images = move(self.images[perm]).where(mask, self.images)
-        return replace(batch, images=images, targets=targets, regions=regions)
+        batch = replace(self.with_partners(perm, weight), regions=regions)
+        if self.regions:  # The mask may cover more of one earlier region than of another.
+            is_pasted = per_sample(weight, batch.targets) > 0
+            batch = replace(batch, targets=batch.region_targets().where(is_pasted, batch.targets))
+        partners = move(self.images[perm])
+        if mask.dtype == torch.bool:
+            return batch.with_images(partners.where(mask, self.images))
+        return batch.with_images(blend(self.images, partners, share))
+
+    def region_targets(self, importance: Tensor | None = None) -> Tensor:
+        """The targets by the pixels that each pasted region is left with. With `importance`
+        (B, 1, H, W), whose mean is 1 in each sample, a pixel counts that many times."""
+        terms = []
+        for t, area in self.regions:
+            counted = area if importance is None else area * importance
+            fraction = counted.mean() if counted.ndim < 4 else counted.mean((1, 2, 3))
+            terms.append(t * per_sample(fraction, t))
+        return torch.stack(terms).sum(0)
 
     def marked(self, perm: Tensor, took_part: Tensor) -> Self:
         """Count as mixed the samples that took part, unless they are their own partner."""
@@ -89,10 +123,15 @@ def soft_targets(labels: Tensor, images: Tensor, num_classes: int) -> Tensor:
     return labels.to(images.device, torch.float64 if is_double else torch.float32)
 
 
-def blend(x: Tensor, perm: Tensor, weight: Tensor, key: str) -> Tensor:
-    """(1 − weight) · x_i + weight · x_π(i)."""
+def blend(x: Tensor, other: Tensor, weight: Tensor) -> Tensor:
+    """(1 − weight) · x + weight · other."""
     if not x.is_floating_point():
-        raise FeatmixError(f"{key} cannot blend {x.dtype} images. Convert them to float.")
+        raise FeatmixError(f"featmix cannot blend {x.dtype} images. Convert them to float.")
     # In half precision the pixels' weight would round away from the labels'.
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    return torch.lerp(wide, wide[perm], weight.to(wide.dtype)).to(x.dtype)
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return torch.lerp(x.to(wide), other.to(wide), weight.to(wide)).to(x.dtype)
+
+
+def full_precision(like: Tensor) -> AbstractContextManager[Any]:
+    """Turn autocast off on the tensor's device."""
+    return nullcontext() if like.is_meta else torch.autocast(like.device.type, enabled=False)

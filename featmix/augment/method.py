@@ -34,15 +34,27 @@ class Phase(IntEnum):
     LABEL = 5
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Context:
     """What a method may use in one step. Tensors are on the images' device."""
 
     draw: Draw  # empty in evaluation
     perm: Tensor  # (B,): the partner of sample i is perm[i]
-    predict: Callable[[Tensor], Tensor]  # the network as it is evaluated; changes no state
-    weights: nn.Module | None  # what `create_weights` returned
+    weights: Any  # what `create_weights` returned
+    # The model without any method, for further training passes.
+    model: nn.Module
+    # The logits of the network as it is evaluated, and the gradient of their mean cross-entropy
+    # with respect to `batch.images`. Neither changes a weight, a gradient or a statistic.
+    predict: Callable[[Tensor], Tensor]
+    input_gradient: Callable[[Batch], Tensor]
+    # From the network's input back to pixels between 0 and 1.
+    unnormalize: Callable[[Tensor], Tensor]
     padding: Tensor | None = None  # (B, T) bool, for sequences: true beyond a sample's end
+    # After the training pass: its logits, and the outputs of the layers in `taps`.
+    logits: Any = None
+    taps: list[Tensor] = dataclasses.field(default_factory=list)
+    # A hook can leave tensors here for the method's later hooks in the same pass.
+    saved: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def acts_at(self, layer: Layer) -> Tensor:
         return self.draw["on"] & self.draw["acts"][layer.index]
@@ -72,6 +84,9 @@ class Augmentation(Component):
     keeps_target_sums: ClassVar[bool] = True
     # A method that needs classes is refused where the targets' columns are the batch's samples.
     needs_classes: ClassVar[bool] = False
+    # False if it reads values back from the device, as a solver on the host does. The run then
+    # uses no CUDA graph.
+    capturable: ClassVar[bool] = True
     # For `featmix preview`: a sentence for the title; whether `at_layer` keeps the features' scale.
     plot_note: ClassVar[str] = ""
     keeps_feature_scale: ClassVar[bool] = True
@@ -148,6 +163,29 @@ class Augmentation(Component):
     def create_weights(self, model: nn.Module) -> nn.Module | None:
         """The method's own parameters. `Augmented` holds them, so the model's stay plain."""
         return None
+
+    def param_groups(self, weights: Any) -> list[dict[str, Any]]:
+        """Optimiser groups, with "lr" or "lr_scale", for parameters of `create_weights`."""
+        return []
+
+    def taps(self, model: nn.Module) -> list[Layer]:
+        """The layers whose outputs in the training pass become `context.taps`."""
+        return []
+
+    def after_forward(self, batch: Batch, context: Context) -> Batch:
+        """Change the targets, once `context.logits` and `context.taps` are known."""
+        return batch
+
+    def losses(self, batch: Batch, context: Context) -> dict[str, Tensor]:
+        """Scalars that are added to the task's loss, and logged under their names."""
+        return {}
+
+    def after_step(self, weights: Any, model: nn.Module, progress: float) -> None:
+        """Update `weights` after each optimiser step. It runs without gradients."""
+
+    @classmethod
+    def has_hook(cls, hook: str) -> bool:
+        return getattr(cls, hook) is not getattr(Augmentation, hook)
 
     def acts_at_layer(self, draw: Draw, layer: Layer) -> bool:
         """For plots: return True if the method changes that layer's output when it is on."""

@@ -1,10 +1,10 @@
 """Label smoothing (Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, 2016)."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from featmix.augment.batch import Batch
 from featmix.augment.method import Augmentation, Context, Draw, Phase, register_method
@@ -28,7 +28,10 @@ class LabelSmoothing(Augmentation):
         return {"on": torch.tensor(self.epsilon > 0)}
 
     def apply(self, batch: Batch, context: Context) -> Batch:
-        t = batch.targets
-        epsilon = context.draw["on"].to(t.dtype) * self.epsilon
-        uniform = t.mean(1, keepdim=True) if t.shape[1] > 1 else torch.full_like(t, 0.5)
-        return replace(batch, targets=torch.lerp(t, uniform, epsilon))
+        epsilon = context.draw["on"].to(batch.targets.dtype) * self.epsilon
+
+        def smoothed(t: Tensor) -> Tensor:
+            uniform = t.mean(1, keepdim=True) if t.shape[1] > 1 else torch.full_like(t, 0.5)
+            return torch.lerp(t, uniform, epsilon)
+
+        return batch.map_targets(smoothed)

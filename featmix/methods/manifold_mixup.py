@@ -47,7 +47,7 @@ class ManifoldMixup(SitesMethod):
     def apply(self, batch: Batch, context: Context) -> Batch:
         draw = context.draw
         weight = (1 - draw["lam"]) * draw["on"]
-        images = blend(batch.images, context.perm, weight * ~draw["acts"].any(), self.key)
+        images = blend(batch.images, batch.images[context.perm], weight * ~draw["acts"].any())
         return batch.with_images(images).with_partners(context.perm, weight)
 
     def layers(self, model: nn.Module) -> list[Layer]:
@@ -56,4 +56,4 @@ class ManifoldMixup(SitesMethod):
 
     def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
         weight = (1 - context.draw["lam"]) * context.acts_at(layer)
-        return blend(features, context.perm, weight, self.key)
+        return blend(features, features[context.perm], weight)

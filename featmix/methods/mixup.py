@@ -34,5 +34,5 @@ class Mixup(Augmentation):
 
     def apply(self, batch: Batch, context: Context) -> Batch:
         weight = (1 - context.draw["lam"]) * context.draw["on"]
-        images = blend(batch.images, context.perm, weight, self.key)
+        images = blend(batch.images, batch.images[context.perm], weight)
         return batch.with_images(images).with_partners(context.perm, weight)

@@ -258,6 +258,8 @@ class FastPathTrial:
         if not runtime.cuda_graph or runtime.device.type != "cuda" or runtime.devices > 1:
             return plain
         try:
+            if names := [n for n, method in self.net.methods.items() if not method.capturable]:
+                raise FastPathRejected(f"aug={names[0]} needs the host during a step")
             if not runtime.fixed_shapes:
                 return self._with_module_graphs(plain)
             if not runtime.recompute and len(self.micro_batches) == 1:

@@ -38,11 +38,21 @@ class TaskStep(nn.Module):
     def __init__(self, net: Augmented, task: Task) -> None:
         super().__init__()
         self.net, self.task = net, task
+        self.loss_names: dict[str, None] = {}  # The methods' further losses, in a fixed order.
 
     def forward(self, batch: Any, plan: Plan) -> StepOutput:
         if (masks := getattr(batch, "masks", None)) is not None:
             plan = replace(plan, extras={"masks": masks})
-        return self.task.train_step(self.net, batch, plan)
+        with self.net.collect_losses() as losses:
+            out = self.task.train_step(self.net, batch, plan)
+        self.loss_names |= dict.fromkeys(losses)
+        if not self.loss_names:
+            return out
+        if taken := losses.keys() & {*out.logs, *RESERVED_LOG_NAMES}:
+            raise FeatmixError(f"A method's loss cannot be named {min(taken)}: that log exists.")
+        # Every step logs the same names, also when a method is off.
+        logs = {name: losses.get(name, torch.zeros_like(out.loss)) for name in self.loss_names}
+        return StepOutput(sum(losses.values(), out.loss), out.num_mixed, {**out.logs, **logs})
 
 
 class Trainer:
@@ -95,6 +105,7 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        self.net.after_step(progress)
         if self.ema is not None:
             self.ema.update()
         return torch.stack(values).sum(0)
@@ -157,10 +168,14 @@ class Trainer:
         self.enter_training_mode()
         task_state = deepcopy(self.task.state_dict())
         plan = self.task.draw(self.net, batch, (), 0.0)
-        with sparing_buffers(self.net):
-            self.fast_paths.run(self.forward_backward, batch, plan, 1.0)
-        has_unused = any(p.grad is None for p in self.net.parameters() if p.requires_grad)
-        self.net.zero_grad()
+        methods, has_unused = self.net.methods.values(), False
+        # A method shows its losses only when it is on, and leaves its weights unused when off.
+        adds_parts = len(self.net.weights) or any(method.has_hook("losses") for method in methods)
+        for tried in [plan.forced(True), plan.forced(False)] if adds_parts else [plan]:
+            with sparing_buffers(self.net):
+                self.fast_paths.run(self.forward_backward, batch, tried, 1.0)
+            has_unused |= any(p.grad is None for p in self.net.parameters() if p.requires_grad)
+            self.net.zero_grad()
         self.task.load_state_dict(task_state)
         return has_unused
 
@@ -213,7 +228,14 @@ def make_net(task: Task, methods: Iterable[Augmentation]) -> Augmented:
     config, methods = context.config, list(methods)
     one_of = config.aug.alternatives if methods else ()  # A stage may train without methods.
     net = Augmented(
-        model, methods, num_classes=classes, seed=config.seed, passes=task.passes, one_of=one_of
+        model,
+        methods,
+        num_classes=classes,
+        seed=config.seed,
+        passes=task.passes,
+        one_of=one_of,
+        mean=context.mean,
+        std=context.std,
     )
     net.to(context.runtime.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     net.use_settings(context.suited_settings if methods else {})
@@ -224,8 +246,10 @@ def make_net(task: Task, methods: Iterable[Augmentation]) -> Augmented:
 def make_trainer(task: Task, methods: Iterable[Augmentation]) -> Trainer:
     context, net = task.context, make_net(task, methods)
     frozen = [*_freeze(task, net.model), *task.freeze(net.model)]
-    method_group = {"params": net.weights.parameters(), "lr": context.new_lr}
-    optim, groups = context.config.optim, [*task.param_groups(net.model), method_group]
+    optim, groups = context.config.optim, list(task.param_groups(net.model))
+    for name, weights in net.weights.items():
+        groups += [{"params": weights.parameters(), "lr": context.new_lr}]
+        groups += net.methods[name].param_groups(weights)
     optimizer = make_optimizer(net, optim, groups, decay_options(context, net))
     seed = context.config.seed
     return Trainer(net, task, optimizer, context.runtime, seed, frozen, optim.clip_norm)

@@ -10,11 +10,9 @@ import torch.nn.functional as F
 
 from featmix import Augmented
 from featmix.augment.batch import Batch
-from featmix.augment.method import Context
 from featmix.testing import check_method
 from tests.augment.nets import (
     CLASSES,
-    METHODS,
     WIDTH,
     batch,
     defaults,
@@ -22,7 +20,12 @@ from tests.augment.nets import (
     residual_net,
     run_forced,
 )
+from tests.augment.nets import METHODS as EVERY_METHOD
 
+# These need a transformer, or decide on the host. tests/methods/test_rivals.py stacks them.
+APART = ("transmix", "puzzlemix", "automix", "samix")
+ON_RESNETS = {name: method for name, method in EVERY_METHOD.items() if name != "transmix"}
+METHODS = {name: method for name, method in EVERY_METHOD.items() if name not in APART}
 RIVALS = [(name, other) for name in METHODS for other in METHODS[name].excludes]
 
 
@@ -64,9 +67,9 @@ def plain_targets(names, labels):
     return one_hot[..., None].expand(-1, -1, 3) if "attribute_mix" in names else one_hot
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", ON_RESNETS)
 def test_what_is_asked_of_an_outside_method_holds(name):
-    assert check_method(METHODS[name]) is None
+    assert check_method(ON_RESNETS[name]) is None
 
 
 def test_every_pair_meets_in_a_short_stack_and_in_a_largest_one():
@@ -177,7 +180,7 @@ def test_apply_is_exact_when_the_method_is_off(name):
     targets = method.widen_targets(torch.rand(6, CLASSES))
     before = Batch(images, targets, torch.zeros(6, dtype=torch.bool), masks_for(images))
     plan = net.draw((0,), images.shape, coin=False, perm=torch.arange(6).roll(1))
-    context = Context(plan.draws[name], plan.perm, net.model, method.create_weights(net.model))
+    context = net.contexts(plan.draws, plan.perm, images.device)[name]
     after = replace(method.apply(before, context), regions=())
     torch.testing.assert_close(vars(after), vars(before), atol=0, rtol=0)
     features = torch.randn(6, WIDTH, 8, 8)
@@ -185,7 +188,7 @@ def test_apply_is_exact_when_the_method_is_off(name):
         assert torch.equal(method.at_layer(features, layer, context), features)
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if hasattr(METHODS[name], "p")])
+@pytest.mark.parametrize("name", [name for name in ON_RESNETS if hasattr(ON_RESNETS[name], "p")])
 def test_p_is_the_probability_of_applying(name):
     (method,) = defaults([name])
     one_site = {"sites": ["stem"]} if hasattr(method, "sites") else {}  # each may have its own coin
@@ -196,7 +199,7 @@ def test_p_is_the_probability_of_applying(name):
 
 @pytest.mark.parametrize(
     ("name", "strength"),
-    [(name, key) for name in METHODS for key in ("p", "rate") if hasattr(METHODS[name], key)],
+    [(name, key) for name in ON_RESNETS for key in ("p", "rate") if hasattr(ON_RESNETS[name], key)],
 )
 def test_a_strength_of_zero_trains_the_baseline(name, strength):
     (method,) = defaults([name])
@@ -211,7 +214,7 @@ def test_a_strength_of_zero_trains_the_baseline(name, strength):
     torch.testing.assert_close(*ends, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", [m.method_name() for m in defaults(METHODS) if m.needs_partner])
+@pytest.mark.parametrize("name", [m.method_name() for m in defaults(ON_RESNETS) if m.needs_partner])
 def test_a_single_image_is_left_unmixed(name):
     images, labels = batch(1)
     result = run_forced(stack([name]), images, labels)

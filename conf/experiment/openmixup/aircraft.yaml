@@ -24,3 +24,7 @@ aug:
   cutmix: {alpha: 1, p: 1}
   manifold_mixup: {alpha: 0.5, sites: [input, stage1, stage2]}
   fmix: {alpha: 0.2, spectrum: released}
+  saliencymix: {alpha: 0.2, p: 1, center: random}
+  puzzlemix: {transport: released, grids: [2, 4, 8], transport_grid: 1}
+  automix: {lr: 0.01, final_momentum: 0.99999}
+  samix: {lr: 0.01, final_momentum: 0.99999, slope: 1, dropout: 0.1}

@@ -20,3 +20,7 @@ aug:
   cutmix: {alpha: 0.2, p: 1}
   manifold_mixup: {alpha: 2, sites: [input, stage1, stage2]}
   fmix: {alpha: 0.2, spectrum: released}
+  saliencymix: {alpha: 0.2, p: 1, center: random}
+  puzzlemix: {transport: released}
+  automix: {sees_lam: false, mask_loss_decay: false}
+  samix: {mask_loss_decay: false}

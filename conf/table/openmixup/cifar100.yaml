@@ -19,10 +19,17 @@ rows:
   Attribute Mix:
     overrides: aug=attribute_mix
     guess: Attribute Mix has k 3 and α 1, after 10 epochs for each round of mining.
-  SaliencyMix: {quoted: true}
-  PuzzleMix: {quoted: true}
-  AutoMix: {quoted: true}
-  SAMix: {quoted: true}
+  SaliencyMix: aug=saliencymix
+  PuzzleMix: aug=puzzlemix
+  AutoMix:
+    overrides: aug=automix optim.min_lr=0.05 train.ema_decay=0.999
+    weights: ema
+    guess: &averaged The cosine of AutoMix and SAMix ends at 0.05, so their published figures probably
+      belong to an averaged network. Ours are of a moving average with decay 0.999.
+  SAMix:
+    overrides: aug=samix optim.min_lr=0.05 train.ema_decay=0.999
+    weights: ema
+    guess: *averaged
 published:
   - source: Westlake-AI/openmixup, docs/en/mixup_benchmarks/Mixup_cifar.md
     standing: authors
@@ -43,3 +50,4 @@ notes:
     Mix are ours, and their settings were not tuned for it.
   - For CutMix and FMix, OpenMixup avoids making an image its own partner, and we do not. Its
     classifier starts with a standard deviation of 0.01, and ours as torch starts it.
+  - SaliencyMix has the released code's arbitrary centre, and PuzzleMix its inexact transport.

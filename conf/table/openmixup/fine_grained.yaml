@@ -19,10 +19,10 @@ rows:
   Attribute Mix:
     overrides: aug=attribute_mix
     guess: Attribute Mix has k 3 and α 1, after 10 epochs for each round of mining.
-  SaliencyMix: {quoted: true}
-  PuzzleMix: {quoted: true}
-  AutoMix: {quoted: true}
-  SAMix: {quoted: true}
+  SaliencyMix: aug=saliencymix
+  PuzzleMix: aug=puzzlemix
+  AutoMix: aug=automix
+  SAMix: aug=samix
 published:
   - source: Westlake-AI/openmixup, docs/en/mixup_benchmarks/Mixup_downstream.md
     standing: authors
@@ -45,3 +45,6 @@ notes:
   - OpenMixup shrinks a training image to 256 pixels before it crops, and we crop the image itself.
   - For CutMix and FMix, OpenMixup avoids making an image its own partner; with us, one in 16 is. Its
     classifier starts with a standard deviation of 0.01, and ours as torch starts it.
+  - SaliencyMix has the released code's arbitrary centre, and PuzzleMix its inexact transport.
+  - AutoMix and SAMix are scored by the network's head for mixed images; the source does not say
+    which of its four heads it shows. Its mixer's learning rate ends at 5e-4, and ours at 0.

@@ -15,7 +15,6 @@ from featmix.augment import batch as mixing
 from featmix.augment.augmented import Augmented, Plan
 from featmix.augment.hooks import dry_run
 from featmix.augment.layers import Layer
-from featmix.augment.method import Context
 from featmix.augment.tiles import (
     Tile,
     as_grid,
@@ -111,9 +110,7 @@ def _before_and_after(
     net: Augmented, name: str, layer: Layer, plan: Plan, images: Tensor
 ) -> list[list[Tile]]:
     """Show what the method alone does to the plain model's features, in one channel a sample."""
-    draw = {key: value.to(images.device) for key, value in plan.draws[name].items()}
-    weights = dict(net.weights.items()).get(name)
-    context = Context(draw, plan.perm.to(images.device), net, weights)
+    context = net.contexts(plan.draws, plan.perm, images.device)[name]
     seen: list[Tensor] = []
 
     def look(features: Tensor) -> Tensor:
