@@ -292,9 +292,9 @@ class Augmented(nn.Module):
     @contextmanager
     def collect_losses(self) -> Iterator[dict[str, Tensor]]:
         """Yield a dict that sums the methods' further losses over the passes within the block."""
-        self._collected = losses = {}
+        self._collected = {}
         try:
-            yield losses
+            yield self._collected
         finally:
             self._collected = None
 

@@ -1,6 +1,7 @@
 """PuzzleMix (Kim, Choo and Song, 2020, arXiv:2009.06962)."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -144,7 +145,8 @@ def minimum_cut(levels: np.ndarray, down: np.ndarray, right: np.ndarray) -> np.n
 
     nodes = np.arange(levels[..., 1:].size).reshape(*levels.shape[:3], 2)
     source, sink = nodes.size, nodes.size + 1
-    levels, edges = levels.copy(), []
+    levels = levels.copy()
+    edges: list[tuple[Any, Any, np.ndarray]] = []  # tails, heads and capacities
     for weight, first, second in (
         (down, np.s_[:, :-1], np.s_[:, 1:]),
         (right, np.s_[:, :, :-1], np.s_[:, :, 1:]),
