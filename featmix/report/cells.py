@@ -131,6 +131,9 @@ def _compose(file: TableFile, row: str, column: str, typed: Sequence[str]) -> Co
     with _naming_place(file, row, column):
         config = compose_job(overrides)
         config.dataset.measure_defaults()
+        is_ema = file.rows[row].weights == "ema"
+        if is_ema and config.train.ema_decay is None:
+            raise FeatmixError("`weights: ema` needs train.ema_decay, as in train.ema_decay=0.999.")
         return ComposedCell(
             row=row,
             column=column,
@@ -139,6 +142,7 @@ def _compose(file: TableFile, row: str, column: str, typed: Sequence[str]) -> Co
             is_baseline=file.baseline_of(row) == row,
             group=file.baseline_of(row),
             published=file.published_results.get((row, column), ()),
+            is_ema=is_ema,
             overrides=overrides,
             config=config,
         )
@@ -208,9 +212,10 @@ def _check_file(file: TableFile, cells: Sequence[ComposedCell]) -> None:
         raise FeatmixError(f"{file.name}: set {PRECISION} in every cell, or in none.")
     firsts: dict[Hashable, ComposedCell] = {}
     for cell in cells:
-        if not file.rows[cell.row].shared and firsts.setdefault(cell.key, cell) is not cell:
+        key = (cell.key, cell.is_ema)
+        if not file.rows[cell.row].shared and firsts.setdefault(key, cell) is not cell:
             raise FeatmixError(
-                f"{file.name}: ({firsts[cell.key].label}) and ({cell.label}) are the same runs. "
+                f"{file.name}: ({firsts[key].label}) and ({cell.label}) are the same runs. "
                 f"If that is meant, give the row {cell.row} `shared: true`."
             )
 
@@ -240,6 +245,8 @@ def _selected(file: TableFile, cells: list[ComposedCell]) -> list[ComposedCell]:
 def _described(file: TableFile, cell: CellSpec, cells: Sequence[CellSpec]) -> CellSpec:
     row, first = file.rows[cell.row], next(other for other in cells if other.key == cell.key)
     remarks = [Remark(GUESS, guess) for guess in (file.guess, row.guess) if guess]
+    if cell.is_ema:
+        remarks.append(Remark("averaged weights", "The scores are those of the weights' EMA."))
     if first.row != cell.row or (first is not cell and not row.shared):
         remarks.append(Remark("shared", f"These are the runs of {first.label}."))
     return replace(cell, remarks=remarks)

@@ -202,9 +202,10 @@ def _best_rows(
             measure = own
         else:
             continue
-        of_ema = replace(measure, name=f"ema_{measure.name}")
         means = {cell: mean for cell in cells if (mean := cell.mean(measure)) is not None}
-        ema_means = {cell: mean for cell in cells if (mean := cell.mean(of_ema)) is not None}
+        ema_means = {
+            cell: mean for cell in cells if (mean := cell.mean(measure.of_ema)) is not None
+        }
         means |= ema_means
         if len(means) < 2:
             continue

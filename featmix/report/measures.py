@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -42,6 +42,14 @@ class Measure:
     @property
     def has_epochs(self) -> bool:
         return self.split in EPOCH_SPLITS
+
+    @property
+    def of_ema(self) -> "Measure":
+        """The same measure of the averaged weights. Training metrics have no such form."""
+        if not self.has_epochs:
+            return self if "@" in self.split else replace(self, split=f"{self.split}@ema")
+        name = f"ema_{self.name.removeprefix('ema_')}"
+        return self if self.split == "train" else replace(self, name=name)
 
     def value(self, run: FinishedRun, statistic: str = "") -> float | None:
         """Return the run's value, or None. `statistic` replaces the measure's own."""

@@ -224,7 +224,7 @@ def _curves(column: str, cells: Sequence[Cell], name: str, ranked_by: Measure) -
 
 def _common_epochs(cell: Cell, measure: Measure) -> tuple[np.ndarray, np.ndarray]:
     """Return the epochs that every seed has, and the values in them: (seeds, epochs)."""
-    curves = [measure.curve(run) for run in cell.runs]
+    curves = [cell.shown(measure).curve(run) for run in cell.runs]
     common = reduce(np.intersect1d, (epochs for epochs, _ in curves))
     return common, np.array([values[np.isin(epochs, common)] for epochs, values in curves])
 

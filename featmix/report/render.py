@@ -105,9 +105,9 @@ def _records(tables: Sequence[Table]) -> Iterator[list[Any]]:
 def _measured(cell: Cell, measure: Measure) -> dict[str, Any]:
     seeds = cell.by_seed(measure)
     fields: dict[str, Any] = {
-        "metric": measure.name,
+        "metric": cell.shown(measure).name,
         "direction": measure.direction,
-        "split": measure.split,
+        "split": cell.shown(measure).split,
         "n": len(seeds),
         "seeds": " ".join(map(str, seeds)),
     }

@@ -68,6 +68,7 @@ class CellSpec:
     remarks: Sequence[Remark] = ()
     published: Sequence[PublishedResult] = ()
     is_quoted: bool = False  # It has only published results, and is never trained.
+    is_ema: bool = False  # It shows the scores of the averaged weights.
 
     @property
     def place(self) -> Place:
@@ -135,9 +136,13 @@ class Cell:
     def conditions(self) -> Flat:
         return self.runs[0].conditions if self.runs else {}
 
+    def shown(self, measure: Measure) -> Measure:
+        """Return what this cell shows in the table's column for `measure`."""
+        return measure.of_ema if self.spec.is_ema else measure
+
     def by_seed(self, measure: Measure, statistic: str = "") -> dict[int, float]:
         """Return the values of the runs that have recorded the measure."""
-        values = {run.seed: measure.value(run, statistic) for run in self.runs}
+        values = {run.seed: self.shown(measure).value(run, statistic) for run in self.runs}
         return {seed: value for seed, value in values.items() if value is not None}
 
     def summary(self, measure: Measure, statistic: str = "") -> Summary | None:

@@ -8,7 +8,7 @@ import shlex
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
 from pydantic import (
@@ -126,12 +126,14 @@ class FileColumn(FileSection, frozen=True):
 class FileRow(FileColumn, frozen=True):
     columns: Texts = []  # none means all
     guess: Guess = ""
+    weights: Literal["last", "ema"] = "last"
     shared: bool = False  # Its cells may have the recipe of another cell.
     quoted: bool = False  # It has only published results, and is never trained.
 
     @model_validator(mode="after")
     def _check_quoted(self) -> Self:
-        if self.quoted and (unused := self.model_fields_set & {"overrides", "guess", "shared"}):
+        unused = self.model_fields_set & {"overrides", "guess", "weights", "shared"}
+        if self.quoted and unused:
             raise ValueError(f"a quoted row is never trained, so it has no `{min(unused)}:`.")
         return self
 
