@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.featmix-installed
 
-.PHONY: install demo smoke-tables test test-slurm test-agent lint benchmark gpu-check gpu-check-compiled
+.PHONY: install demo smoke-tables test test-all test-slurm test-agent lint benchmark gpu-check gpu-check-compiled
 
 install: $(INSTALLED)
 
@@ -21,8 +21,13 @@ POOL ?= $(DATA)/bird_pool
 smoke-tables: install
 	$(BIN)/python scripts/smoke_tables.py --data "$(DATA)" --pool "$(POOL)" $(TABLES)
 
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
 test: install
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(PYTEST) -m "not slow and not slurm and not agent"
+
+test-all: install
+	$(PYTEST)
 
 # Needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 test-slurm: install

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from featmix.augment.augmented import Augmented
 from featmix.console import progress, warn
 from featmix.data.dataset import Dataset
-from featmix.data.image_loader import Decoding, Preprocess
+from featmix.data.decode import Decoding
+from featmix.data.image_loader import Preprocess
 from featmix.data.images import image_files
 from featmix.data.listing import scan, skipped_notes
 from featmix.data.settings import DatasetSettings

@@ -46,7 +46,7 @@ class Translator(nn.Module):
         return by_token.view_as(target).sum(1)
 
 
-class Decoding:
+class DecoderState:
     """Decodes one position at a time, with what each layer needs of the earlier ones."""
 
     def __init__(self, model: Translator, source: Tensor) -> None:
@@ -81,7 +81,7 @@ def beam_search(
     A hypothesis finishes when it ends among a step's `beam` best. A sentence leaves the batch once
     `beam` hypotheses have finished, so its result does not depend on the other sentences.
     """
-    decoding, device = Decoding(model, source), source.device
+    decoding, device = DecoderState(model, source), source.device
     finished: list[list[tuple[float, list[int]]]] = [[] for _ in source]
     active = list(range(len(source)))
     tokens = torch.full((len(source), 1, 1), END, device=device)  # sentence, hypothesis, position

@@ -10,7 +10,7 @@ from featmix import create_backbone
 from featmix.tasks.translation.dynamic_conv import Convolution, DynamicConv, LayerSizes
 from featmix.tasks.translation.subwords import END, PADDING, SPECIAL, UNKNOWN
 from featmix.tasks.translation.task import padded, token_batches
-from featmix.tasks.translation.translator import Decoding, Translator, beam_search
+from featmix.tasks.translation.translator import DecoderState, Translator, beam_search
 
 SHAPE = LayerSizes(width=8, hidden=16, heads=2, dropout=0.3, weight_dropout=0.1)
 
@@ -83,7 +83,7 @@ def test_a_loss_and_a_translation_do_not_depend_on_the_batch(seed):
 def test_cached_decoding_agrees_with_uncached():
     model, source = translator(0, 9), batch(sentences(0, [2, 6, 4]))
     target = batch(sentences(1, [11, 11, 11]))  # longer than the widest kernel
-    expected, decoding = model.logits(source, model(source), target), Decoding(model, source)
+    expected, decoding = model.logits(source, model(source), target), DecoderState(model, source)
     found = [decoding.step(tokens) for tokens in (torch.full((3,), END), *target.T[:-1])]
     torch.testing.assert_close(torch.stack(found, 1), expected.log_softmax(2))
 
