@@ -56,7 +56,7 @@ def test_a_method_sweeps_is_checked_and_leaves_the_baseline_alone(tmp_path, caps
     assert not same_weights(one, other) and not same_weights(one, baseline)
     for typed, words in [
         ("aug=gridmask aug.gridmask.p=2", "aug.gridmask.p=2.0 is not allowed"),
-        ("aug=gridmask aug.gridmask.period=wide", "aug.gridmask.period has the wrong type"),
+        ("aug=gridmask aug.gridmask.period=wide", "aug.gridmask.period='wide' has the wrong type"),
         ("aug=gridmask aug.gridmask.perod=3", "Did you mean aug.gridmask.period?"),
         ("aug=gridmsk", "Did you mean gridmask?"),
         ("aug.gridmask.p=0.1", "no effect"),

@@ -41,6 +41,7 @@ OPTIONAL_KEYS: Flat = {
         for method in ("dropblock", "dsu", "efdmix", "manifold_mixup", "mixstyle", "padain")
     ),
     **dict.fromkeys(["aug.attribute_mix_plus.keep", "aug.cutout.size"]),
+    **dict.fromkeys(["aug.automix.layer", "aug.automix.lr", "aug.samix.layer", "aug.samix.lr"]),
     **dict.fromkeys(["backbone.freeze", "train.ema_decay", "mining.new_lr"]),
     **dict.fromkeys(["optim.new_lr", "optim.clip_norm", "optim.warmup_lr"]),
     "dataset.imbalance": 1.0,

@@ -15,6 +15,7 @@ __all__ = ["CLASSES", "WIDTH", "Block", "batch", "masks_for", "residual_net", "r
 # Every built-in method that acts on a batch, in the order of application.
 _classes = [entry.target for entry in registry.METHODS.values() if not entry.target.extends]
 METHODS = {cls.method_name(): cls for cls in sorted(_classes, key=lambda c: (c.phase, c.order))}
+ON_RESNETS = {name: method for name, method in METHODS.items() if name != "transmix"}
 
 
 def small_net():

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from featmix.cli.main import main
-from tests.augment.nets import METHODS
+from tests.augment.nets import METHODS, ON_RESNETS
 from tests.running import at_call, command, folders, result, rows, same_weights, train, untimed
 
 # Three steps an epoch, the last of one image.
@@ -18,6 +18,7 @@ PYRAMIDNET = ("backbone=pyramidnet110", "backbone.depth=11", "backbone.alpha=6")
 TIMM_RESNET = ("backbone=timm", "backbone.name=test_resnet", "backbone.pretrained=false")
 MIXING = {"snapmix", "mixup", "cutmix", "manifold_mixup", "crossnorm", "moex"}
 MIXING |= {"resizemix", "fmix", "mixstyle", "efdmix", "padain"}
+MIXING |= {"saliencymix", "puzzlemix", "automix", "samix"}
 
 
 @pytest.fixture(scope="module")
@@ -25,12 +26,21 @@ def baseline(tmp_path_factory):
     return train(tmp_path_factory.mktemp("runs"), *PYRAMIDNET, base=BASE)
 
 
-@pytest.mark.parametrize("name", [name for name in METHODS if name != "attribute_mix"])
+@pytest.mark.parametrize("name", [name for name in ON_RESNETS if name != "attribute_mix"])
 def test_a_method_takes_steps_that_differ_from_the_baselines(tmp_path, baseline, name):
     always = [f"aug.{name}.p=1"] if hasattr(METHODS[name], "p") else []
     run = train(tmp_path, f"aug={name}", *always, *PYRAMIDNET, base=BASE)
     assert math.isfinite(result(run)["last"]["loss"]) and not same_weights(run, baseline)
     assert (result(run)["mixed_share"] > 0) == (name in MIXING)
+
+
+@pytest.mark.gpu
+def test_transmix_trains_a_vit_also_from_a_cuda_graph(tmp_path):
+    vit = ["backbone=timm", "backbone.name=vit_tiny_patch16_224", "backbone.pretrained=false"]
+    vit += ["+backbone.options.depth=1", "dataset.image_size=32", "runtime.device=cuda"]
+    runs = [train(tmp_path, f"aug={name}", *vit, base=BASE) for name in ("transmix", "none")]
+    assert result(runs[0])["cuda_graph"] and result(runs[0])["mixed_share"] > 0.5
+    assert not same_weights(*runs)
 
 
 def test_keeping_both_parts_trains_the_baseline(tmp_path, baseline):

@@ -13,6 +13,7 @@ from featmix.augment.batch import Batch
 from featmix.testing import check_method
 from tests.augment.nets import (
     CLASSES,
+    ON_RESNETS,
     WIDTH,
     batch,
     defaults,
@@ -20,12 +21,9 @@ from tests.augment.nets import (
     residual_net,
     run_forced,
 )
-from tests.augment.nets import METHODS as EVERY_METHOD
 
-# These need a transformer, or decide on the host. tests/methods/test_rivals.py stacks them.
-APART = ("transmix", "puzzlemix", "automix", "samix")
-ON_RESNETS = {name: method for name, method in EVERY_METHOD.items() if name != "transmix"}
-METHODS = {name: method for name, method in EVERY_METHOD.items() if name not in APART}
+# tests/methods/test_rivals.py stacks the others, which need a transformer or the host.
+METHODS = {name: method for name, method in ON_RESNETS.items() if method.capturable}
 RIVALS = [(name, other) for name in METHODS for other in METHODS[name].excludes]
 
 

@@ -20,7 +20,7 @@ from featmix.training.fast_paths import (
 )
 from featmix.training.prepare import build_trainer, prepare_run
 from featmix.training.trainer import Trainer
-from tests.augment.nets import METHODS
+from tests.augment.nets import METHODS, ON_RESNETS
 from tests.running import at_call, command, folders, needs_compiler, result, same_weights, train
 from tests.training.trainers import batch, trained, trainer
 
@@ -36,7 +36,8 @@ SHAPES = {
     "densenet121": {"block_config": (2, 2)},
 }
 # Attribute Mix has its own head; it goes through the commands below.
-PLAIN_METHODS = sorted(METHODS.keys() - {"attribute_mix"})
+PLAIN_METHODS = sorted(ON_RESNETS.keys() - {"attribute_mix"})
+CAPTURABLE = [name for name in PLAIN_METHODS if METHODS[name].capturable]
 
 
 def network(name):
@@ -154,7 +155,7 @@ def test_a_compiled_block_may_round_differently_but_not_be_wrong(capsys, precisi
     assert ("in its gradients" in capsys.readouterr().err) == is_wrong
 
 
-@pytest.mark.parametrize("name", [*PLAIN_METHODS, "attribute_mix"])
+@pytest.mark.parametrize("name", [*CAPTURABLE, "attribute_mix"])
 def test_a_recorded_pass_serves_every_plan(name):
     """What a CUDA graph needs, on the CPU: a trace keeps no Python value that a draw decides, and
     fails where the host reads a tensor."""
@@ -193,7 +194,7 @@ def _one_hot(labels, classes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("names", [*PLAIN_METHODS, "snapmix+selfnorm"])
+@pytest.mark.parametrize("names", [*CAPTURABLE, "snapmix+selfnorm"])
 def test_replayed_steps_are_the_plain_ones(names):
     model, methods = network("cifar_resnet"), list(map(method, names.split("+")))
     plain = trained(trainer(model, methods, "cuda"))

@@ -8,9 +8,9 @@ import torch
 from featmix.backbones.create import create_backbone
 from featmix.cli.main import main
 from featmix.config.compose import config_from
-from featmix.registry import METHODS
 from featmix.training.prepare import build_trainer, prepare_run
 from tests import running
+from tests.augment.nets import ON_RESNETS
 from tests.tasks.sounds import WORDS, tone, write
 from tests.tasks.tiny_tasks import SPEECH
 from tests.training.trainers import replayed_step
@@ -53,7 +53,7 @@ def test_an_epoch_draws_the_classes_equally_often(task_data):
     assert sorted(np.concatenate(task.batch_indices(clips, 0))) == list(range(13))
 
 
-@pytest.mark.parametrize("method", [n for n, e in METHODS.items() if not e.target.stage_revisions])
+@pytest.mark.parametrize("method", sorted(ON_RESNETS.keys() - {"attribute_mix"}))
 def test_a_method_trains_on_spectrograms_that_are_not_square(task_data, method):
     trainer = trainer_for(task_data, f"aug={method}", "task.speech.mels=12")
     (batch,) = batches(trainer.task, "train", [[0, 4, 8, 12]])
