@@ -428,7 +428,7 @@ class Augmented(nn.Module):
 
     def _test_logits(self, images: Tensor) -> Any:
         acting: dict[str, Draw] = {n: {} for n, m in self.methods.items() if m.acts_in_eval}
-        own = torch.arange(len(images), device=images.device)
+        own = torch.arange(images.shape[0], device=images.device)
         contexts = self.contexts(acting, own, images.device)
         return run_edited(self.model, images, self._edits(contexts), self._axes, self.passes)
 

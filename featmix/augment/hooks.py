@@ -89,7 +89,8 @@ def run_edited(
     """The model's output. `axes` are the layers' channel axes, from `dry_run`."""
     of_twins = {replace(layer, path=path): axes[layer] for layer in axes for path in layer.twins}
     axes = {**of_twins, **axes}
-    with Hooks(model, edits, passes).attached(len(images), lambda layer, _: axes[layer]):
+    # Unlike len(), shape[0] leaves the batch size open when the pass is exported to ONNX.
+    with Hooks(model, edits, passes).attached(images.shape[0], lambda layer, _: axes[layer]):
         return model(images)
 
 
@@ -123,7 +124,7 @@ def dry_run(
 def _check_output(output: Any, batch_size: int) -> None:
     if not isinstance(output, Tensor):
         raise FeatmixError(f"it returns a {type(output).__name__}. Name one that returns a tensor.")
-    if output.ndim < 2 or len(output) != batch_size:
+    if output.ndim < 2 or output.shape[0] != batch_size:
         raise FeatmixError(
             f"its output {tuple(output.shape)} is not (B, ...) for a batch of {batch_size}. "
             "Name a module whose output has one entry a sample."

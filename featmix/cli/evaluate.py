@@ -77,8 +77,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         action="append",
         default=[],
         metavar="NAME[=PATH]",
-        help="cifar10_c, cifar100_c, imagenet_c, imagenet_a, imagenet_r, a folder of classes, or "
-        "test for the dataset's own (the default); may be repeated",
+        help="the dataset's test (the default) or val; its test images under occlusion, or under "
+        "fgsm (a step of 8/255; fgsm_2 takes 2/255); cifar10_c, cifar100_c, imagenet_c, "
+        "imagenet_a, imagenet_r; or a folder of classes. May be repeated",
     )
     parser.add_argument(
         "--weights",

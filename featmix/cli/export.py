@@ -1,4 +1,4 @@
-"""featmix export: a run's model as a folder that timm or featmix loads."""
+"""featmix export: a run's model as a folder that timm, featmix or an ONNX runtime loads."""
 
 import argparse
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from featmix.cli.arguments import add_trained_run
 from featmix.console import say
 from featmix.inference.export import export
+from featmix.inference.onnx_export import GRAPH, PREPROCESSING
 
 
 def main(arguments: list[str]) -> int:
@@ -16,15 +17,28 @@ def main(arguments: list[str]) -> int:
     )
     add_trained_run(parser)
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="a new or empty folder"
+        "--out", type=Path, metavar="DIR", help="a new or empty folder; by default ./RUN-export"
+    )
+    parser.add_argument(
+        "--onnx",
+        action="store_true",
+        help=f"also write {GRAPH}, for any batch size, and {PREPROCESSING} with the classes",
     )
     options = parser.parse_args(arguments)
-    out: Path = options.out.expanduser()
-    description, not_in_timm, difference, pixel_range = export(
-        options.run.expanduser(), options.weights, out
+    run: Path = options.run.expanduser()
+    suffix = "" if options.weights == "last" else f"-{options.weights}"
+    out = Path(options.out or f"{run.resolve().name}{suffix}-export").expanduser()
+    description, not_in_timm, differences, pixel_range = export(
+        run, options.weights, out, options.onnx
     )
+    difference = max(differences.values())
     say(f"Wrote {description} to {out}.")
     say(f"Loaded again, they give the run's logits: the largest difference is {difference:.1g}.")
+    if options.onnx:
+        say(
+            f"onnxruntime runs {out / GRAPH} to within {differences['onnxruntime']:.1g} of torch. "
+            f"{PREPROCESSING} beside it has the classes, and the steps from an image to its input."
+        )
     if not_in_timm:
         say(f"timm has no {' or '.join(not_in_timm)}. Load it with featmix.load_run({str(out)!r}).")
         return 0

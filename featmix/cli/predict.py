@@ -25,7 +25,12 @@ def main(arguments: list[str]) -> int:
         help=f"files and folders; or KEY=VALUE, for {', '.join(PREDICT_KEYS)}",
     )
     parser.add_argument("--out", type=Path, required=True, metavar="FILE.csv")
+    parser.add_argument(
+        "--top", type=int, default=1, metavar="K", help="give the K likeliest classes of each file"
+    )
     options = parser.parse_intermixed_args(arguments)
+    if options.top < 1:
+        raise FeatmixError(f"--top {options.top} must be at least 1.")
     if "" in options.paths:
         raise FeatmixError("A PATH is empty. Is a shell variable unset?")
     overrides = [word for word in options.paths if is_override(word)]
@@ -35,7 +40,7 @@ def main(arguments: list[str]) -> int:
 
     task, net, description = load_model(options.run.expanduser(), options.weights, overrides)
     say(f"Taking {description}, on {task.context.runtime}.")
-    rows, failures = write_predictions(task, net, paths, out.resolve())
+    rows, failures = write_predictions(task, net, paths, out.resolve(), options.top)
     say(f"Wrote {rows:,} {'row' if rows == 1 else 'rows'} to {out}.")
     if failures:
         complain(f"error: The file lacks {failures:,} of the inputs, which are named above.")

@@ -17,7 +17,7 @@ from featmix.data.dataset import Dataset
 from featmix.data.images import set_pixel_range
 from featmix.data.splits import has_uneven_classes
 from featmix.errors import FeatmixError
-from featmix.inference.eval_sets import OWN, EvalSet, OffersEvalSets, Scored
+from featmix.inference.eval_sets import OWN, EvalSet, OffersEvalSets, Scored, split_of
 from featmix.inference.load import SavedModel, build_model, read_model, with_task_keys
 from featmix.inference.weights_file import FileOptions
 from featmix.ranks import Ranks
@@ -57,13 +57,14 @@ class EvalOptions(NamedTuple):
 
 def read_for_scoring(path: Path, options: EvalOptions) -> SavedModel:
     typed = {override.key_or_group for override in parse(options.overrides)}
-    if OWN not in options.test_sets and (unused := typed.intersection(OWN_SPLIT_KEYS)):
+    with_own = any(map(split_of, options.test_sets))
+    if not with_own and (unused := typed.intersection(OWN_SPLIT_KEYS)):
         raise FeatmixError(
             f"{min(unused)} would have no effect: it is for the dataset's own split."
         )
     file_options = FileOptions(*options.file_options)
     saved = read_model(path, options.weights, options.overrides, EVAL_KEYS, file_options)
-    if OWN in options.test_sets and not (saved.is_run or saved.file):
+    if with_own and not (saved.is_run or saved.file):
         raise FeatmixError(
             f"{path} is an export, and does not record its dataset. Give --test-set PATH, or score "
             "its model.safetensors with dataset= and backbone=."
@@ -89,21 +90,27 @@ def _score_sets(
     saved: SavedModel, options: EvalOptions, ranks: Ranks
 ) -> Iterator[tuple[str, dict[str, Any], Path | None]]:
     """Yield each set's name, its scores as `last` in result.json has them, and their folder."""
-    with_own, overrides = OWN in options.test_sets, _resolved_overrides(saved.config, options)
+    splits = set(filter(None, map(split_of, options.test_sets)))
+    overrides = _resolved_overrides(saved.config, options)
     # Only the dataset can tell a weights file's classes.
-    task, net, _ = build_model(saved, ranks, with_data=with_own or saved.file is not None)
+    task, net, _ = build_model(saved, ranks, with_data=bool(splits) or saved.file is not None)
     dataset, runtime = task.context.dataset, task.context.runtime
-    changed = _changed_splits(saved, dataset, overrides) if with_own else set()
+    changed = _changed_splits(saved, dataset, overrides) if splits else set()
     with_val = dataset.val is not None
     if "train" in changed and saved.checkpoint.get("seen") is None:
         # Without a record, the weights may have seen any sample that is held out by a draw.
         with_val &= not saved.config.dataset.val_fraction
-        if dataset.is_test_drawn and len(dataset.train):
+        if OWN in splits and dataset.is_test_drawn and len(dataset.train):
             raise FeatmixError(
                 f"{saved.path} has no record of the samples that it was trained on, and these may "
                 f"include the test samples now drawn from {dataset.folder}. Give samples that it "
                 "has not seen: --test-set PATH, or dataset.root=PATH with dataset.test_fraction=1."
             )
+    if "val" in splits and not with_val:
+        cause = "its data has no validation split. Train with dataset.val_fraction=0.1 for one"
+        if saved.config.dataset.val_fraction:
+            cause = "dataset.val_fraction needs the training samples, and a record of those it saw"
+        raise FeatmixError(f"{saved.path} cannot be scored on val: {cause}.")
 
     # Every set is opened and checked before the first is scored.
     writer = ScoreWriter.of(saved, options.out)
@@ -112,7 +119,7 @@ def _score_sets(
     for asked in options.test_sets:
         eval_set = _open_eval_set(task, asked, overrides)
         digests = eval_set.digests()
-        other_data = {"data": digest(digests)} if asked == OWN and "test" in changed else {}
+        other_data = {"data": digest(digests)} if split_of(asked) in changed else {}
         name = scores.scores_name(eval_set.name, settings | other_data, saved.weights)
         if name.casefold() in map(str.casefold, planned):
             raise FeatmixError(f"Two test sets are named {name}. Give --test-set NAME=PATH.")
@@ -173,15 +180,16 @@ def _changed_splits(saved: SavedModel, dataset: Dataset, overrides: dict[str, An
 
 def _open_eval_set(task: Task, asked: str, overrides: dict[str, Any]) -> EvalSet:
     config = task.context.config
-    if asked != OWN and not (isinstance(task, OffersEvalSets) and task.samples == "images"):
+    is_split = asked == split_of(asked)
+    if not (is_split or (isinstance(task, OffersEvalSets) and task.samples == "images")):
         raise FeatmixError(
-            f"task={config.task.name} takes no --test-set. Point dataset.root at other data in its "
-            "dataset's layout."
+            f"task={config.task.name} takes no --test-set but test and val. Point dataset.root at "
+            "other data in its dataset's layout."
         )
     if not isinstance(task, OffersEvalSets):
-        return EvalSet.of_split(task)
+        return EvalSet.of_split(task, asked)
     eval_set = task.eval_set(asked, overrides)
-    if asked == OWN:
+    if split_of(asked):
         return eval_set
     if eval_set.shortfalls:
         warn(
@@ -239,7 +247,7 @@ class ScoreWriter:
             )
         if not scores.is_other_data(kept, digests):
             return
-        if kept.get("test_set") != path and eval_set.name != OWN:
+        if kept.get("test_set") != path and not split_of(eval_set.name):
             raise FeatmixError(
                 f"{place} holds the scores on {kept.get('test_set')}, and {path} has other images. "
                 "Delete that folder to replace them. A folder of your own can have another name: "
@@ -259,7 +267,7 @@ class ScoreWriter:
             "source": _resolved(self.saved.path),
             "weights": self.saved.weights,
             "test_set": _resolved(eval_set.folder),
-            "is_own": eval_set.name == OWN,
+            "is_own": bool(split_of(eval_set.name)),
             "shortfalls": eval_set.shortfalls,
             "left_out": eval_set.left_out,
             "has_uneven_classes": has_uneven_classes(eval_set.samples.labels),

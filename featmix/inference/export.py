@@ -21,6 +21,7 @@ from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.files import OUTPUT_RECORD, is_output, replacing, write_text, writing_outputs
 from featmix.inference.load import LoadedModel, load_model, load_run
+from featmix.inference.onnx_export import ONNX_FILES, load_onnx, require_onnx, write_onnx
 from featmix.registry import DATASETS
 from featmix.runs.result import FORMAT
 from featmix.yaml_files import dump_settings
@@ -30,23 +31,34 @@ CHECKED_IMAGES = 4
 TOLERANCE = 1e-4
 TEST_CROP_KEYS = ("image_size", "crop", "crop_fraction", "squash", "interpolation", "cut_banner")
 
+# From an export's folder to a function from images to logits.
+Loader = Callable[[Path], Callable[[Tensor], Any]]
+
 
 class Exported(NamedTuple):
     description: str
     not_in_timm: list[str]  # the network and the methods that plain timm lacks
-    difference: float  # the largest between a logit of the export and the run's
+    differences: dict[str, float]  # by library, the most that a logit differs from the run's
     pixel_range: list[float] | None
 
 
-def export(path: Path, weights: str, out: Path) -> Exported:
+def export(path: Path, weights: str, out: Path, onnx: bool = False) -> Exported:
     """`out` gets its files only once they have given the run's logits."""
+    if onnx:
+        require_onnx()
     _clear_unfinished_export(ExportFolder(out))
     model, is_new = load_model(path, weights, ["runtime.device=cpu"]), not out.exists()
     try:
         # timm's config comes last, since nothing loads without it.
         with writing_outputs(out, last=ExportFolder(out).timm_config.name) as scratch:
             not_in_timm = _write(model, ExportFolder(scratch))
-            difference = _verify(model, scratch, with_timm=not not_in_timm)
+            loaders: dict[str, Loader] = {"featmix": load_run}
+            if not not_in_timm:
+                loaders["timm"] = _load_with_timm
+            if onnx:
+                write_onnx(model, scratch)
+                loaders["onnxruntime"] = load_onnx
+            differences = _verify(model, scratch, loaders)
         # An export gets published, and is never replaced: it may be the last copy of its weights.
         (out / OUTPUT_RECORD).unlink()
     except (PermissionError, FileExistsError, NotADirectoryError) as error:
@@ -56,13 +68,14 @@ def export(path: Path, weights: str, out: Path) -> Exported:
             with suppress(OSError):  # A folder with files stays.
                 out.rmdir()
     pixel_range = model.task.model_card()["decoding"]["pixel_range"]
-    return Exported(model.description, not_in_timm, difference, pixel_range)
+    return Exported(model.description, not_in_timm, differences, pixel_range)
 
 
 def _clear_unfinished_export(folder: ExportFolder) -> None:
     """Delete what a killed export has left. Refuse a folder that holds anything else."""
     found = set(folder.path.glob("[!.]*"))
     parts = {folder.model, folder.augmentations, folder.seen, folder.config}
+    parts.update(folder.path / name for name in ONNX_FILES)
     if folder.path.is_file() or found - {path for path in parts if is_output(path)}:
         raise FeatmixError(
             f"--out {folder.path} exists, and is no empty folder. Remove it, or give another."
@@ -157,27 +170,26 @@ def _save(tensors: dict[str, Tensor], path: Path) -> None:
         file.write(safetensors.torch.save(own))
 
 
-def _verify(model: LoadedModel, folder: Path, with_timm: bool) -> float:
-    """Load the files as their users will, and return the largest difference of a logit."""
+def _verify(model: LoadedModel, folder: Path, loaders: dict[str, Loader]) -> dict[str, float]:
+    """Load the files as their users will. Return each loader's largest difference of a logit."""
     task, net = model.task, model.net
     shape = (CHECKED_IMAGES, *task.example_batch().shape[1:])
     images = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    loaders: dict[str, Callable[[Path], torch.nn.Module]] = {"featmix": load_run}
-    if with_timm:
-        loaders["timm"] = _load_with_timm
-    differences = []
+    differences = {}
     with torch.no_grad():
         expected = task.inference_model(net, model.description)(images)
         allowed = TOLERANCE * max(1.0, expected.abs().max().item())
         for name, load in loaders.items():
-            logits = main_logits(load(folder)(images), net.num_classes)
-            differences.append((logits - expected).abs().max().item())
-            if not differences[-1] <= allowed:
+            # Two batch sizes show whether a graph has kept the size that it was traced with.
+            outputs = map(load(folder), (images[:1], images[1:]))
+            logits = torch.cat([main_logits(output, net.num_classes) for output in outputs])
+            differences[name] = (logits - expected).abs().max().item()
+            if not differences[name] <= allowed:
                 raise FeatmixError(
                     f"Nothing was exported: loaded with {name}, the model would miss the run's "
-                    f"logits by {differences[-1]:.2g}. featmix.load_run takes the run's folder."
+                    f"logits by {differences[name]:.2g}. featmix.load_run takes the run's folder."
                 )
-    return max(differences)
+    return differences
 
 
 def _load_with_timm(path: Path) -> torch.nn.Module:

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import inspect
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -21,13 +22,18 @@ from featmix.training.task import Task
 FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?\Z)[=+\-@\t\r]")
 
 
-def write_predictions(task: Task, net: Augmented, paths: list[Path], out: Path) -> tuple[int, int]:
+def write_predictions(
+    task: Task, net: Augmented, paths: list[Path], out: Path, top: int = 1
+) -> tuple[int, int]:
     """Return the numbers of rows and of failed inputs. Each failure is named on standard error."""
     runtime, written, failed = task.context.runtime, 0, 0
+    options = {"top": top} if top > 1 else {}
+    if options and "top" not in inspect.signature(task.predict).parameters:
+        raise FeatmixError(f"task={task.context.config.task.name} does not support --top.")
 
     def successes() -> Iterator[Mapping[str, Any]]:
         nonlocal written, failed
-        for row in task.predict(net, paths):
+        for row in task.predict(net, paths, **options):
             if isinstance(row, FeatmixError):
                 failed += 1
                 complain(f"Left out {getattr(row, 'summary', '') or row}")

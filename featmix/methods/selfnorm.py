@@ -54,7 +54,7 @@ class _Gate(nn.Module):
 
     def forward(self, mean: Tensor, std: Tensor) -> Tensor:
         z, bn = (self.a * mean + self.b * std).to(self.a.dtype), self.bn
-        if len(z) > 1:
+        if not bn.training or len(z) > 1:
             return bn(z).sigmoid()
         # One image has no variance over the batch, so it gets the running one.
         return F.batch_norm(z, bn.running_mean, bn.running_var, bn.weight, bn.bias).sigmoid()

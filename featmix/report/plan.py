@@ -79,10 +79,10 @@ def plan_cells(
 
 
 def _check_metrics(metrics: Sequence[str], run: Stage, cost: Cost) -> None:
-    """Metrics of single classes are not checked, since the timed batches lack some classes."""
+    """ROC AUC and metrics of single classes are not checked: the timed batches lack classes."""
     own, classes = create_task(run.context).metric.name, run.context.dataset.classes
     for asked in metrics:
-        if not asked.endswith(tuple(f"_{name}" for name in classes)):
+        if not asked.endswith(("roc_auc", *(f"_{name}" for name in classes))):
             check_metric(asked, own, cost.metrics, run.context.config.dataset.name)
 
 

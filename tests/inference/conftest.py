@@ -20,6 +20,7 @@ ATTRIBUTES = ("aug=attribute_mix", "aug.attribute_mix.k=2", "mining.epochs=1")
 RECIPES = {
     "own": (*OWN, "train.epochs=3", "train.ema_decay=0.5", "dataset.val_fraction=0.34"),
     "selfnorm": (*OWN, "aug=[selfnorm,shakedrop,moex]", "aug.shakedrop.rate=0.3"),
+    "automix": (*OWN, "aug=automix"),
     "resnet": (*RESNET, "dataset.crop_fraction=0.9", "+backbone.options.act_layer=silu"),
     "vit": (
         *("backbone=timm", "backbone.name=test_vit", "+backbone.options.depth=1"),

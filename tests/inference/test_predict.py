@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from featmix import load_run
 from featmix.cli.main import main
 from featmix.data.catalog import open_dataset
 from featmix.data.settings import DatasetSettings
@@ -42,6 +43,22 @@ def test_the_test_images_give_the_runs_test_error(name, run, photos, tmp_path):
     rows = predict(run(name), photos / "test", out=tmp_path / "new" / "out.csv")
     assert list(rows[0]) == ["file", "class", "probability"] and len(rows) == 12
     assert scores(rows) == recorded(result(run(name))["last"])
+
+
+def test_top_gives_the_likeliest_classes_in_order(run, photos, tmp_path, capsys):
+    folder, out = run("own"), tmp_path / "out.csv"
+    model, plain = load_run(folder), predict(folder, photos / "test", out=out)
+    assert list(predict(folder, photos / "test", "--top", 2, out=out)[0])[-1] == "probability_2"
+    for row, first in zip(
+        predict(folder, photos / "test", "--top", 5, out=out), plain, strict=True
+    ):
+        assert len(row) == 7 and first.items() <= row.items()
+        p, order = model(model.preprocess(row["file"])[None])[0].softmax(0).topk(3)
+        _, *cells = row.values()
+        assert [name.lstrip("'") for name in cells[::2]] == [model.classes[n] for n in order]
+        assert list(map(float, cells[1::2])) == pytest.approx(p.tolist(), abs=1e-5)
+    predict(folder, photos, "--top", 0, out=out, status=1)
+    assert "--top 0" in capsys.readouterr().err
 
 
 def test_the_best_and_the_averaged_weights(run, photos, tmp_path, capsys):
@@ -189,6 +206,8 @@ def test_another_task_has_its_own_rows_or_a_clear_line(tmp_path, capsys):
     rows = predict(folder, text, *plugins, out=tmp_path / "out.csv", status=1)
     assert [list(row.values()) for row in rows] == [[str(text), "1", "3"], [str(text), "3", "6"]]
     assert "in.txt, line 2: it is empty" in capsys.readouterr().err
+    predict(folder, text, *plugins, "--top", 2, out=tmp_path / "top.csv", status=1)
+    assert "task=continued does not support --top" in capsys.readouterr().err
 
     folder = train(tmp_path / "b", base=base)
     for command, inputs in (("predict", [str(text)]), ("export", [])):

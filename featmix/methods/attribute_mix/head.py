@@ -189,9 +189,9 @@ class Attributes(Classification):
         return torch.column_stack([outputs, map_correlation(maps)])
 
     def compute_metrics(self, outputs: list[Tensor]) -> dict[str, float]:
-        metrics = super().compute_metrics([batch[:, :-1] for batch in outputs])
+        metrics = super().compute_metrics(outputs)
         if self.k > 1:
-            metrics["map_correlation"] = torch.cat(outputs)[:, -1].mean().item()
+            metrics["map_correlation"] = torch.cat([rows[:, -1] for rows in outputs]).mean().item()
         return metrics
 
     def plain_backbone(self, model: nn.Module) -> tuple[BackboneSettings, dict[str, Tensor]]:

@@ -27,7 +27,6 @@ from featmix.tasks.classification.eval_sets import (
     imagenet_wnids,
     labels_by_name,
 )
-from featmix.tasks.classification.metrics import predictions_in
 
 # The 15 standard corruptions, with AlexNet's top-1 error on ImageNet-C over the five severities.
 ALEXNET_ERRORS = {
@@ -74,12 +73,8 @@ class CorruptedSet(ClassifiedSet):
     def score(self, net: Augmented) -> Scored:
         metrics, predictions = {}, {}
         for number, (part, images) in enumerate(self.parts.items(), start=1):
-            outputs = self.outputs(net, images, f"{self.name}, part {number} of {len(self.parts)}")
-            metrics[part] = self.task.compute_metrics(outputs)
-            found = predictions_in(outputs, images)
-            if found is None or "top1_error" not in metrics[part]:
-                raise self.eval_step_error("gives no top-1 error of each image")
-            predictions[part] = found
+            description = f"part {number} of {len(self.parts)}"
+            metrics[part], predictions[part] = self.score_part(net, images, description)
 
         def write(folder: Path) -> None:
             names = list(metrics[STANDARD[0], 1])

@@ -18,18 +18,19 @@ from featmix.console import complain
 from featmix.data.catalog import balanced_subset
 from featmix.data.images import ImageSet
 from featmix.data.locate import plain, subfolder
+from featmix.data.samples import SampleSet
 from featmix.data.settings import DatasetSettings
 from featmix.datasets.class_folders import ClassFolders
 from featmix.datasets.folder_reading import FolderReading, LabelledPaths
 from featmix.datasets.leftovers import require_explained
 from featmix.datasets.lists import ListReader
 from featmix.errors import FeatmixError, did_you_mean
-from featmix.inference.eval_sets import OWN, EvalSet, Scored
+from featmix.inference.eval_sets import EvalSet, Scored, split_of
 from featmix.runs.scores import PLAIN
-from featmix.tasks.classification.metrics import predictions_in
+from featmix.tasks.classification.metrics import Predictions, predictions_in
 from featmix.training.task import Task
 
-SPLITS = ("train", "val", "test")  # Tables take the scores of these names from result.json.
+OWN_NAMES = ("test", "val", "occlusion", "fgsm")
 
 
 @dataclass(kw_only=True)
@@ -47,6 +48,16 @@ class ClassifiedSet(EvalSet):
             return Scored(metrics)
         return Scored(metrics, partial(self.write, title=self.name, parts={(): found}))
 
+    def score_part(
+        self, net: Augmented, images: SampleSet, description: str
+    ) -> tuple[dict[str, float], Predictions]:
+        """Score one part of a test set that has several."""
+        outputs = self.outputs(net, images, f"{self.name}, {description}")
+        metrics, found = self.task.compute_metrics(outputs), predictions_in(outputs, images)
+        if found is None or "top1_error" not in metrics:
+            raise self.eval_step_error("gives no top-1 error of each image")
+        return metrics, found
+
     def write(self, folder: Path, **options: Any) -> None:
         from featmix.tasks.classification.score_files import write_outputs  # imports matplotlib
 
@@ -54,7 +65,7 @@ class ClassifiedSet(EvalSet):
 
     def directions(self, metrics: Mapping[str, float]) -> dict[str, str]:
         lower = {name: "min" for name in metrics if name.endswith(("_error", "loss", "mce"))}
-        higher = {name: "max" for name in metrics if name.endswith("_accuracy")}
+        higher = {name: "max" for name in metrics if name.endswith(("_accuracy", "_f1", "_auc"))}
         return lower | higher | super().directions(metrics)
 
     def eval_step_error(self, fault: str) -> FeatmixError:
@@ -87,15 +98,18 @@ class AskedSet:
         if not (path and os.path.isdir(folder)):  # noqa: PTH112
             if not name and os.sep not in path and plain(path) in known:
                 return cls(known[plain(path)], None, task, overrides)
+            choices = [*OWN_NAMES, *names]
+            advice = " For a step of 2/255, give fgsm_2." if "fgsm" in text.lower() else ""
             raise FeatmixError(
-                f"--test-set {text} is neither a folder nor one of {', '.join([OWN, *names])}."
-                + did_you_mean(text, names)
+                f"--test-set {text} is neither a folder nor one of {', '.join(choices)}."
+                + (advice or did_you_mean(text, choices))
             )
         name = name or re.sub(r"[^\w.-]+", "_", folder.name).strip("_.-")
-        if name.lower() in SPLITS or not PLAIN.fullmatch(name):
+        if name.lower() == "train" or split_of(name.lower()) or not PLAIN.fullmatch(name):
             raise FeatmixError(
                 f"{name!r} cannot name the scores on {folder}. Give --test-set NAME=PATH, with a "
-                f"NAME of up to 40 letters, digits, _, - and dots, and none of {', '.join(SPLITS)}."
+                "NAME of up to 40 letters, digits, _, - and dots, and none of train, "
+                f"{', '.join(OWN_NAMES)}."
             )
         return cls(known.get(plain(name), name), folder, task, overrides)
 

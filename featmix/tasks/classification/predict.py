@@ -44,7 +44,7 @@ class Classifier(nn.Module):
                 "run, or give it as backbone.weights."
             )
         logits = self._class_logits(self._net, images)
-        if logits.shape != (len(images), len(self.classes)):
+        if logits.shape != (images.shape[0], len(self.classes)):
             raise FeatmixError(
                 f"The network gives {tuple(logits.shape)}, not a logit for each of "
                 f"{len(self.classes)} classes. Its task must override class_logits."
@@ -75,7 +75,7 @@ def stored_decoding(card: dict[str, Any], settings: DatasetSettings) -> Decoding
 
 
 def predict_files(
-    model: Classifier, paths: list[Path], batch_size: int, device: torch.device
+    model: Classifier, paths: list[Path], batch_size: int, device: torch.device, top: int
 ) -> Iterator[dict[str, Any] | FeatmixError]:
     """Yield a row for each image, or an error that names it."""
 
@@ -84,7 +84,7 @@ def predict_files(
 
     files, errors = files_in(paths, _images_in)
     yield from errors
-    yield from classify_files(files, model.preprocess, logits, model.classes, batch_size)
+    yield from classify_files(files, model.preprocess, logits, model.classes, batch_size, top)
 
 
 def files_in(
@@ -107,8 +107,9 @@ def classify_files(
     logits: Callable[[Tensor], Tensor],
     classes: list[str],
     batch_size: int,
+    top: int,
 ) -> Iterator[dict[str, Any] | FeatmixError]:
-    """`logits` takes a stack of what `read` gives."""
+    """`logits` takes a stack of what `read` gives. A row has the `top` likeliest classes."""
 
     def try_reading(file: Path) -> Tensor | FeatmixError:
         try:
@@ -126,7 +127,7 @@ def classify_files(
                     inputs[file] = sample
             if inputs:
                 stacked = torch.stack([*inputs.values()])
-                yield from _rows(list(inputs), logits(stacked).cpu(), classes)
+                yield from _rows(list(inputs), logits(stacked).cpu(), classes, top)
             advance(len(batch))
 
 
@@ -140,11 +141,16 @@ def _images_in(folder: Path) -> list[Path]:
 
 
 def _rows(
-    files: list[Path], logits: Tensor, classes: list[str]
+    files: list[Path], logits: Tensor, classes: list[str], top: int
 ) -> Iterator[dict[str, Any] | FeatmixError]:
     for file, row in zip(files, logits, strict=True):
         if row.isfinite().all():
-            probability = round(row.softmax(0).max().item(), 6)
-            yield {"file": file, "class": classes[row.argmax()], "probability": probability}
+            cells: dict[str, Any] = {"file": file}
+            probabilities, likeliest = row.softmax(0), row.argsort(descending=True, stable=True)
+            for place, label in enumerate(likeliest[:top].tolist(), start=1):
+                suffix = f"_{place}" if place > 1 else ""
+                cells[f"class{suffix}"] = classes[label]
+                cells[f"probability{suffix}"] = round(probabilities[label].item(), 6)
+            yield cells
         else:
             yield FeatmixError(f"{file}: its logits are not finite; try runtime.precision=float32")

@@ -1,4 +1,4 @@
-"""The files beside a classifier's scores: predictions, errors by class, and two plots.
+"""The files beside a classifier's scores: predictions, errors by class, and plots.
 
 The plots have fixed layouts, which are quicker to draw than matplotlib's automatic ones.
 """
@@ -176,6 +176,17 @@ def draw_reliability(path: Path, title: str, confidence: np.ndarray, right: np.n
     bottom.bar(filled * width, 100 * counts / counts.sum(), width, align="edge", edgecolor="white")
     bottom.set(xlim=(0, 100), xlabel="confidence (%)", ylabel="images (%)")
     figure.suptitle(f"{title}: {counts.sum():,} images", y=0.99, fontsize=11, parse_math=False)
+    _save(path, figure)
+
+
+def draw_occlusion(path: Path, errors: Mapping[int, float], images: int) -> None:
+    """`errors` are by the percentage of patches that were blanked."""
+    figure = Figure(figsize=(6, 4.5))
+    axes = figure.add_axes((0.12, 0.12, 0.84, 0.79))
+    axes.plot(list(errors), list(errors.values()), "o-", clip_on=False)
+    axes.set(xlabel="patches blanked (%)", xticks=list(errors))
+    axes.set(ylabel="top-1 error (%)", ylim=(0, 100), title=f"occlusion: {images:,} images")
+    axes.grid(alpha=0.3)
     _save(path, figure)
 
 

@@ -20,12 +20,17 @@ from featmix.data.images import ArrayImages
 from featmix.data.loader import Batch, BatchSource
 from featmix.data.transforms import ImageView
 from featmix.errors import FeatmixError
-from featmix.inference.eval_sets import OWN, EvalSet
+from featmix.inference.eval_sets import EvalSet, split_of
 from featmix.registry import BACKBONES
 from featmix.settings import is_builtin
 from featmix.tasks.classification.benchmarks import NAMED_SETS
-from featmix.tasks.classification.eval_sets import AskedSet, ClassifiedSet, read_folder
-from featmix.tasks.classification.metrics import error_metrics, predictions_in, sample_outputs
+from featmix.tasks.classification.eval_sets import AskedSet, read_folder
+from featmix.tasks.classification.metrics import (
+    classification_metrics,
+    predictions_in,
+    sample_outputs,
+)
+from featmix.tasks.classification.perturbed import own_set
 from featmix.tasks.classification.predict import (
     Classifier,
     decoding_of,
@@ -113,11 +118,11 @@ class Classification(Task):
         return sample_outputs(logits, batch.labels, self.absent_classes)
 
     def compute_metrics(self, outputs: list[Tensor]) -> dict[str, float]:
-        return error_metrics(torch.cat(outputs).cpu().double())
+        return classification_metrics(outputs, len(self.context.dataset.classes))
 
     def eval_set(self, asked: str, overrides: Mapping[str, Any]) -> EvalSet:
-        if asked == OWN:
-            return ClassifiedSet.of_split(self)
+        if split_of(asked):
+            return own_set(self, asked)
         parsed = AskedSet.parse(asked, NAMED_SETS, self, overrides)
         try:
             eval_set = NAMED_SETS.get(parsed.name, read_folder)(parsed)
@@ -145,13 +150,13 @@ class Classification(Task):
         self._decoding = stored_decoding(card, self.context.config.dataset)
 
     def predict(
-        self, net: Augmented, paths: list[Path]
+        self, net: Augmented, paths: list[Path], top: int = 1
     ) -> Iterable[Mapping[str, Any] | FeatmixError]:
         if self.samples != "images":
             return super().predict(net, paths)
         model, device = self.inference_model(net, ""), self.context.runtime.device
         say(f"Images are read {self._decoding}.")
-        return predict_files(model, paths, self.eval_batch_size(), device)
+        return predict_files(model, paths, self.eval_batch_size(), device, top)
 
     def inference_model(self, net: Augmented, description: str) -> Classifier:
         if self.samples != "images":
@@ -194,7 +199,7 @@ class Classification(Task):
             outputs, inputs = tested(type(self))
             # Outputs of another form cannot be compared, but the network's inputs can.
             if predictions_in([outputs], images):
-                torch.testing.assert_close(outputs[:, :6], expected)
+                torch.testing.assert_close(outputs[:, :6], expected[:, :6])
             else:
                 torch.testing.assert_close(inputs, plain_inputs)
         except Exception as error:  # A plugin's loader may take only its own samples.

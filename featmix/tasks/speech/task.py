@@ -164,7 +164,7 @@ class Speech(Classification):
         plot.draw(path, batch, batch.labels)
 
     def predict(
-        self, net: Augmented, paths: list[Path]
+        self, net: Augmented, paths: list[Path], top: int = 1
     ) -> Iterable[Mapping[str, Any] | FeatmixError]:
         require_libraries()
         context, settings = self.context, self.context.config.section(ClipSettings)
@@ -181,7 +181,7 @@ class Speech(Classification):
         for note in cut_notes(files, np.array(list(map(duration_of, files))), seconds):
             warn(note)
         classes, batch_size = context.dataset.classes, self.eval_batch_size()
-        yield from classify_files(files, read, logits, classes, batch_size)
+        yield from classify_files(files, read, logits, classes, batch_size, top)
 
 
 def _clips_in(folder: Path) -> list[Path]:
