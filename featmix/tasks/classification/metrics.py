@@ -96,9 +96,8 @@ def predictions_in(outputs: list[Any], samples: SampleSet) -> Predictions | None
     """Read rows that begin as `sample_outputs` gives them. Return None for any other outputs."""
     if not all(isinstance(rows, Tensor) and rows.ndim == 2 for rows in outputs):
         return None
-    columns = (
-        torch.cat([rows[:, :SUMMARY_COLUMNS] for rows in outputs]).double().numpy(force=True).T
-    )
+    summary = torch.cat([rows[:, :SUMMARY_COLUMNS] for rows in outputs])
+    columns = summary.detach().cpu().double().numpy().T
     if len(columns) < SUMMARY_COLUMNS or not np.array_equal(columns[0], samples.labels):
         return None
     _, right, _, confidence, _, predicted = columns
