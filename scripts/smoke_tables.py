@@ -25,6 +25,8 @@ def shrinking(table_text: str, pool: Path) -> list[str]:
     images = 2 * batch
     if "imbalance" in table_text:  # Its rarest class keeps one image in a hundred.
         batch, images = 128, 1000
+    if "needs: dataset" in table_text:
+        return [*TINY, "dataset=digits"]
     overrides = [*TINY, f"train.batch_size={batch}", f"dataset.train_size={images}"]
     # At a recipe's own learning rate, so few images a step can make a deep network overflow.
     overrides.append("optim.lr=1e-4")

@@ -69,10 +69,20 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--sort", action="store_true", default=None, help="best row first, by the first metric"
     )
+    group.add_argument(
+        "--rank",
+        action="store_true",
+        default=None,
+        help="rank on validation data, say whether the best row's lead is more than noise, "
+        "and name a run to export",
+    )
+    group.add_argument(
+        "--no-cost", dest="cost", action="store_false", default=None, help="omit the training times"
+    )
 
 
 def typed_table_options(options: argparse.Namespace) -> dict[str, Any]:
-    typed = {name: getattr(options, name) for name in (*TABLE_OPTIONS, "sort")}
+    typed = {name: getattr(options, name) for name in (*TABLE_OPTIONS, "sort", "rank", "cost")}
     return {name: value for name, value in typed.items() if value is not None}
 
 

@@ -11,7 +11,9 @@ from functools import partial
 from featmix.config.compose import checking, compose_job
 from featmix.config.overrides import count_values, parse, refuse_unused
 from featmix.config.schema import Config
+from featmix.data.catalog import open_dataset
 from featmix.errors import FeatmixError
+from featmix.launch.job import TRIAL_VAL_FRACTION
 from featmix.registry import METHODS
 from featmix.report.recipes import (
     ACCUMULATION,
@@ -82,7 +84,8 @@ def compose_cells(file: TableFile, typed: Sequence[str] = ()) -> list[ComposedCe
     Later overrides win: the table's, the row's, the column's, and then the `typed` ones.
     """
     prefixes = (*HARMLESS, *_method_files())
-    harmless = [line for line in typed if line.lstrip("+~").startswith(prefixes)]
+    # A table that leaves settings to the command has no recipe to be reduced from.
+    harmless = [line for line in typed if file.needs or line.lstrip("+~").startswith(prefixes)]
     as_written, cells = [], []
     for row, column in checking(file.places(), "cells"):
         as_written.append(cell := _compose(file, row, column, harmless))
@@ -96,6 +99,30 @@ def compose_cells(file: TableFile, typed: Sequence[str] = ()) -> list[ComposedCe
     if len({cell.config.run.root for cell in cells}) > 1:
         raise FeatmixError(f"The cells of {file.name} differ in run.root. Give them one.")
     return _selected(file, cells)
+
+
+def refuse_missing(file: TableFile, typed: Sequence[str]) -> None:
+    """Refuse a command that lacks a key which the table needs. An experiment may set any."""
+    keys = {line.lstrip("+").partition("=")[0] for line in typed}
+    if "experiment" not in keys and (missing := [key for key in file.needs if key not in keys]):
+        example = ", such as dataset=folder dataset.root=PATH, or dataset=cifar10"
+        raise FeatmixError(
+            f"{file.name} needs {missing[0]}=… on the command line"
+            f"{example if missing[0] == 'dataset' else ''}."
+        )
+
+
+def with_validation(file: TableFile, cells: Sequence[ComposedCell]) -> list[ComposedCell]:
+    """Hold out training samples in each cell whose dataset has no validation split of its own."""
+    datasets = {repr(c.config.dataset): c.config.dataset for c in cells}
+    lacking = {k for k, d in datasets.items() if not d.val_fraction and open_dataset(d).val is None}
+    held_out = f"dataset.val_fraction={TRIAL_VAL_FRACTION}"
+
+    def holding_out(cell: ComposedCell) -> ComposedCell:
+        new = _compose(file, cell.row, cell.column, [*cell.overrides, held_out])
+        return replace(cell, settings=new.settings, overrides=new.overrides, config=new.config)
+
+    return [holding_out(cell) if repr(cell.config.dataset) in lacking else cell for cell in cells]
 
 
 def table_spec(file: TableFile, cells: Sequence[ComposedCell], seeds: Sequence[int]) -> TableSpec:
@@ -119,10 +146,17 @@ def table_spec(file: TableFile, cells: Sequence[ComposedCell], seeds: Sequence[i
         overrides_of=lambda best, _: at[best.spec.place].overrides,
         is_published="published" in file.model_fields_set,
         ablations=_ablations(file, cells),
-        notes=file.notes,
+        notes=[*_on_setting(cells), *file.notes] if file.needs else file.notes,
         latex_rows={label: row.latex for label, row in file.rows.items()},
         latex_columns={label: column.latex for label, column in file.columns.items()},
     )
+
+
+def _on_setting(cells: Sequence[ComposedCell]) -> list[str]:
+    """Name what a table that leaves its settings to the command was trained on."""
+    common = [line for line in cells[0].overrides if all(line in c.overrides for c in cells)]
+    shown = [line for line in common if not line.lstrip("+").startswith(UNHASHED_SECTIONS)]
+    return [f"Common to all rows: {' '.join(shown)}."] if shown else []
 
 
 def _compose(file: TableFile, row: str, column: str, typed: Sequence[str]) -> ComposedCell:

@@ -1,22 +1,20 @@
 """Fills a `TableSpec` with runs: chooses each cell's runs and baseline, and the metrics."""
 
-import shlex
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from featmix.console import warn
 from featmix.errors import FeatmixError
 from featmix.report import remarks
-from featmix.report.labels import sections_in_words, unique_slug
-from featmix.report.measures import MEDIAN, Measure, find_measure, not_recorded
-from featmix.report.recipes import SET_BY_OVERRIDE, differing, frozen, is_method_setting, values_of
+from featmix.report.cost import Cost, relative_cost
+from featmix.report.labels import unique_slug
+from featmix.report.measures import Measure, find_measure, not_recorded
+from featmix.report.ranking import best_row
+from featmix.report.recipes import differing, frozen, is_method_setting, values_of
 from featmix.report.results import FinishedRun
-from featmix.report.table import BestRow, Cell, CellSpec, Table, TableSpec
+from featmix.report.table import Cell, CellSpec, Table, TableSpec
 from featmix.runs.result import MEAN_CLASS_ACCURACY
-
-# The conditions that follow from a run's settings.
-DERIVED_CONDITIONS = ("revisions.", "data.", "normalisation", "pretraining.", "weights")
 
 
 def fill(
@@ -48,11 +46,14 @@ def fill(
         if label and len(shown) > 1:
             label = f"{label}-{name}"
         columns = _columns(spec, cells, measures, are_shipped)
+        best_rows = (best_row(spec, own, measures[0]) for own in columns.values() if measures)
         table = Table(
             spec=spec,
             columns=columns,
             measures=measures,
-            best_rows=list(_best_rows(spec, columns, measures[0])) if measures else [],
+            best_rows=list(filter(None, best_rows)),
+            # featmix's own runs shared a busy machine.
+            costs=_costs(columns) if spec.options.cost and not are_shipped else {},
             label=label or f"tab:{name}",
             prefix=f"{name}-" if len(shown) > 1 else "",
         )
@@ -132,7 +133,7 @@ def _columns(
         ]
         baselines = [cell for cell in trained if cell.spec.is_baseline]
         trained = [_with_baseline(cell, baselines, spec) for cell in trained]
-        if spec.options.sort and measures:
+        if measures and spec.options.sorts_by(measures[0]):
             trained = _sorted(trained, measures[0])
         quoted = [cell for cell in own if cell.spec.is_quoted and cell.published]
         columns[name] = trained + [replace(c, compared_with=trained[-1].baseline) for c in quoted]
@@ -191,34 +192,10 @@ def _sorted(cells: Sequence[Cell], measure: Measure) -> list[Cell]:
     return sorted(cells, key=lambda cell: measure.rank(cell.mean(measure)))
 
 
-def _best_rows(
-    spec: TableSpec, columns: dict[str, list[Cell]], first: Measure
-) -> Iterator[BestRow]:
-    """Yield each column's best row on validation. The test split never chooses."""
-    for column, cells in columns.items():
-        if first.split in ("test", "val") and first.direction:
-            measure = replace(first, split="val")
-        elif own := find_measure("val/", _runs_of(cells), first.statistic):
-            measure = own
-        else:
-            continue
-        means = {cell: mean for cell in cells if (mean := cell.mean(measure)) is not None}
-        ema_means = {
-            cell: mean for cell in cells if (mean := cell.mean(measure.of_ema)) is not None
-        }
-        means |= ema_means
-        if len(means) < 2:
-            continue
-        best = min(means, key=lambda cell: measure.rank(means[cell]))
-        text = f"{column}: best" if column else "Best"
-        text += f" of {len(means)} rows by {measure.title}"
-        if ema_means:
-            text += ", of the EMA where there is one"
-        if measure.statistic == MEDIAN:
-            text += ", median of the last 10 epochs"
-        text += f": {best.spec.short}, with {means[best]:.{measure.decimals}f}."
-        conditions = set(differing(cell.conditions for cell in means)) - SET_BY_OVERRIDE.keys()
-        if unset := [key for key in conditions if not key.startswith(DERIVED_CONDITIONS)]:
-            words = sections_in_words(unset)
-            text += f" The rows also differ in {words}, which these overrides do not set."
-        yield BestRow(text, shlex.join(spec.overrides_of(best, list(means))))
+def _costs(columns: dict[str, list[Cell]]) -> dict[Cell, Cost]:
+    """A table has no costs if none of its runs has recorded its time."""
+    cells = [cell for column in columns.values() for cell in column]
+    if not any(run.result.seconds for run in _runs_of(cells)):
+        return {}
+    compared = {c: c.compared_with for c in cells if c.runs and c.compared_with}
+    return {cell: relative_cost(cell.runs, baseline.runs) for cell, baseline in compared.items()}

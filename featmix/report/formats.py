@@ -71,8 +71,8 @@ def print_sheet(sheet: Sheet) -> None:
     for note in sheet.notes:
         say(textwrap.fill(note, width, subsequent_indent="    "))
     for best in sheet.best_rows:
-        # The overrides are not wrapped, so that they can be pasted.
-        say(f"\n{textwrap.fill(best.text, width)}\n\n    {best.overrides}")
+        # The line to paste is not wrapped.
+        say(f"\n{textwrap.fill(best.text, width)}\n\n    {best.to_paste}")
 
 
 def print_grid(grid: Grid) -> None:
@@ -103,7 +103,7 @@ def markdown(sheets: Sequence[Sheet]) -> str:
         ]
         parts += ["\n".join(f"- {_markdown_text(note)}" for note in sheet.notes)]
         for best in sheet.best_rows:
-            parts += [_markdown_text(best.text), f"    {best.overrides}"]
+            parts += [_markdown_text(best.text), f"    {best.to_paste}"]
     return "\n\n".join(parts).rstrip() + "\n"
 
 
@@ -137,8 +137,8 @@ def html_page(title: str, sheets: Sequence[Sheet], plots: Sequence[Sequence[Plot
         lines += [line for grid in sheet.grids for line in _html_grid(grid)]
         notes = (f"<li>{html.escape(note)}</li>" for note in sheet.notes)
         lines += ['<ul class="notes">', *notes, "</ul>"]
-        for text, overrides in sheet.best_rows:
-            lines += [f"<p>{html.escape(text)}</p>", f"<pre>{html.escape(overrides)}</pre>"]
+        for text, to_paste in sheet.best_rows:
+            lines += [f"<p>{html.escape(text)}</p>", f"<pre>{html.escape(to_paste)}</pre>"]
         for plot in own_plots:
             caption, svg = html.escape(plot.caption), base64.b64encode(plot.svg).decode()
             lines.append(f'<figure><img alt="{caption}" src="data:image/svg+xml;base64,{svg}">')

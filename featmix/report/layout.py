@@ -8,7 +8,9 @@ from itertools import count, groupby, product
 from string import ascii_lowercase
 from typing import NamedTuple
 
+from featmix.report.labels import name_list
 from featmix.report.measures import BEST, EPOCH_SPLITS, MEDIAN, STATISTICS, Measure, metric_in_words
+from featmix.report.ranking import RANKING_RULE
 from featmix.report.statistics import AGREEMENT_RULE, PublishedResult
 from featmix.report.table import REDUCED, BestRow, Cell, Remark, Table
 
@@ -91,7 +93,10 @@ def lay_out(table: Table) -> Sheet:
         *(f"[{number}] {source}" for number, source in enumerate(sources, 1)),
         *table.spec.notes,
         *_how_measured(table),
+        *_on_costs(table),
     ]
+    if table.spec.options.rank and table.best_rows:
+        notes.append(RANKING_RULE)
     if table.runs and sources:
         notes.append(AGREEMENT_RULE)
     best_rows = [BestRow(*map(printable, best)) for best in table.best_rows]
@@ -110,6 +115,12 @@ def lay_out_for_paper(table: Table) -> PaperSheet:
         printed = [result.printed for result in cell.published if result.measure == measure]
         return " / ".join(printed) + QUOTED if printed else DASH
 
+    has_costs = any(cost.ratios for cost in table.costs.values())
+
+    def entries(cell: Cell | None) -> list[str]:
+        cost = [_cost(table, cell) if cell else ""] if has_costs else []
+        return [*(entry(cell, measure) for measure in measures), *cost]
+
     # Rules part the rows that compete, and the quoted rows.
     competing = _competing(table, max(table.columns.values(), key=len))
     quoted = [cell for cell in table.cells if cell.spec.is_quoted]
@@ -119,14 +130,16 @@ def lay_out_for_paper(table: Table) -> PaperSheet:
     for row, label in _row_labels(table).items():
         number = group_of.get(row, number)
         cells = [table.cell_at.get((row, column)) for column in table.columns]
-        line = [label, *(entry(cell, measure) for cell in cells for measure in measures)]
+        line = [label, *(text for cell in cells for text in entries(cell))]
         groups.setdefault(number, RowGroup("", [])).lines.append(line)
 
     metrics = [_heading(measure) if measure else "" for measure in measures]
+    if has_costs:
+        metrics.append("Cost")
     names = [_column_label(table, column) for column in table.columns]
     if names == [""]:
         header, spans = metrics, []
-    elif len(measures) == 1:
+    elif len(metrics) == 1:
         header, spans = names, [(metrics[0], len(names))]
     else:
         header, spans = metrics * len(names), [(name, len(metrics)) for name in names]
@@ -134,6 +147,7 @@ def lay_out_for_paper(table: Table) -> PaperSheet:
         table.spec.title,
         *table.spec.notes,
         *_how_measured(table),
+        *_on_costs(table),
         *(
             f"{cell.spec.label}: {tag}. {text}"
             for cell in table.cells
@@ -217,6 +231,8 @@ def _own_columns(table: Table) -> Iterator[tuple[str, Callable[[Cell], str]]]:
     if len(table.cells) > 1:
         for name, measure in zip(names, table.measures_or_none, strict=True):
             yield f"Δ {name}", partial(_difference, measure=measure)
+    if table.costs:
+        yield "Cost", partial(_cost, table)
 
 
 def _row_label(table: Table, cell: Cell) -> str:
@@ -275,6 +291,24 @@ def _difference(cell: Cell, measure: Measure | None) -> str:
     if found.pairs < max(counts):
         text += f", {found.pairs} paired"
     return text.replace("-", "−")
+
+
+def _cost(table: Table, cell: Cell) -> str:
+    if cell in table.costs and table.costs[cell].ratios:
+        return str(table.costs[cell])
+    return "1×" if cell.runs and cell.spec.is_baseline else ""
+
+
+def _on_costs(table: Table) -> Iterator[str]:
+    if any(cost.ratios for cost in table.costs.values()):
+        yield (
+            "Cost is the training time, with any stages, over the baseline's: the median of the "
+            "seeds' ratios, and their range. ≈ marks a single pair, whose noise is not known."
+        )
+    for reason in dict.fromkeys(cost.why_blank for cost in table.costs.values() if cost.why_blank):
+        labels = [cell.spec.label for cell, cost in table.costs.items() if cost.why_blank == reason]
+        which = f" for {name_list(labels)}" if len(labels) < len(table.costs) else ""
+        yield f"No cost is given{which}: {reason}."
 
 
 def _published(table: Table, cell: Cell, result: PublishedResult, sources: list[str]) -> list[str]:

@@ -17,7 +17,13 @@ STATISTICS = {LAST: "Last epoch", MEDIAN: "Median of last 10"}
 # The splits that training records. Any other is a test set of `featmix eval`.
 EPOCH_SPLITS = {"test": "test", "val": "validation", "train": "training"}
 # The metrics whose titles do not follow from their names.
-TITLES = {"bleu": "tokenised BLEU", "map07": "11-point mAP at IoU 0.5 (%)", "mce": "mCE (%)"}
+TITLES = {
+    "bleu": "tokenised BLEU",
+    "map07": "11-point mAP at IoU 0.5 (%)",
+    "mce": "mCE (%)",
+    "macro_f1": "macro F1 (%)",
+    "roc_auc": "ROC AUC (%)",
+}
 # For metrics whose direction no file states. The first match counts.
 DIRECTIONS = {
     r"^map_correlation$": "min",  # Here "map" is a feature map.

@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from featmix.errors import FeatmixError, did_you_mean
-from featmix.report.measures import LAST, STATISTICS
+from featmix.report.measures import LAST, STATISTICS, Measure
 from featmix.report.selection import Filter
 
 MAX_DECIMALS = 8
@@ -68,6 +68,8 @@ class TableOptions(BaseModel, frozen=True):
     decimals: list[int] = []  # one for all metrics, or one for each
     label: Text = ""
     sort: bool = False
+    rank: bool = False
+    cost: bool = True
     # No metric is added to those that were typed on the command line.
     is_metric_typed: bool = Field(default=False, exclude=True)
 
@@ -125,11 +127,26 @@ class TableOptions(BaseModel, frozen=True):
                 f"There are {len(self.decimals)} decimals for {len(metrics)} metrics. "
                 "Give one number, or one for each metric."
             )
+        splits = self.split or ["test"]
+        if self.rank:
+            if "/" in metrics[0] and not metrics[0].startswith("val/"):
+                raise FeatmixError(
+                    f"A ranking goes by the first metric on validation data, not by {metrics[0]}. "
+                    "Put a metric without a split first."
+                )
+            splits = ["val", *splits]
         return {
             metric if "/" in metric else f"{split}/{metric}": places
             for metric, places in zip(metrics, cycle(self.decimals or [None]))
-            for split in self.split or ["test"]
+            for split in splits
         }
+
+    def ranks_by(self, first: Measure) -> bool:
+        """In a table whose runs lack validation scores, the first measure is another split's."""
+        return self.rank and first.split == "val"
+
+    def sorts_by(self, first: Measure) -> bool:
+        return self.sort or self.ranks_by(first)
 
     def with_typed(self, typed: dict[str, Any]) -> Self:
         """Return a copy in which each typed option replaces its own. `--where` adds to its own."""

@@ -25,6 +25,7 @@ FIELDS = (
     *("published", "standing", "statistic", "source", "verdict", "ours", "margin"),
     *("notes", "runs"),
     *("split", f"{MEDIAN}_mean", f"{MEDIAN}_deviation", "difference_of"),
+    *("cost", "cost_low", "cost_high", "cost_note"),
 )
 FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -96,6 +97,10 @@ def _records(tables: Sequence[Table]) -> Iterator[list[Any]]:
                 "notes": " ".join(map(str, cell.remarks)),
                 "runs": " ".join(run.path.name for run in cell.runs),
             }
+            if cost := table.costs.get(cell):
+                own["cost_note"] = cost.why_blank
+                if cost.ratios:
+                    own["cost"], own["cost_low"], own["cost_high"] = cost.figures
             for measure in table.measures_or_none:
                 fields = own | (_measured(cell, measure) if measure and cell.runs else {})
                 for published in list(_published_fields(cell, measure)) or [{}]:

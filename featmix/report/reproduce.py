@@ -14,7 +14,14 @@ from featmix.errors import FeatmixError
 from featmix.files import RESULTS_DIR
 from featmix.launch.job import SUCCESSES
 from featmix.launch.sweep import Sweep
-from featmix.report.cells import ComposedCell, compose_cells, split_seeds, table_spec
+from featmix.report.cells import (
+    ComposedCell,
+    compose_cells,
+    refuse_missing,
+    split_seeds,
+    table_spec,
+    with_validation,
+)
 from featmix.report.fill import best_group, fill
 from featmix.report.results import FinishedRun, read_runs, states_of
 from featmix.report.table import Table
@@ -33,7 +40,11 @@ class Reproduction:
     def __init__(self, file: TableFile, overrides: Sequence[str] = ()) -> None:
         self.file = file
         self.seeds, typed = split_seeds(overrides, file.seeds)
+        refuse_missing(file, typed)
         self.cells = compose_cells(file, typed)
+        if file.rank:
+            with warning_once():
+                self.cells = with_validation(file, self.cells)
         self.root = Path(self.cells[0].config.run.root)
         # By a cell's key and by seed, the runs that its data and settings lead to today.
         self._finished: dict[Hashable, dict[int, RunFolder]] = {}

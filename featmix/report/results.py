@@ -10,7 +10,7 @@ import numpy as np
 
 from featmix.report.recipes import Flat, settings_of, stored_recipes
 from featmix.runs.folder import describe_damage
-from featmix.runs.result import Epoch, is_folder_dataset
+from featmix.runs.result import Epoch, Result, is_folder_dataset
 from featmix.runs.scores import Scores, scored_names
 from featmix.runs.stored import PARSE_ERRORS, StoredRun, inner_roots
 from featmix.settings import flatten
@@ -45,6 +45,7 @@ class FinishedRun:
             curve = np.array([row.get(key) for row in rows], float)
             self.history.setdefault(split, {})[name] = curve
         self.history_epochs = np.array([row["epoch"] for row in rows], int)
+        self.stages: dict[str, Result | None] = {}  # by name; None if the folder is not at hand
         self._scores: dict[str, Scores] = {}
 
     def is_reused_from(self, path: Path) -> bool:
@@ -105,9 +106,11 @@ def read_runs(
     ]
     by_hash: dict[str, list[FinishedRun]] = {}
     identities: dict[str, dict[str, Any]] = {}
+    results: dict[str, Result] = {}
     for stored in (stored for root in roots for stored in StoredRun.scan(root)):
         if stored.result:
             identities |= {stored.hash: stored.identity, **stored.result.stages}
+            results.setdefault(stored.hash, stored.result)
             try:
                 if stored.kind == "train":
                     finished = FinishedRun(stored)
@@ -123,6 +126,7 @@ def read_runs(
     runs = [run for copies in by_hash.values() if (run := _choose_copy(copies, left_out))]
     for run in runs:
         _add_stage_conditions(run, identities)
+        run.stages = {n: results.get(h) for n, h in run.stored.identity.get("stages", {}).items()}
 
     # Another root's copy of a run may be from before the run finished.
     finished_names = {run.path.name for run in runs}

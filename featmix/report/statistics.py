@@ -45,16 +45,19 @@ def summarise(values: Sequence[float]) -> Summary:
 
 
 def paired_difference(
-    ours: Mapping[int, float], baseline: Mapping[int, float]
+    ours: Mapping[int, float], baseline: Mapping[int, float], comparisons: int = 1
 ) -> Difference | None:
-    """d̄ ± t · s_d / √n, over the seeds that both have."""
+    """d̄ ± t · s_d / √n, over the seeds that both have.
+
+    The interval is widened, so that all of `comparisons` such intervals hold together.
+    """
     differences = [ours[seed] - baseline[seed] for seed in ours if seed in baseline]
     if not differences:
         return None
     mean, std, n = summarise(differences)
     if std is None:
         return Difference(mean, None, n)
-    half = _student_t(n) * std / math.sqrt(n)
+    half = _student_t(n, comparisons) * std / math.sqrt(n)
     return Difference(mean, (mean - half, mean + half), n)
 
 
@@ -71,10 +74,10 @@ def mean_best_of(values: Sequence[float], runs: int, direction: str) -> float:
     return sum(value * (count / sum(wins)) for value, count in zip(ranked, wins, strict=True))
 
 
-def _student_t(n: int) -> float:
+def _student_t(n: int, comparisons: int = 1) -> float:
     from scipy.special import stdtrit  # scipy.stats takes a second longer to import
 
-    return float(stdtrit(n - 1, (1 + CONFIDENCE) / 2))
+    return float(stdtrit(n - 1, 1 - (1 - CONFIDENCE) / (2 * comparisons)))
 
 
 class Verdict(NamedTuple):

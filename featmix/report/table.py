@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+from featmix.report.cost import Cost
 from featmix.report.measures import MEDIAN, MEDIAN_EPOCHS, Measure
 from featmix.report.options import TableOptions
 from featmix.report.recipes import ACCUMULATION, PRETRAINING, SET_BY_OVERRIDE, WEIGHTS, Flat, frozen
@@ -48,7 +49,7 @@ class Ablation(NamedTuple):
 
 class BestRow(NamedTuple):
     text: str
-    overrides: str  # quoted for a shell
+    to_paste: str  # its overrides, or the command that exports it, quoted for a shell
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -179,6 +180,7 @@ class Table:
     columns: Mapping[str, Sequence[Cell]]
     measures: Sequence[Measure]  # none until a run has finished; sorting goes by the first
     best_rows: Sequence[BestRow]
+    costs: Mapping[Cell, Cost]  # of the cells that have runs and a baseline
     label: str  # for LaTeX's \label
     prefix: str  # of its files' names, among several tables
 
@@ -201,4 +203,4 @@ class Table:
 
     @property
     def is_sorted(self) -> bool:
-        return self.spec.options.sort and bool(self.measures)
+        return bool(self.measures) and self.spec.options.sorts_by(self.measures[0])

@@ -185,6 +185,7 @@ class TableFile(FileSection, TableOptions, frozen=True):
     name: str = Field(default="", exclude=True)
     title: Text = ""
     base: Overrides = []
+    needs: Texts = []  # the keys that the command must set
     seeds: list[int] = [0, 1, 2]
     rows: Annotated[dict[str, FileRow], BeforeValidator(_by_label)]
     columns: Annotated[dict[str, FileColumn], BeforeValidator(_by_label)] = {}

@@ -24,7 +24,7 @@ Provenance = dict[str, Any]
 # These libraries can change a result. The further ones are only recorded.
 COMPUTING = ("python", "torch", "torchvision", "timm", "numpy", "pillow")
 LIBRARIES = ("featmix", *COMPUTING[1:], "hydra-core")
-CODE_KEYS = ("versions", "commit", "source", "modules", "device")
+CODE_KEYS = ("versions", "commit", "source", "modules", "device", "setup")
 MAX_NAMED_MODULES = 3
 PACKAGE = Path(__file__).resolve().parents[1]
 # These modules decide no result, or do so only through the recipe, which is hashed.
@@ -41,10 +41,13 @@ def code_provenance(modules: dict[str, str]) -> Provenance:
 
 
 def record_provenance(
-    folder: RunFolder, modules: dict[str, str], device: str, inputs: dict[str, Any]
+    folder: RunFolder, modules: dict[str, str], machine: Provenance, inputs: dict[str, Any]
 ) -> Provenance:
-    """Note that this code now works in the folder. Return the provenance for its result."""
-    save_times, code = folder.save_times(), code_provenance(modules) | {"device": device}
+    """Note that this code now works in the folder. Return the provenance for its result.
+
+    `machine` has the keys `device` and `setup`.
+    """
+    save_times, code = folder.save_times(), code_provenance(modules) | machine
     saved = _saved_versions(folder.read_provenance(), save_times)
     # This code's own earlier work is listed too, in case this start saves nothing.
     folder.write_provenance(code | inputs | {"earlier": saved, "save_times": save_times})

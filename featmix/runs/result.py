@@ -54,6 +54,10 @@ class Result(BaseModel):
     last: Epoch | None = None
     best: Epoch | None = None
     mining_epochs: int | None = None
+    val_examples: int = 0
+    seconds: float | None = None  # of its own work, without its stages'
+    compiled: bool = False
+    cuda_graph: bool = False
     dataset_root: str | None = None  # of the user's own dataset
     data_shortfalls: list[str] = []
     uneven_splits: list[str] = []  # whose classes differ much in size

@@ -82,8 +82,10 @@ def train(
         for loader in (training.loader, *(split.loader for split in training.splits.values())):
             stack.enter_context(closing(loader))
         record = _Loop(training, folder, tracker, settings).run()
+    shown, _ = training.schedule.epoch_totals(0)
     return {
         **record.result(training.trainer.task.metric),
+        "seconds": sum(shown / row["train/images_per_second"] for row in record.history),
         "train_examples": training.schedule.examples,
         **{f"{name}_examples": split.examples for name, split in training.splits.items()},
     }

@@ -1,8 +1,10 @@
 """Runs a stage: reuses, resumes or replaces its folder, and writes its result."""
 
+import time
 import traceback
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
@@ -59,8 +61,10 @@ def _work(stage: Stage, labels: Labels) -> None:
     for_repeats = replace(config.run, fresh=False, keep_other_code=False, trial=False)
     folder.begin(labels.put_in(replace(config, run=for_repeats).stored()), stage.fresh)
     inputs = {"identity": stage.identity, "contents": stage.contents}
-    provenance = record_provenance(folder, stage.modules, context.runtime.description, inputs)
-    result = {"kind": stage.kind, "hash": stage.hash, "data_shortfalls": context.dataset.shortfalls}
+    machine = {"device": context.runtime.description, "setup": context.runtime.setup}
+    provenance = record_provenance(folder, stage.modules, machine, inputs)
+    result: dict[str, Any] = {"kind": stage.kind, "hash": stage.hash}
+    result["data_shortfalls"] = context.dataset.shortfalls
     if is_folder_dataset(config.dataset.name):  # Results are copied without their config.yaml.
         result["dataset_root"] = config.dataset.root
     tracker, exit_code = Tracker(), 1
@@ -68,7 +72,10 @@ def _work(stage: Stage, labels: Labels) -> None:
         tracker.start(_wandb_run(stage, labels))
         with stop_on_signals(context.runtime.ranks):
             context.runtime.ranks.broadcast(True)
+            is_resumed, began = bool(folder.save_times()), time.monotonic()
             result |= stage.work(folder, tracker)
+            # Only a training keeps its time across a resume.
+            result.setdefault("seconds", None if is_resumed else time.monotonic() - began)
             set_aside_stale(folder.path, result)
             folder.write_result(
                 {**result, "arrays": folder.array_digests(), "provenance": provenance}

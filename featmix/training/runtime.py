@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,6 +48,12 @@ class Runtime:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
         return f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+
+    @property
+    def setup(self) -> dict[str, str | int]:
+        """What else decides a run's speed. Tables compare times only where these are equal."""
+        names = ("precision", "devices", "workers", "deterministic", "recompute", "jobs_per_gpu")
+        return {"processor": _processor()} | {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
         several = f"{self.ranks.size} × " if self.ranks.size > 1 else ""
@@ -109,6 +116,13 @@ def resolve_runtime(settings: RuntimeSettings, ranks: Ranks = ALONE) -> Runtime:
         max(ranks.size, settings.device_count),
         jobs_per_gpu=settings.jobs_per_gpu,
     )
+
+
+def _processor() -> str:
+    """On Linux, `platform` names only the architecture."""
+    path = Path("/proc/cpuinfo")
+    named = path.exists() and re.search(r"model name\s*: (.+)", path.read_text(encoding="utf-8"))
+    return named[1] if named else platform.processor()
 
 
 def usable_cores() -> int:
