@@ -1,8 +1,8 @@
 """Loads outside code, from `--plugin PATH`, `$FEATMIX_PLUGINS` and entry points.
 
-A plugin's source is read once, and imported from memory. So its digest is of the code that runs,
-and a snapshot can hand that same code to other processes, whatever is edited meanwhile. Importing
-a copy of the files instead would change `__file__`, by which plugins find their data and helpers.
+A plugin's source is read once, and imported from memory. So its digest is of the code that runs.
+A snapshot is a folder with that same source as plain files. It hands the code to other processes,
+whatever is edited meanwhile, and a run's folder keeps one for whoever is given the run.
 """
 
 import ast
@@ -19,17 +19,19 @@ from functools import cache
 from importlib import import_module, metadata
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source, find_spec, spec_from_loader
+from itertools import islice
 from pathlib import Path
 from types import CodeType
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 from featmix.errors import FeatmixError
-from featmix.files import write_text
+from featmix.files import replacing
 
 VARIABLE, ENTRY_POINTS = "FEATMIX_PLUGINS", "featmix.plugins"
-SNAPSHOT = "plugins-snapshot.json"
-HELP = "a Python file or package folder that registers methods, backbones, datasets or tasks"
+SNAPSHOT, INDEX = "plugins", "plugins-snapshot.json"  # the folder, and its list of files
+PREFIX = "featmix_plugin_"  # of the module of a plugin that is given by its path
+HELP = "a Python file or package folder to load; or a run's folder, to run the plugins it keeps"
 REGISTERS = r"register_(method|backbone|dataset|task|model)\b"  # the last is timm's
 # The statements that an ordinary plugin may have at its top level, and that move no result.
 HARMLESS = rf"(sys|os|warnings|logging|matplotlib|print)\b|(\w+\.)*({REGISTERS}|revision$)"
@@ -38,7 +40,11 @@ PATCHES = r"\bsetattr\((?!self\b)|\bmock\.patch\b|@patch|register_module_\w+_hoo
 
 class SourceFile(NamedTuple):
     path: str
-    text: str
+    data: bytes
+
+    @property
+    def text(self) -> str:
+        return decode_source(self.data)
 
 
 _sources: dict[str, SourceFile] = {}  # by module name
@@ -61,19 +67,25 @@ class _FromMemory(SourceFileLoader):
 
 def load_plugins() -> None:
     """Does nothing for those that are loaded already."""
-    paths = [Path(path) for path in os.environ.get(VARIABLE, "").split(os.pathsep) if path]
-    if paths and paths[0].name == SNAPSHOT:
-        stored = json.loads(Path(unquote(str(paths.pop(0)))).read_bytes())
-        _sources.update({name: SourceFile(*source) for name, source in stored["sources"].items()})
-        _plugins.update(stored["plugins"])
-    else:
-        for point in metadata.entry_points(group=ENTRY_POINTS):
-            with _naming(point.value):
-                reached_from(point.module)
-            _plugins[point.module] = point.value
+    listed = os.environ.get(VARIABLE, "").split(os.pathsep)
+    paths = [Path(path.replace(quote(os.pathsep), os.pathsep)) for path in listed if path]
+    is_child = bool(paths) and paths[0].name == INDEX
+    if is_child:
+        _read_snapshot(paths.pop(0).parent, as_originals=True)
+    # A run's own copy of a package is read first, so that it wins over an installed one.
+    runs = [path for path in paths if (path / SNAPSHOT / INDEX).is_file()]
+    for run in runs:
+        with _naming(str(run)):
+            _read_snapshot(run.resolve() / SNAPSHOT)
+    for point in () if is_child else metadata.entry_points(group=ENTRY_POINTS):
+        with _naming(point.value):
+            reached_from(point.module)
+        _plugins.setdefault(point.module, point.value)
     for path in paths:
-        with _naming(str(path)):
-            _plugins[_read_path(path.resolve())] = str(path)
+        is_plain_run = (path / "config.yaml").is_file() and not (path / "__init__.py").exists()
+        if not (path in runs or is_plain_run):
+            with _naming(str(path)):
+                _plugins[_read_path(path.resolve())] = str(path)
     if _plugins and _FromMemory not in sys.meta_path:
         sys.meta_path.insert(0, _FromMemory)
         sys.addaudithook(_note_executed_file)
@@ -85,20 +97,76 @@ def load_plugins() -> None:
             _is_acting[root] = _acts_on_import(root)
 
 
+def as_variable(paths: Iterable[Path | str]) -> str:
+    """Return the value of `VARIABLE` for these paths, which may hold its separator."""
+    return os.pathsep.join(str(path).replace(os.pathsep, quote(os.pathsep)) for path in paths)
+
+
 def snapshot(folder: Path) -> dict[str, str]:
-    """Writes the loaded source there. Returns the variables with which a process loads that."""
+    """Write all loaded source there. Return the variables with which a process loads that."""
     if not _plugins:
         return {}
-    write_text(folder / SNAPSHOT, json.dumps({"plugins": _plugins, "sources": _sources}))
-    return {VARIABLE: quote(str(folder / SNAPSHOT))}  # a colon would split the path
+    write_snapshot(folder, snapshot_files([*_plugins, *_sources], with_paths=True))
+    return {VARIABLE: as_variable([folder / SNAPSHOT / INDEX])}
+
+
+def snapshot_files(used: Iterable[str], with_paths: bool = False) -> dict[str, bytes]:
+    """Return, by name, the files of the plugins behind the modules `used`, with their imports.
+
+    With `with_paths`, each module keeps its `__file__`, by which a plugin finds its data.
+    """
+    roots, chosen = sorted(_roots(used)), list[str]()
+    for root in roots:
+        # A module that is no plugin registers its names when a plugin imports it.
+        own = [plugin for plugin in _plugins if plugin.partition(".")[0] == root]
+        importers = (p for p in _plugins if set(_modules_of(root)) & set(reached_from(p)))
+        chosen += own or islice(importers, 1)
+    if not chosen:
+        return {}
+    modules = reached_from(*chosen, *roots)
+    sources = {_file_name(module): _sources[module] for module in modules}
+    kept = [plugin for plugin in _plugins if plugin in chosen or plugin in modules]
+    index = {
+        "plugins": {plugin: source_digest(plugin) for plugin in kept},
+        "files": {name: source.path if with_paths else None for name, source in sources.items()},
+    }
+    files = {name: source.data for name, source in sources.items()}
+    for root, conf in _config_dirs(kept).items():
+        recipes = filter(Path.is_file, conf.rglob("*.yaml"))
+        files |= {f"{root}/conf/{path.relative_to(conf)}": path.read_bytes() for path in recipes}
+    return files | {INDEX: json.dumps(index, indent=1).encode()}  # The index is written last.
+
+
+def write_snapshot(folder: Path, files: dict[str, bytes]) -> None:
+    for name, data in files.items():
+        path = folder / SNAPSHOT / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not (path.is_file() and path.read_bytes() == data):
+            with replacing(path) as file:
+                file.write(data)
+
+
+def missing_plugins(run: Path) -> list[str]:
+    """Name the plugins that a run's folder keeps, unless one of that name or source is loaded."""
+    try:
+        kept = json.loads((run / SNAPSHOT / INDEX).read_bytes())["plugins"]
+        digests = {plugin.removeprefix(PREFIX): digest for plugin, digest in kept.items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return []
+    loaded = {plugin.removeprefix(PREFIX) for plugin in _plugins}
+    loaded_digests = set(map(source_digest, _plugins))
+    return [name for name in digests if name not in loaded and digests[name] not in loaded_digests]
 
 
 def config_dirs() -> list[Path]:
     """The `conf/` folders of the plugins that are packages."""
-    roots = (_sources.get(module.partition(".")[0]) for module in _plugins)
-    paths = [Path(root.path) for root in roots if root]
-    folders = (path.with_name("conf") for path in paths if path.name == "__init__.py")
-    return [folder for folder in dict.fromkeys(folders) if folder.is_dir()]
+    return list(dict.fromkeys(_config_dirs(_plugins).values()))
+
+
+def _config_dirs(plugins: Iterable[str]) -> dict[str, Path]:
+    paths = {root: Path(_sources[root].path) for root in _roots(plugins) if root in _sources}
+    folders = {root: p.with_name("conf") for root, p in paths.items() if p.name == "__init__.py"}
+    return {root: folder for root, folder in folders.items() if folder.is_dir()}
 
 
 def source_digest(*modules: str) -> str | None:
@@ -114,7 +182,7 @@ def acting_plugins() -> set[str]:
 
 def plugin_revisions() -> dict[str, str]:
     """By top-level module, what stands for all loaded outside code in a hash."""
-    roots = {name.partition(".")[0] for name in _sources}
+    roots = _roots(_sources)
     pinned = {root: getattr(sys.modules.get(root), "__revision__", None) for root in roots}
     return {root: str(revision or source_digest(root)) for root, revision in pinned.items()}
 
@@ -127,7 +195,7 @@ def quoted_names(*modules: str) -> set[str]:
 
 def reached_from(*modules: str) -> list[str]:
     """Read and list their files or packages, and the user's own modules that those import."""
-    roots, names = list(dict.fromkeys(name.partition(".")[0] for name in modules)), []
+    roots, names = _roots(modules), []
     for root in roots:
         _read_module(root, only_own=root != roots[0])
         for name in _modules_of(root):
@@ -178,6 +246,10 @@ def _note_executed_file(event: str, arguments: tuple[Any, ...]) -> None:
         executed_files[name] = hashlib.sha256(path.read_bytes()).hexdigest()[:8]
 
 
+def _roots(modules: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(name.partition(".")[0] for name in modules))
+
+
 def _modules_of(root: str) -> list[str]:
     return sorted(name for name in _sources if name.partition(".")[0] == root)
 
@@ -188,14 +260,47 @@ def _read_path(path: Path) -> str:
     if not file.is_file() or file.suffix != ".py":
         raise FeatmixError("It must be a .py file, or a folder with an __init__.py.")
     stem = file.parent.name if file.stem == "__init__" else file.stem
-    name = "featmix_plugin_" + re.sub(r"\W", "_", stem)
-    if name not in _sources:
-        _sources[name] = _parsed(file)
-        _read(name, [file.parent if file.stem == "__init__" else file])
-    elif _sources[name].path != str(file):
-        raise FeatmixError(f"{_sources[name].path} has the same name. Rename one of them.")
+    name = PREFIX + re.sub(r"\W", "_", stem)
+    if name not in _sources or _sources[name].path != str(file):
+        _add(
+            {name: _parsed(file)} | _read(name, [file.parent if file.stem == "__init__" else file])
+        )
     reached_from(name)
     return name
+
+
+def _file_name(module: str) -> str:
+    is_package = Path(_sources[module].path).name == "__init__.py"
+    return module.replace(".", "/") + ("/__init__.py" if is_package else ".py")
+
+
+def _read_snapshot(folder: Path, as_originals: bool = False) -> None:
+    """The code comes only from the folder's .py files, so a reader sees all that will run."""
+    index, sources = json.loads((folder / INDEX).read_bytes()), {}
+    for name, original in index["files"].items():
+        parts = name.removesuffix(".py").split("/")
+        if not (name.endswith(".py") and all(map(str.isidentifier, parts))):
+            raise FeatmixError(f"{INDEX} lists {name}, which is no module of {folder}.")
+        source = _parsed(folder / name)
+        module = ".".join(parts).removesuffix(".__init__")
+        sources[module] = source._replace(path=original) if as_originals and original else source
+    _add(sources)
+    for plugin in index["plugins"]:
+        _plugins.setdefault(plugin, f"{plugin.removeprefix(PREFIX)} of {folder}")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))  # Python finds a package without an __init__.py only so.
+
+
+def _add(sources: dict[str, SourceFile]) -> None:
+    """A module that is loaded already may come again, but only with the same source."""
+    for root in _roots(sources):
+        new = {name: source for name, source in sources.items() if name.partition(".")[0] == root}
+        known = {name: _sources[name].text for name in _modules_of(root)}
+        if not known:
+            _sources.update(new)
+        elif known != {name: source.text for name, source in new.items()}:
+            other = _sources[min(known)].path
+            raise FeatmixError(f"{other} has the same name. Rename one of them, or leave one out.")
 
 
 def _read_module(name: str, only_own: bool = False) -> None:
@@ -208,7 +313,7 @@ def _read_module(name: str, only_own: bool = False) -> None:
         spec = find_spec(name)
         folders, file = spec and spec.submodule_search_locations, spec and spec.origin
     places = [Path(place) for place in folders or filter(None, [file])]
-    _read(name, [place for place in places if not (only_own and _is_installed(place))])
+    _add(_read(name, [place for place in places if not (only_own and _is_installed(place))]))
 
 
 def _is_installed(path: Path) -> bool:
@@ -216,9 +321,9 @@ def _is_installed(path: Path) -> bool:
     return is_standard or bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
-def _read(root: str, places: Iterable[Path]) -> None:
+def _read(root: str, places: Iterable[Path]) -> dict[str, SourceFile]:
     """`places` are a module's file, or a package's folders."""
-    files = {}
+    files, sources = {}, {}
     for place in places:
         if place.suffix == ".py":
             files[root] = place
@@ -229,11 +334,12 @@ def _read(root: str, places: Iterable[Path]) -> None:
     for name, path in files.items():
         # A package may hold a file that is not valid Python. An import of it fails by itself.
         with suppress(SyntaxError, ValueError):
-            _sources[name] = _parsed(path)
+            sources[name] = _parsed(path)
+    return sources
 
 
 def _parsed(path: Path) -> SourceFile:
-    source = SourceFile(str(path), decode_source(path.read_bytes()))
+    source = SourceFile(str(path), path.read_bytes())
     _imports(source)  # raises a syntax error
     return source
 
@@ -247,7 +353,7 @@ def _imports(source: SourceFile) -> list[str]:
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names.append(node.module)
-    return sorted({name.partition(".")[0] for name in names})
+    return sorted(_roots(names))
 
 
 @contextmanager

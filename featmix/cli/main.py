@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +22,7 @@ COMMANDS = {
     "eval": ("evaluate", "score runs or weights files, also on other test sets"),
     "predict": ("predict", "write a run's predictions for new files"),
     "export": ("export", "write a run's model for timm, as safetensors"),
-    "preview": ("preview", "draw what the augmentations do to a batch"),
+    "preview": ("preview", "draw what methods do to a batch, or where trained runs look"),
     "data": ("data", "check or download a dataset"),
 }
 
@@ -38,22 +39,42 @@ def main(arguments: list[str] | None = None) -> int:
     if command == "--version":
         print(f"featmix {metadata.version('featmix')}")
         return 0
+    advice = ""
     try:
         if command not in COMMANDS:
             raise FeatmixError(
                 f"{command} is not a command.{did_you_mean(command, COMMANDS)} "
                 f"The commands are: {', '.join(COMMANDS)}."
             )
-        with _plugins_in_environment(rest) as rest, naming_full_disk():
+        with _plugins_in_environment(rest) as others, naming_full_disk():
             if command not in ("report", "runs"):
                 plugins.load_plugins()
-            return import_module(f"featmix.cli.{COMMANDS[command][0]}").main(rest)
+                advice = _advice_on_kept_plugins([command, *rest])
+            return import_module(f"featmix.cli.{COMMANDS[command][0]}").main(others)
     except FeatmixError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}{advice}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
+
+
+def _advice_on_kept_plugins(arguments: list[str]) -> str:
+    """If the command names runs whose plugins are not loaded, return lines to add to its error."""
+    words = (word.partition("=")[2] if word.startswith("-") else word for word in arguments[1:])
+    paths = (os.path.expanduser(word) for word in words if word)  # noqa: PTH111 - It never raises.
+    folders = (
+        Path(path).parent if path.endswith((".yaml", ".pt")) else Path(path) for path in paths
+    )
+    runs = [folder for folder in dict.fromkeys(folders) if plugins.missing_plugins(folder)]
+    if not runs:
+        return ""
+    flags = [word for run in runs for word in ("--plugin", str(run))]
+    return (
+        f"\nThe plugins' source is in {', '.join(str(run / plugins.SNAPSHOT) for run in runs)}. "
+        f"Read it first, because this command runs that code:\n"
+        f"  featmix {shlex.join([*arguments, *flags])}"
+    )
 
 
 def _set_torch_defaults() -> None:
@@ -74,8 +95,8 @@ def _plugins_in_environment(arguments: list[str]) -> Iterator[list[str]]:
     options, rest = parser.parse_known_args(arguments)
     earlier = os.environ.get(plugins.VARIABLE, "")
     paths = [*earlier.split(os.pathsep), *options.plugin]
-    absolute = (str(Path(path).expanduser().absolute()) for path in paths if path)
-    os.environ[plugins.VARIABLE] = os.pathsep.join(absolute)
+    absolute = (Path(path).expanduser().absolute() for path in paths if path)
+    os.environ[plugins.VARIABLE] = plugins.as_variable(absolute)
     try:
         yield rest
     finally:

@@ -4,7 +4,6 @@ import argparse
 import ast
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from hydra.core.utils import env_override
@@ -13,16 +12,15 @@ from omegaconf import DictConfig, OmegaConf
 
 from featmix.cli.arguments import parse_with_overrides
 from featmix.config.compose import compose_job, compose_shared, compose_whole, composing
+from featmix.config.config_path import overrides_for_copied_run, primary_config
 from featmix.config.errors import GROUPS, options_of, plain_config_errors
 from featmix.config.options import describe_plugins
 from featmix.config.overrides import parse, quoted, refuse_unused
 from featmix.console import say
-from featmix.data.settings import DatasetSettings
 from featmix.errors import FeatmixError
 from featmix.launch.job import run_alone, under_wandb_agent
 from featmix.launch.launchers import refuse_inactive_setting
 from featmix.launch.sweep import Sweep
-from featmix.runs.folder import RunFolder, is_run
 from featmix.yaml_files import leaves
 
 EXAMPLES = """examples:
@@ -42,8 +40,8 @@ def main(arguments: list[str]) -> int:
         raise FeatmixError("--cfg takes one job. Drop -m, and give one value each.")
     if options.resolve and not (options.cfg or options.help):
         raise FeatmixError("--resolve has no effect without --cfg job.")
-    folder, name = _primary_config(options.config_path, options.config_name)
-    overrides = _overrides_for_copied_run(RunFolder(folder)) if folder else []
+    folder, name = primary_config(options.config_path, options.config_name)
+    overrides = overrides_for_copied_run(folder) if folder else []
     overrides += options.overrides
 
     with composing(options.config_dir, folder):
@@ -111,40 +109,6 @@ def _as_yaml(composed: DictConfig, part: str, resolve: bool) -> str:
         if resolve:
             OmegaConf.resolve(composed)
     return OmegaConf.to_yaml({"hydra": composed.hydra} if part == "hydra" else composed)
-
-
-def _primary_config(typed_path: str | None, name: str) -> tuple[Path | None, str]:
-    """Return the folder that --config-path names, if any, and the primary config's name."""
-    if typed_path is None:
-        return None, name
-    path = Path(typed_path).expanduser().absolute()
-    if path.is_file():
-        return path.parent, path.name
-    if not path.is_dir():
-        raise FeatmixError(f"--config-path {typed_path} is not a folder.")
-    file_name = f"{name.removesuffix('.yaml')}.yaml"
-    if not (path / file_name).is_file():
-        raise FeatmixError(f"--config-path {typed_path} has no {file_name}.")
-    return path, name
-
-
-def _overrides_for_copied_run(run: RunFolder) -> list[str]:
-    """A copied run must not write to its author's folders or W&B project."""
-    if not (is_run(run.path) and run.config.is_file()):
-        return []
-    root = run.path.parent if run.path.is_symlink() else run.path.resolve().parent
-    root = root.parent if root.name == ".replaced" else root
-    stored = run.read_config()
-    if Path(stored["run"]["root"]).resolve() == root.resolve():
-        return []
-    lines = [f"run.root={quoted(str(root))}"]
-    lines += [f"wandb.{key}=null" for key in ("entity", "project", "group")]
-    dataset = DatasetSettings(name=stored["dataset"]["name"], root=stored["dataset"]["root"])
-    # A published dataset could be downloaded into the author's folder.
-    downloads = dataset.is_published and "root" not in dataset.inactive()
-    if downloads and not Path(dataset.root).exists():
-        lines.append("dataset.root=${oc.env:FEATMIX_DATA,data}")
-    return lines
 
 
 def _from_wandb_agent(argument: str) -> Iterator[str]:

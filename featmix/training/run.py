@@ -9,6 +9,7 @@ from typing import Any
 from featmix.console import say, warn
 from featmix.errors import FeatmixError
 from featmix.files import naming_full_disk
+from featmix.plugins import snapshot_files, write_snapshot
 from featmix.runs.folder import Labels, read_labels, refuse_if_dropped, relabel
 from featmix.runs.provenance import edits_since, record_provenance, refuse_other_code
 from featmix.runs.result import is_folder_dataset
@@ -35,6 +36,8 @@ def run_stage(stage: Stage, command: str) -> bool:
         claim = folder.claim(command, wait=not stage.is_final)
         with claim as held_before, naming_full_disk(folder.path):
             labels = read_labels(folder)  # They outlast a restart.
+            # The plugins may have come from this folder, so they are read before it moves.
+            plugin_files = snapshot_files(stage.outside_modules)
             if _should_restart(stage, held_before):
                 folder.set_aside()
             if not folder.finished:
@@ -42,7 +45,7 @@ def run_stage(stage: Stage, command: str) -> bool:
                 refuse_if_dropped(folder.checkpoint)  # Otherwise it would start from step 0.
                 if stage.is_final:
                     labels = labels.updated(settings.name, settings.tags)
-                _work(stage, labels)
+                _work(stage, labels, plugin_files)
                 return True
     _refuse_other_code(stage)
     ranks.broadcast(False)
@@ -55,11 +58,12 @@ def run_stage(stage: Stage, command: str) -> bool:
     return False
 
 
-def _work(stage: Stage, labels: Labels) -> None:
+def _work(stage: Stage, labels: Labels, plugin_files: dict[str, bytes]) -> None:
     folder, context, config = stage.folder, stage.context, stage.context.config
     say(f"Run folder: {folder.path}")
     for_repeats = replace(config.run, fresh=False, keep_other_code=False, trial=False)
     folder.begin(labels.put_in(replace(config, run=for_repeats).stored()), stage.fresh)
+    write_snapshot(folder.path, plugin_files)
     inputs = {"identity": stage.identity, "contents": stage.contents}
     machine = {"device": context.runtime.description, "setup": context.runtime.setup}
     provenance = record_provenance(folder, stage.modules, machine, inputs)

@@ -62,6 +62,7 @@ class Stage:
     has_own_command: bool = False  # True if only that command may restart it, as for a pre-training
     fresh: bool = False  # True if an existing folder is to be replaced
     modules: dict[str, str] = field(default_factory=dict)  # digests of the code that it runs
+    outside_modules: frozenset[str] = frozenset()  # those whose source its folder keeps
 
     @cached_property
     def hash(self) -> str:
@@ -132,13 +133,18 @@ def new_stage(
     """Make a stage, with a record of the code that it runs. `fields` go to `Stage`."""
     config, parts = context.config, parts_of(context.config)
     if unnamed := unnamed_plugins(context, identity):
-        identity = identity | {"revisions": identity["revisions"] | {"plugins": unnamed}}
+        revisions = {"plugins": "+".join(sorted(unnamed.values()))}
+        identity = identity | {"revisions": identity["revisions"] | revisions}
     targets = [part.target for part in parts]
     roots = [base.__module__ for target in targets for base in getattr(target, "__mro__", [target])]
     modules = module_digests(["featmix.training.prepare", *roots])
-    if unnamed or not all(part.is_builtin for part in parts):
+    own_parts = [part for part in parts if not part.is_builtin]
+    outside = {*unnamed, *(name for p in own_parts for name in (p.origin, p.target.__module__))}
+    if outside:
         modules |= plugins.executed_files
+    outside.update(*(stage.outside_modules for stage in fields.get("needs", {}).values()))
     fields = {"label": folder_label(config, kind), "data": context.dataset.splits(), **fields}
+    fields["outside_modules"] = frozenset(outside)
     stage = Stage(
         kind=kind, context=context, identity=identity, work=work, modules=modules, **fields
     )
@@ -200,8 +206,8 @@ def parts_of(config: Config) -> list[Entry]:
     return parts + parts_of(pretraining) if pretraining else parts
 
 
-def unnamed_plugins(context: RunContext, identity: dict[str, Any]) -> str:
-    """Return the revisions of the plugins that affect a stage without being one of its parts.
+def unnamed_plugins(context: RunContext, identity: dict[str, Any]) -> dict[str, str]:
+    """Return, by module, the revisions of the plugins that affect a stage and are no part of it.
 
     A plugin is left out only if it merely registers names, and the stage uses none of them.
     """
@@ -219,4 +225,4 @@ def unnamed_plugins(context: RunContext, identity: dict[str, Any]) -> str:
         modules |= {timm.models.model_entrypoint(n).__module__ for n in names if timm.is_model(n)}
     roots = {module.partition(".")[0] for module in modules} - {*plugins.reached_from(*named)}
     revisions = plugins.plugin_revisions()
-    return "+".join(sorted(revisions[root] for root in roots & revisions.keys()))
+    return {root: revisions[root] for root in roots & revisions.keys()}
