@@ -291,7 +291,7 @@ PAIRS = 'Dataset(name="mine", classes=["a"], train=(pairs := [{}]), test=pairs)'
         (METHOD + DRAW + "    order: int = setting(2)", "", "Mine.order is one of featmix's names"),
         (METHOD + DRAW + "    f: set[int] = setting(None)", "", "aug=mine do not fit a config"),
         (METHOD + DRAW.replace("torch.tensor(True)", "True"), "aug=mine", "Mine.draw must return"),
-        (METHOD + DRAW + "    def apply(self, b, c): return b.images", "aug=mine", "apply must"),
+        (METHOD + DRAW + "    def apply(self, b, c): return b.images", "aug=mine", "a hook must"),
         ('@register_task("mine")\nclass Mine(Task): pass', "", "lacks build_loader"),
         (TASK + "    def train_step(*_): return torch.ones(())", "task=mine", "a StepOutput"),
         (TASK + "    def compute_metrics(*_): return {}", "task=mine", "gives no top1_error"),

@@ -90,6 +90,8 @@ class Augmentation(Component):
     # For `featmix preview`: a sentence for the title; whether `at_layer` keeps the features' scale.
     plot_note: ClassVar[str] = ""
     keeps_feature_scale: ClassVar[bool] = True
+    # True if its mixes depend on what the network has learned. The preview then says so.
+    reads_network: ClassVar[bool] = False
     # The name of the method that this one extends. Such a method acts on no batch itself.
     extends: ClassVar[str] = ""
     # By name, the revisions of its stages.

@@ -1,7 +1,8 @@
 """Captioned images, and the sheets of them that previews and plots are made of."""
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,6 +28,14 @@ PIXELS_PER_LINE = 112
 class Tile(NamedTuple):
     pixels: np.ndarray  # (H, W, 3) in [0, 1] or uint8; or a map (H, W), shown over its own range
     caption: str = ""
+
+
+class Column(NamedTuple):
+    """What one config or run makes of some samples. Both lists have an item for each sample."""
+
+    inputs: list[list[Tile]]
+    results: list[Tile]
+    notes: list[str]  # sentences for the title
 
 
 def label_lines(target: Tensor, classes: Sequence[str]) -> str:
@@ -123,6 +132,28 @@ def save_sheet(path: Path, title: str, rows: Sequence[Sequence[Tile]]) -> None:
             caption = "\n".join(map(_shortened, tile.caption.splitlines()))
             axes.set_title(caption, fontsize=8, parse_math=False)
     save_figure(path, figure)
+
+
+def save_side_by_side(path: Path, title: str, columns: Mapping[str, Column]) -> None:
+    """A column's inputs are shown unless they are those of the column before."""
+    rows: list[list[Tile]] = [[] for _ in range(max(len(c.results) for c in columns.values()))]
+    shown: list[list[Tile]] = []
+    for name, (inputs, results, _) in columns.items():
+        pairs = zip(chain(*shown), chain(*inputs), strict=False)
+        is_same = bool(shown) and all(_look_alike(a.pixels, b.pixels) for a, b in pairs)
+        headed = results[0]._replace(caption=f"{wrapped(name)}\n\n{results[0].caption}")
+        for row, sources, result in zip(rows, inputs, [headed, *results[1:]], strict=False):
+            row += [result] if is_same else [*sources, result]
+        shown = inputs
+    notes = dict.fromkeys(note for column in columns.values() for note in column.notes)
+    if len(columns) == 1:  # Two samples then fit into a row.
+        rows = [list(tiles) for tiles in in_rows([*chain(*rows)], 2 * len(rows[0]))]
+    save_sheet(path, " ".join([title, *notes]), rows)
+
+
+def _look_alike(one: np.ndarray, other: np.ndarray) -> bool:
+    """Another normalisation leaves rounding errors."""
+    return one.shape == other.shape and np.allclose(one, other, atol=1e-3)
 
 
 def in_rows(tiles: Sequence[Tile], columns: int) -> list[Sequence[Tile]]:

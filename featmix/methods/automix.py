@@ -53,7 +53,7 @@ class AutoMix(Augmentation):
     excludes = ("attribute_mix", "moments", "samix", "selfnorm", "shakedrop")
     # The clean pass moves BatchNorm's statistics, so it must be skipped when the method is off.
     capturable = False
-    plot_note = "The masks come from a mixer that may not have learned."
+    reads_network = True
 
     alpha: float = setting(2.0, "a sample's own weight λ is drawn from Beta(α, α)", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)

@@ -38,7 +38,7 @@ class PuzzleMix(Augmentation):
     pastes = True
     excludes = ("attribute_mix",)
     capturable = False
-    plot_note = "PuzzleMix's saliency comes from a network that may not have learned."
+    reads_network = True
 
     alpha: float = setting(1.0, "λ, the prior of z, is drawn from Beta(α, α)", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from featmix.augment.activation_maps import activation_maps
 from featmix.augment.batch import Batch, per_sample
 from featmix.augment.boxes import box_mask, draw_box, image_sides
 from featmix.augment.method import (
@@ -36,7 +35,7 @@ class SnapMix(Augmentation):
     pastes = True
     excludes = ("attribute_mix",)
     keeps_target_sums = False
-    plot_note = "SnapMix's weights come from a classifier that has not learned yet."
+    reads_network = True
 
     alpha: float = setting(5.0, "each box's area is drawn from Beta(α, α)", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
@@ -50,7 +49,7 @@ class SnapMix(Augmentation):
 
     def check_model(self, model: nn.Module, images: Tensor, context: Context) -> None:
         logits = context.predict(images)
-        activation_maps(context.predict, images, torch.ones_like(logits))
+        activation_maps(context.predict, images, torch.ones_like(logits), self.key)
 
     def apply(self, batch: Batch, context: Context) -> Batch:
         draw, perm, x, t = context.draw, context.perm, batch.images, batch.targets
@@ -73,7 +72,7 @@ def semantic_maps(predict: Callable[[Tensor], Tensor], images: Tensor, targets: 
     """S (B, H, W): the true class's activation map at the image's size, minus its minimum, scaled
     to sum 1. A flat map gives each pixel the same weight."""
     classes = F.normalize(targets.reshape(*targets.shape[:2], -1).sum(2), p=1)
-    maps = activation_maps(predict, images, classes)
+    maps = activation_maps(predict, images, classes, "aug.snapmix")
     # Lowered first too: interpolation would turn a constant into rounding noise.
     maps = maps - maps.amin((1, 2), keepdim=True)
     s = F.interpolate(maps[:, None], images.shape[2:], mode="bilinear")[:, 0]
@@ -98,71 +97,3 @@ def _resized(images: Tensor, source: Tensor, target: Tensor) -> Tensor:
         below, above = (x.index_select(axis, index.long()) for index in (at.floor(), at.ceil()))
         x = torch.lerp(below, above, at.frac().view(-1, *[1] * (3 - axis)))
     return x.to(images.dtype)
-
-
-def activation_maps(predict: Callable[[Tensor], Tensor], images: Tensor, classes: Tensor) -> Tensor:
-    """M = Σ_k w_k · F_k as (B, h, w), where F is the map that the head pools and `classes` (B, C)
-    weighs the logits z. w_k = Σ_positions ∂z / ∂F_k, which is the classifier's own weight for a
-    linear head, and has a meaning for any other head too."""
-    with torch.no_grad(), _PooledMap() as pooled:
-        logits = predict(images)
-    if pooled.leaf is None or logits.shape != classes.shape or not logits.requires_grad:
-        raise FeatmixError(
-            "aug.snapmix needs a network that pools a feature map (C, H, W) and gives one logit a "
-            "class. Use a convolutional backbone."
-        )
-    features = pooled.leaf.detach().movedim(pooled.channel_axis, 1)
-    positions = features[0, 0].numel()
-    if positions == 1:
-        raise FeatmixError(
-            f"aug.snapmix: on {images.shape[2]} × {images.shape[3]} images this network ends in a "
-            "1 × 1 map, which cannot show where the object is. Raise dataset.image_size, or choose "
-            "a backbone for small images."
-        )
-    # Divided among the positions, a float16 weight would underflow.
-    (gradient,) = torch.autograd.grad(logits, pooled.leaf, (classes * positions).to(logits.dtype))
-    dtype = torch.promote_types(features.dtype, torch.float32)
-    weights = gradient.movedim(pooled.channel_axis, 1).to(dtype).mean((2, 3), keepdim=True)
-    return (features.to(dtype) * weights).sum(1)
-
-
-class _PooledMap(TorchFunctionMode):
-    """Starts a graph at the head's global pool, whether it is a module or a plain call."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.source: Tensor | None = None
-        self.leaf: Tensor | None = None
-        self.channel_axis = 1
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        out = func(*args, **kwargs)
-        if not isinstance(out, Tensor):
-            return out
-        if axis := _axis_left_by_pool(getattr(func, "__name__", ""), args, kwargs, out):
-            if args[0] is not self.source:  # a head may pool one map twice
-                self.source, self.leaf = args[0], args[0].detach().requires_grad_()
-            self.channel_axis = axis
-            torch.set_grad_enabled(True)
-            return func(self.leaf, *args[1:], **kwargs)
-        if self.leaf is not None and out.ndim == 4 and min(out.shape[2:]) > 1:
-            # A map follows, so that pool was a block's channel attention.
-            self.source = self.leaf = None
-            torch.set_grad_enabled(False)
-        return out
-
-
-def _axis_left_by_pool(name: str, args: Any, kwargs: dict[str, Any], out: Tensor) -> int | None:
-    """If the call pools all positions of a map, that map's channel axis."""
-    if not args or not isinstance(args[0], Tensor) or args[0].ndim != 4:
-        return None
-    if "pool" in name:
-        return 1 if out.shape[2:] == (1, 1) else None
-    axes = args[1] if len(args) > 1 else kwargs.get("dim")
-    if name != "mean" or not isinstance(axes, tuple | list):
-        return None
-    kept = {1, 2, 3} - {axis % 4 for axis in axes}
-    return kept.pop() if kept in ({1}, {3}) else None

@@ -32,7 +32,7 @@ class TransMix(Augmentation):
     phase, order = Phase.MIX, 21
     pastes = True
     excludes = ("attribute_mix",)
-    plot_note = "TransMix's weights come from the attention of a network that may not have learned."
+    reads_network = True
 
     alpha: float = setting(1.0, "the kept area is drawn from Beta(α, α)", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)

@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from featmix import rng
@@ -102,10 +103,18 @@ def report_stages(context: RunContext, stages: Stages, out: Path) -> dict[str, A
 def plot_samples(trainer: Trainer, path: Path) -> None:
     task = trainer.task
     samples = task.train_samples()
-    order = rng.generator(task.context.config.seed, "picture").permutation(len(samples))
-    with closing(task.build_loader(samples, "train")) as loader:
-        (batch,) = loader.batches([order[:PLOTTED_SAMPLES]], 0)
-    task.plot_batch(path, trainer.net, batch)
+    chosen = plotted_indices(task.context.config.seed, len(samples))
+    task.plot_batch(path, trainer.net, one_batch(task, samples, "train", chosen))
+
+
+def plotted_indices(seed: int, total: int) -> np.ndarray:
+    return rng.generator(seed, "picture").permutation(total)[:PLOTTED_SAMPLES]
+
+
+def one_batch(task: Task, samples: Any, split: str, indices: np.ndarray) -> Any:
+    with closing(task.build_loader(samples, split)) as loader:
+        (batch,) = loader.batches([indices], 0)
+    return batch
 
 
 def training_stage(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from featmix.augment.augmented import Augmented, Plan
+from featmix.augment.tiles import Column
 from featmix.backbones.settings import BackboneSettings
 from featmix.backbones.weights import patch_grid
 from featmix.config.schema import TaskSettings
@@ -161,6 +162,14 @@ class Task(TaskSettings):
     def plot_batch(self, path: Path, net: Augmented, batch: Any) -> None:
         """Save the picture that `featmix preview` shows."""
         raise FeatmixError(f"{type(self).__name__} has no plot_batch, so no preview.")
+
+    def mixes_column(self, net: Augmented, batch: Any, is_trained: bool) -> Column:
+        """Return the mixed samples, for a preview of several configs or of a run."""
+        raise FeatmixError(f"task={self.context.config.task.name} previews one config at a time.")
+
+    def maps_column(self, net: Augmented, batch: Any) -> Column:
+        """Return the class activation maps, for a preview of a run."""
+        raise self._lacks("class activation maps")
 
     def plot_results(self, folder: Path, net: Augmented) -> None:
         """Save plots of what a finished run has learned."""

@@ -1,21 +1,26 @@
-"""Augmented training samples, with their mixed labels."""
+"""Augmented training samples with their mixed labels, and a network's activation maps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from matplotlib import colormaps
 from matplotlib.colors import Normalize
-from torch import Tensor
+from torch import Tensor, nn
 
 from featmix.augment import batch as mixing
-from featmix.augment.augmented import Augmented, Plan
+from featmix.augment.activation_maps import Predict, activation_maps, token_maps
+from featmix.augment.augmented import Augmented, Mixed, Plan
 from featmix.augment.hooks import dry_run
 from featmix.augment.layers import Layer
 from featmix.augment.tiles import (
+    Column,
     Tile,
     as_grid,
     in_rows,
@@ -45,7 +50,46 @@ class MixingPlot:
         """Every method is forced on, and each sample's partner is the next one."""
         net = self.net.eval()
         plan = _busiest_plan(net, batch.images.shape)
-        out = net.run(batch.images, targets, plan, batch.masks)
+        out, mixed, results = self._mix(batch, targets, plan)
+        own_tiles = {name: method.plot(net, mixed) for name, method in net.methods.items()}
+        rows, shown = [[result] for result in results], "training samples"
+        if out.mixed.any():
+            rows = [[*pair, tile] for pair, tile in zip(self._pairs(batch), results, strict=True)]
+            shown = "a sample, its partner, and the network's input with its target"
+        for tiles in filter(None, [*own_tiles.values(), self.model_tiles(out.logits)]):
+            by_sample = in_rows(tiles, len(tiles) // len(rows))
+            rows = [[*a, *b] for a, b in zip(rows, by_sample, strict=True)]
+        notes = [method.plot_note for method in net.methods.values() if method.plot_note]
+        notes += [*self._notes_on_weights(), *filter(None, [self.model_note])]
+        title = " ".join([f"{' + '.join(net.methods) or 'no mixing'}: {shown}.", *notes])
+        changes = {n: layer for n, layer in _changed_layers(net, plan).items() if not own_tiles[n]}
+        if changes:
+            title += " Before and after each method alone: the channel that changes most."
+        for name, layer in changes.items():
+            pairs = _before_and_after(net, name, layer, plan, out.images)
+            rows = [row + pair for row, pair in zip(rows, pairs, strict=True)]
+        width = len(rows[0])
+        columns = {1: 4, 3: 6}.get(width, width)
+        save_sheet(path, title, in_rows([tile for row in rows for tile in row], columns))
+
+    @torch.no_grad()
+    def column(self, batch: Batch, targets: Tensor, is_trained: bool) -> Column:
+        """Each sample is mixed by another draw, since a draw often holds one λ for its batch."""
+        net, results = self.net.eval(), []
+        for row in range(len(targets)):
+            plan = _busiest_plan(net, batch.images.shape, row)
+            results.append(self._mix(batch, targets, plan)[2][row])
+        hidden = (name for name, layers in net.method_layers.items() if layers)
+        notes = [f"{name} changes features, which are not shown." for name in hidden]
+        notes += [] if is_trained else self._notes_on_weights()
+        return Column(self._pairs(batch), results, notes)
+
+    def _mix(
+        self, batch: Batch, targets: Tensor, plan: Plan
+    ) -> tuple[Mixed, mixing.Batch, list[Tile]]:
+        net = self.net
+        with _weights_as_in_training(net):
+            out = net.run(batch.images, targets, plan, batch.masks)
         results = [
             Tile(self.pixels(image), label_lines(target, self.classes))
             for image, target in zip(out.images, out.targets, strict=True)
@@ -58,41 +102,79 @@ class MixingPlot:
             for i, region in enumerate([] if regions is None else regions.byte().cpu().numpy()):
                 pixels = with_outlines(results[i].pixels, region, ["white"])
                 results[i] = results[i]._replace(pixels=pixels)
-        own_tiles = {name: method.plot(net, mixed) for name, method in net.methods.items()}
-        rows, shown = [[result] for result in results], "training samples"
-        if out.mixed.any():
-            sources = self._sources(batch)
-            partners = [Tile(tile.pixels, f"partner:\n{tile.caption}") for tile in sources]
-            rows = [[sources[i], partners[j], results[i]] for i, j in enumerate(plan.perm.tolist())]
-            shown = "a sample, its partner, and the network's input with its target"
-        for tiles in filter(None, [*own_tiles.values(), self.model_tiles(out.logits)]):
-            by_sample = in_rows(tiles, len(tiles) // len(rows))
-            rows = [[*a, *b] for a, b in zip(rows, by_sample, strict=True)]
-        notes = [method.plot_note for method in net.methods.values() if method.plot_note]
-        notes += filter(None, [self.model_note])
-        title = " ".join([f"{' + '.join(net.methods) or 'no mixing'}: {shown}.", *notes])
-        changes = {n: layer for n, layer in _changed_layers(net, plan).items() if not own_tiles[n]}
-        if changes:
-            title += " Before and after each method alone: the channel that changes most."
-        for name, layer in changes.items():
-            pairs = _before_and_after(net, name, layer, plan, out.images)
-            rows = [row + pair for row, pair in zip(rows, pairs, strict=True)]
-        width = len(rows[0])
-        columns = {1: 4, 3: 6}.get(width, width)
-        save_sheet(path, title, in_rows([tile for row in rows for tile in row], columns))
+        return out, mixed, results
 
-    def _sources(self, batch: Batch) -> list[Tile]:
+    def _pairs(self, batch: Batch) -> list[list[Tile]]:
+        """Return each sample with its partner, which is the next one."""
         pixels = [self.pixels(image) for image in batch.images]
         if batch.masks is not None:
             pixels = list(map(with_masks, pixels, batch.masks.cpu().numpy()))
         names = [wrapped(self.classes[label]) for label in batch.labels.tolist()]
-        return list(map(Tile, pixels, names))
+        tiles = list(map(Tile, pixels, names))
+        partners = [Tile(tile.pixels, f"partner:\n{tile.caption}") for tile in tiles]
+        return list(map(list, zip(tiles, [*partners[1:], partners[0]], strict=True)))
+
+    def _notes_on_weights(self) -> list[str]:
+        names = (name for name, method in self.net.methods.items() if method.reads_network)
+        return [f"{name} reads an untrained network." for name in names]
 
 
-def _busiest_plan(net: Augmented, shape: Sequence[int]) -> Plan:
+@contextmanager
+def _weights_as_in_training(net: Augmented) -> Iterator[None]:
+    """AutoMix's teacher normalises by the batch. Its running statistics are put back afterwards."""
+    buffers = [(buffer, buffer.clone()) for buffer in net.weights.buffers()]
+    net.weights.train()
+    for name, weights in net.weights.items():
+        if net.methods[name].acts_in_eval:
+            weights.eval()
+    try:
+        yield
+    finally:
+        net.weights.eval()
+        for buffer, saved in buffers:
+            buffer.copy_(saved)
+
+
+def maps_column(
+    model: nn.Module,
+    predict: Predict,
+    batch: Batch,
+    classes: Sequence[str],
+    pixels: Callable[[Tensor], np.ndarray],
+) -> Column:
+    """Return each image with its true class's activation map, captioned with the prediction."""
+    from timm.layers import Attention  # timm is slow to import.
+    from timm.models import VisionTransformer
+
+    column = Column([], [], [])
+    find_maps: Callable[..., Tensor] = activation_maps
+    if isinstance(model, VisionTransformer) and isinstance(
+        getattr(model.blocks[-1], "attn", None), Attention
+    ):
+        find_maps = partial(token_maps, vit=model)
+        column.notes.append("A ViT's map is its last attention, times its gradient.")
+    with torch.no_grad():
+        confidences, predicted = predict(batch.images).softmax(1).max(1)
+    maps = find_maps(predict, batch.images, F.one_hot(batch.labels, len(classes)).float())
+    maps = F.interpolate(maps[:, None].float(), batch.images.shape[2:], mode="bilinear")[:, 0]
+    for i, label in enumerate(batch.labels.tolist()):
+        image, heat = (
+            pixels(batch.images[i]),
+            colormaps["turbo"](Normalize()(maps[i].cpu().numpy())),
+        )
+        verdict = "right" if predicted[i] == label else "wrong"
+        caption = f"{verdict}; it predicts\n" + wrapped(
+            f"{confidences[i]:.2f} {classes[int(predicted[i])]}"
+        )
+        column.inputs.append([Tile(image, wrapped(classes[label]))])
+        column.results.append(Tile((image + heat[..., :3]) / 2, caption))
+    return column
+
+
+def _busiest_plan(net: Augmented, shape: Sequence[int], row: int = 0) -> Plan:
     """Return the plan of the first step at which the most methods change a layer."""
     perm = torch.arange(shape[0]).roll(-1)
-    plans = (net.draw((step, 0), shape, coin=True, perm=perm) for step in range(STEPS_SEARCHED))
+    plans = (net.draw((step, row), shape, coin=True, perm=perm) for step in range(STEPS_SEARCHED))
     return max(plans, key=lambda plan: len(_changed_layers(net, plan)))
 
 

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Mapping
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from featmix.augment.augmented import Augmented, Plan
 from featmix.augment.hooks import find_logits, leaving_no_trace
+from featmix.augment.tiles import Column
 from featmix.backbones.settings import BackboneSettings
 from featmix.console import say
 from featmix.data.image_loader import Preprocess, make_loader
@@ -145,6 +147,23 @@ class Classification(Task):
 
         plot = MixingPlot(net, self.context.dataset.classes, self.picture)
         plot.draw(path, batch, self.targets(batch, net.num_classes))
+
+    def mixes_column(self, net: Augmented, batch: Batch, is_trained: bool) -> Column:
+        from featmix.tasks.classification.plots import MixingPlot
+
+        if "grid" not in self.provides:
+            return super().mixes_column(net, batch, is_trained)
+        plot = MixingPlot(net, self.context.dataset.classes, self.picture)
+        return plot.column(batch, self.targets(batch, net.num_classes), is_trained)
+
+    def maps_column(self, net: Augmented, batch: Batch) -> Column:
+        from featmix.tasks.classification.plots import maps_column
+
+        # A plugin's logits may come from flipped or cropped views, whose maps lie elsewhere.
+        if "grid" not in self.provides or not is_builtin(type(self).class_logits):
+            return super().maps_column(net, batch)
+        predict, classes = partial(self.class_logits, net), self.context.dataset.classes
+        return maps_column(net.model, predict, batch, classes, self.picture)
 
     def load_model_card(self, card: dict[str, Any]) -> None:
         self._decoding = stored_decoding(card, self.context.config.dataset)

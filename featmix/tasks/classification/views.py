@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from featmix.augment.augmented import Augmented
-from featmix.augment.tiles import Tile, evenly_spread, wrapped
+from featmix.augment.tiles import Column, Tile, evenly_spread, wrapped
 from featmix.backbones.feature_maps import final_channels, refuse_head_options
 from featmix.data.loader import Batch
+from featmix.errors import FeatmixError
 from featmix.tasks.classification.task import Classification
 
 PLOTTED_IMAGES = 8
@@ -42,6 +43,12 @@ class WithViews(Classification):
         note = "The model's views come from a classifier that has not learned yet."
         plot = MixingPlot(net, self.context.dataset.classes, self.picture, self._tiles, note)
         plot.draw(path, batch, self.targets(batch, net.num_classes))
+
+    def maps_column(self, net: Augmented, batch: Batch) -> Column:
+        raise FeatmixError(
+            f"task={self.context.config.task.name} looks at several views, so one activation map "
+            "would mislead. The run's views.png shows where it looks."
+        )
 
     @torch.no_grad()
     def plot_results(self, folder: Path, net: Augmented) -> None:

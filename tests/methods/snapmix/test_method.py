@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from featmix import Augmented, FeatmixError, SnapMix
-from featmix.methods.snapmix import activation_maps
+from featmix.augment.activation_maps import activation_maps
 from tests.augment.nets import CLASSES, batch, small_net
 from tests.augment.test_layers import network
 
