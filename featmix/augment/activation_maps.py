@@ -43,7 +43,7 @@ def activation_maps(
 
 def token_maps(predict: Predict, images: Tensor, classes: Tensor, vit: Any) -> Tensor:
     """A ViT's map (B, h, w): the attention that each patch gets in the last block, times the
-    gradient of that attention, as in Chefer, Gur and Wolf (2021). Negative heads count as 0.
+    gradient of that attention, as a mean over the heads. A negative product counts as 0.
 
     Fused attention hides its weights, but that product equals a patch's value times its gradient.
     Grad-CAM of the patches is no substitute: on birds, it marks the background.

@@ -1,5 +1,6 @@
 """What the preview's tiles show and say."""
 
+import copy
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,10 +14,10 @@ from tests.augment.nets import CLASSES, METHODS, batch, masks_for, residual_net
 
 NAMES = [f"{index:03}.Yellow_headed_Blackbird" for index in range(CLASSES)]
 PIXELS_OR_LABELS = {"attribute_mix", "snapmix", "cutout", "mixup", "cutmix", "label_smoothing"}
-PIXELS_OR_LABELS |= {"resizemix", "fmix"}
+PIXELS_OR_LABELS |= {"resizemix", "fmix", "saliencymix", "puzzlemix", "automix", "samix"}
 
 
-@pytest.mark.parametrize("name", METHODS)
+@pytest.mark.parametrize("name", sorted(set(METHODS) - {"transmix"}))  # It needs a ViT.
 def test_a_feature_method_is_shown_at_a_layer_that_it_changes(name, monkeypatch):
     tiles = []
     monkeypatch.setattr(mixing, "save_sheet", lambda path, title, rows: [*map(tiles.extend, rows)])
@@ -25,7 +26,9 @@ def test_a_feature_method_is_shown_at_a_layer_that_it_changes(name, monkeypatch)
     net, (images, labels) = Augmented(residual_net(), [method], num_classes=CLASSES), batch()
     samples = SimpleNamespace(images=images, labels=labels, masks=masks_for(images))
     plot = mixing.MixingPlot(net, NAMES, lambda image: image.sigmoid().movedim(0, 2).numpy())
+    before = copy.deepcopy(net.state_dict())
     plot.draw(None, samples, labels)
+    torch.testing.assert_close(net.state_dict(), before, rtol=0, atol=0)
     assert all(len(line) <= CAPTION_WIDTH for tile in tiles for line in tile.caption.splitlines())
     after = [at for at, tile in enumerate(tiles) if tile.caption.startswith(f"after {name}")]
     assert len(after) == (0 if name in {*PIXELS_OR_LABELS, "moex"} else 6)
