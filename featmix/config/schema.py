@@ -206,6 +206,8 @@ class Config(Settings):
         inactive = dict(_inactive_below(self))
         for part in self.hooks:
             inactive |= {part.path(name): why for name, why in part.inactive_beside(self).items()}
+        if "labels" not in self.task_settings.provides:
+            inactive["train.balanced"] = f"the samples of task={self.task.name} have no class"
         earlier = self.pretraining_config()
         if earlier:
             inactive["backbone.pretrained"] = "the pre-training gives the starting weights"

@@ -26,6 +26,11 @@ class TrainSettings(Settings):
     )
     eval_every: int = setting(1, "Epochs between evaluations; the last has one.", minimum=1)
     drop_last: bool = setting(False, "Skip each epoch's short last batch.", neutral=False)
+    balanced: bool = setting(
+        False,
+        "Draw each epoch's samples with replacement, with all classes equally likely.",
+        neutral=False,
+    )
     ema_decay: float | None = setting(
         None,
         "Keep an exponential moving average of the weights with this decay for each step, and "

@@ -60,14 +60,19 @@ def file_stamps(root: Path, names: np.ndarray) -> np.ndarray:
 
 
 def cached_facts(
-    kind: str, root: Path, names: np.ndarray, dtype: np.dtype, read: Callable[[int], Any]
+    kind: str,
+    root: Path,
+    names: np.ndarray,
+    take_stamps: Callable[[], np.ndarray],
+    dtype: np.dtype,
+    read: Callable[[int], Any],
 ) -> np.ndarray:
     """Return `read(index)` for each file below `root`. Only new and changed files are read.
 
     A row of zeros marks a file that could not be read, which is tried again at the next call.
     """
     began = time.time_ns()
-    stamps, facts = file_stamps(root, names), np.zeros(len(names), dtype)
+    stamps, facts = take_stamps(), np.zeros(len(names), dtype)
     if old := load_arrays(kind, root):
         rows = np.searchsorted(old["names"], names).clip(max=len(old["names"]) - 1)
         is_same = (old["names"][rows] == names) & (old["stamps"][rows] == stamps).all(1)

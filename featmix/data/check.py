@@ -11,6 +11,7 @@ from featmix.data.images import FileImages, list_images
 from featmix.data.listing import rebuilding
 from featmix.data.samples import UNKNOWN, SampleSet, Unreadable
 from featmix.data.settings import DatasetSettings
+from featmix.data.shards import ShardImages
 from featmix.data.splits import describe_left_out, without_seen
 from featmix.data.threads import in_threads
 from featmix.errors import FeatmixError
@@ -79,7 +80,7 @@ def _unreadable_files(samples: SampleSet) -> list[str]:
     """Return a line for each unreadable file, with the reason."""
     indices = np.arange(len(samples))
     # Inspecting has decoded the other files already. A subclass may check more as it loads.
-    if type(samples) is FileImages and (digests := samples.digests()) is not None:
+    if type(samples) in (FileImages, ShardImages) and (digests := samples.digests()) is not None:
         indices = indices[digests == UNKNOWN]
 
     def problem_of(index: int) -> str:

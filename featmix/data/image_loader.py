@@ -21,7 +21,7 @@ from featmix.data.threads import batches
 from featmix.data.transforms import ImageView, Span, Transform, recolour
 from featmix.data.workers import WorkerPool
 from featmix.errors import FeatmixError
-from featmix.rng import seed_for
+from featmix.rng import generator, seed_for
 from featmix.upload import send
 
 # Workers split a batch into jobs, so the memory in flight hardly grows with their number.
@@ -29,6 +29,8 @@ JOB_SIZE = 8
 
 # Pixels (B, H, W, 3) and masks (B, H, W), both uint8.
 Crops = tuple[Tensor, Tensor | None]
+# The epoch, and each sample's index, the key of its random draws, and its placement.
+CropJob = tuple[int, list[int], list[int], list[list[float]]]
 
 
 def make_loader(
@@ -42,11 +44,13 @@ def make_loader(
     device: torch.device | str,
     workers: int,
     masks: np.ndarray | None = None,
+    has_repeats: bool = False,
 ) -> "ImageLoader":
     """Return the loader that suits these images.
 
     `masks` is (N, h, w) uint8: a small grid that is stretched over each whole image. It goes
-    through the same crop, flip, policy and erasing as its image.
+    through the same crop, flip, policy and erasing as its image. `has_repeats` says that an epoch
+    may show an image several times, each of which should then be augmented differently.
     """
     if masks is not None and (masks.ndim, len(masks), masks.dtype) != (3, len(images), np.uint8):
         raise FeatmixError(
@@ -59,7 +63,7 @@ def make_loader(
         isinstance(images, ArrayImages) and settings.crop == "pad" and not transform.has_policy
     )
     loader = DeviceLoader if on_device else WorkerLoader
-    return loader(images, transform, mean, std, torch.device(device), workers, masks)
+    return loader(images, transform, mean, std, torch.device(device), workers, masks, has_repeats)
 
 
 @dataclass(eq=False)
@@ -73,6 +77,7 @@ class ImageLoader(ABC):
     device: torch.device
     workers: int
     masks: np.ndarray | None
+    has_repeats: bool
 
     def __post_init__(self) -> None:
         self.shape = _, width = self.transform.settings.image_shape
@@ -83,23 +88,38 @@ class ImageLoader(ABC):
             return
         order = np.concatenate(list(index_batches)).astype(np.int64)
         parts = [slice(*ends) for ends in pairwise(accumulate(map(len, index_batches), initial=0))]
-        placements = self.transform.placements(epoch, len(self.images))[order]
+        keys = self._draw_keys(index_batches, epoch) if self.has_repeats else order
+        placements = self.transform.placements(epoch, len(self.images))[keys]
         drawn = self.transform.colours(epoch, len(self.images))
-        erased = self.transform.erased(epoch, len(self.images))[order]
+        erased = self.transform.erased(epoch, len(self.images))[keys]
         indices, labels = self.upload(order), self.upload(self.images.labels[order])
-        colours = None if drawn is None else self.upload(drawn[order])
-        crops = self.crops(order, placements, parts, epoch)
+        colours = None if drawn is None else self.upload(drawn[keys])
+        crops = self.crops(order, keys, placements, parts, epoch)
         for part, (pixels, masks) in zip(parts, crops, strict=True):
             x = pixels.float() if colours is None else recolour(pixels, colours[part])
             x = x.contiguous()
             x.flatten(2).sub_(self._mean).mul_(self._scale)
             if len(rows := np.flatnonzero(erased[part])):
-                self.transform.erase(x, masks, rows.tolist(), order[part][rows].tolist(), epoch)
+                self.transform.erase(x, masks, rows.tolist(), keys[part][rows].tolist(), epoch)
             yield Batch(x.permute(0, 3, 1, 2), labels[part], indices[part], masks)
+
+    def _draw_keys(self, index_batches: Sequence[np.ndarray], epoch: int) -> np.ndarray:
+        """Return the number by which each sample's augmentation is drawn, in place of its index.
+
+        The numbers follow from the batch's indices alone, so a resume in mid-epoch is exact.
+        """
+        draws = (generator(self.transform.seed, "repeats", epoch, *part) for part in index_batches)
+        sizes = zip(draws, map(len, index_batches), strict=True)
+        return np.concatenate([draw.integers(len(self.images), size=size) for draw, size in sizes])
 
     @abstractmethod
     def crops(
-        self, order: np.ndarray, placements: np.ndarray, parts: list[slice], epoch: int
+        self,
+        order: np.ndarray,
+        keys: np.ndarray,
+        placements: np.ndarray,
+        parts: list[slice],
+        epoch: int,
     ) -> Iterator[Crops]:
         """For each part of `order`, yield its cropped and flipped samples on the device."""
 
@@ -145,7 +165,12 @@ class DeviceLoader(ImageLoader):
         return [torch.from_numpy(table).to(self.device) for table in tables]
 
     def crops(
-        self, order: np.ndarray, placements: np.ndarray, parts: list[slice], epoch: int
+        self,
+        order: np.ndarray,
+        keys: np.ndarray,
+        placements: np.ndarray,
+        parts: list[slice],
+        epoch: int,
     ) -> Iterator[Crops]:
         shifts = [2 * padding + 1 for padding in self._padding]
         down, across, flip = (placements * (*shifts, 1)).astype(np.int64).T
@@ -175,11 +200,16 @@ class WorkerLoader(ImageLoader):
         self._stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
 
     def crops(
-        self, order: np.ndarray, placements: np.ndarray, parts: list[slice], epoch: int
+        self,
+        order: np.ndarray,
+        keys: np.ndarray,
+        placements: np.ndarray,
+        parts: list[slice],
+        epoch: int,
     ) -> Iterator[Crops]:
-        def job(part: slice, rows: range) -> tuple[int, list[int], list[list[float]]]:
+        def job(part: slice, rows: range) -> CropJob:
             piece = slice(part.start + rows.start, part.start + rows.stop)
-            return epoch, order[piece].tolist(), placements[piece].tolist()
+            return epoch, order[piece].tolist(), keys[piece].tolist(), placements[piece].tolist()
 
         def pieces(part: slice) -> list[range]:
             return batches(part.stop - part.start, JOB_SIZE)
@@ -239,14 +269,12 @@ class _CropWriter:
         # The first policy is for the pixels, and the second for the masks.
         self.policies = [Policy(settings, mean, kind) for kind in kinds if transform.has_policy]
 
-    def __call__(
-        self, job: tuple[int, list[int], list[list[float]]], pixels: Tensor, masks: Tensor
-    ) -> None:
-        (epoch, indices, placements), transform = job, self.transform
-        for row, index in enumerate(indices):
+    def __call__(self, job: CropJob, pixels: Tensor, masks: Tensor) -> None:
+        (epoch, indices, keys, placements), transform = job, self.transform
+        for row, (index, key) in enumerate(zip(indices, keys, strict=True)):
             down, across, flip = placements[row]
             image = self.images.load(index)
-            rows, columns = transform.crop(image.height, image.width, down, across, epoch, index)
+            rows, columns = transform.crop(image.height, image.width, down, across, epoch, key)
             cut = transform.cut(image, rows, columns)
             pixels[row] = (cut.flip(-1) if flip else cut).permute(1, 2, 0)
             if self.masks is not None:
@@ -255,7 +283,7 @@ class _CropWriter:
                 mask = grid[rows.cells(height, h)][:, columns.cells(width, w)]
                 masks.numpy()[row] = mask[:, ::-1] if flip else mask
             for policy, out in zip(self.policies, (pixels, masks), strict=False):
-                seed = seed_for(transform.seed, "policy", epoch, index)
+                seed = seed_for(transform.seed, "policy", epoch, key)
                 out.numpy()[row] = policy(out.numpy()[row], seed)
 
 

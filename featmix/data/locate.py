@@ -18,14 +18,15 @@ ONE_COPY = "Set dataset.root to the one that you mean, or move the other away."
 
 SEARCHED_FOLDERS = 200
 EXPORT = "Export the images to train/CLASS/ and test/CLASS/, or read them with a dataset plugin."
-# featmix does not open these containers of images, but an error can name them.
+SHARDS = "Use dataset=folder, with a dataset.root that holds the shards and no image files."
+# Most readers do not open these containers of images, but an error can name them.
 PACKED_FILES = (
-    (r".*\.parquet", "a Parquet file", EXPORT),
+    (r".*\.parquet", "a Parquet file", SHARDS),
     (r".*\.arrow", "an Arrow file", EXPORT),
     (r".*\.tfrec.*|(train|validation|test)-\d+-of-\d+", "a TFRecord shard", EXPORT),
     (r".*\.(mdb|lmdb)", "an LMDB database", EXPORT),
     (r".*\.(rec|beton|mds|h5|hdf5|npz)|.*-ubyte(\.gz)?", "a file of packed images", EXPORT),
-    (r"(.*[-_.])?\d{3,}\.tar(\.gz)?", "a WebDataset shard or another tar archive", EXPORT),
+    (r"(.*[-_.])?\d{3,}\.tar(\.gz)?", "a WebDataset shard or another tar archive", SHARDS),
     (
         r".*\.(tar|tgz|tar\.\w+|zip|7z|rar)",
         "an archive (or a WebDataset shard)",
@@ -189,5 +190,5 @@ def packed_hint(folder: Path) -> str:
     for pattern, kind, remedy in PACKED_FILES:
         for name, parent in files:
             if re.fullmatch(pattern, name, re.IGNORECASE):
-                return f" {Path(parent, name)} is {kind}, which featmix does not read. {remedy}"
+                return f" {Path(parent, name)} is {kind}, which is not read here. {remedy}"
     return ""

@@ -155,6 +155,10 @@ class FileSamples(SampleSet[Sample]):
         # A Path would intern each name, and so grow a worker's memory.
         return open(f"{self.root}/{self.name(index)}", "rb")  # noqa: PTH123
 
+    def stamps(self) -> np.ndarray:
+        """Return numbers that change with a sample's bytes. The first are those of `file_stamp`."""
+        return file_stamps(self.root, self.names)
+
     @abstractmethod
     def inspect(self, file: BinaryIO) -> tuple[Any, ...]:
         """Decode a file, and return a digest of its content, followed by the `fact_fields`.
@@ -202,7 +206,9 @@ class FileSamples(SampleSet[Sample]):
                 except Unreadable:
                     return np.zeros((), dtype)
 
-            self._facts = cached_facts(self.facts_kind, self.root, self.names, dtype, read_facts)
+            self._facts = cached_facts(
+                self.facts_kind, self.root, self.names, self.stamps, dtype, read_facts
+            )
         return self._facts
 
     def file_digest(self, index: int) -> bytes:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from featmix.data.hub import repository_files
 from featmix.errors import FeatmixError
 from featmix.registry import DATASETS, TASKS
 from featmix.runs.result import is_folder_dataset
@@ -59,6 +60,13 @@ class DatasetSettings(Settings):
         in_recipe=False,
         is_path=True,
     )
+    repo: str | None = setting(None, "For `dataset=hub`, the repository, as OWNER/NAME.")
+    revision: str | None = setting(
+        None, "Its branch, tag or commit. Default: `main`. A run stores the commit that it read."
+    )
+    subset: str | None = setting(
+        None, "The folder of [shards](shards.md) to read, where a dataset has several."
+    )
     first_classes: int | None = setting(
         None, "Use only the first so many classes, in every split.", minimum=2
     )
@@ -102,9 +110,11 @@ class DatasetSettings(Settings):
         "`[train2.txt,test2.txt]`; `[]` for none. Default: found by their names.",
     )
     file_column: str | None = setting(
-        None, "The lists' column of file names, by its header or its number from 1."
+        None,
+        "The lists' column of file names, by its header or its number from 1; or the shards' "
+        "column of images.",
     )
-    label_column: str | None = setting(None, "The lists' column of labels, likewise.")
+    label_column: str | None = setting(None, "The lists' or the shards' column of labels.")
     ignore: list[str] | None = setting(
         None,
         "For `dataset=folder`, patterns of paths to leave out, as in `['*_depth.*',extra]`. Masks "
@@ -221,7 +231,8 @@ class DatasetSettings(Settings):
     @property
     def is_published(self) -> bool:
         """Whether this is one of featmix's public datasets, and not the user's own."""
-        return DATASETS.require(self.name).is_builtin and not is_folder_dataset(self.name)
+        is_own = self.name == "hub" or is_folder_dataset(self.name)
+        return DATASETS.require(self.name).is_builtin and not is_own
 
     @property
     def splits_by_content(self) -> bool:
@@ -229,6 +240,8 @@ class DatasetSettings(Settings):
 
     def measure_defaults(self) -> None:
         """Fill in the settings whose defaults follow the data, so that the recipe holds them."""
+        if self.name == "hub":
+            self.revision = repository_files(str(self.repo), self.revision or "main")[0]
 
     def inactive(self) -> dict[str, str]:
         inactive, own = {}, TASKS.require(self.task).target
@@ -236,10 +249,16 @@ class DatasetSettings(Settings):
             inactive["root"] = "the digits come with scikit-learn; choose another dataset="
         if self.name != "aircraft":
             inactive["cut_banner"] = "only dataset=aircraft has a banner"
+        if self.name == "hub":
+            inactive["root"] = "dataset=hub reads the Hub's cache, which $HF_HOME moves"
+        else:
+            inactive["repo"] = inactive["revision"] = "it needs dataset=hub"
         if self.name != "folder":
+            inactive["lists"] = "it needs dataset=folder"
+        if self.name not in ("folder", "hub"):
             columns = ("file_column", "label_column", "group_column")
-            for name in ("test_fraction", "lists", "ignore", *columns):
-                inactive[name] = "it needs dataset=folder"
+            for name in ("test_fraction", "subset", "ignore", *columns):
+                inactive[name] = "it needs dataset=folder or dataset=hub"
         if self.is_published:
             for name in ("split_by", "pixel_range"):
                 inactive[name] = f"dataset={self.name} is read as it is published"
@@ -283,6 +302,8 @@ class DatasetSettings(Settings):
                 "and a width, as in [256,128]."
             )
         super().check()
+        if self.name == "hub" and not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", self.repo or ""):
+            raise FeatmixError("dataset=hub needs dataset.repo=OWNER/NAME, as in uoft-cs/cifar10.")
         if len(self.crop_scale) != 2 or self.crop_scale[0] > self.crop_scale[1]:
             raise FeatmixError(
                 "dataset.crop_scale needs the least and then the greatest area, as in [0.08,1]."

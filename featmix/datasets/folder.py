@@ -1,7 +1,6 @@
 """A user's own images: in class folders or in lists, with or without a split."""
 
 import gc
-import re
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from featmix.data.dataset import Dataset
 from featmix.data.images import FileImages
 from featmix.data.listing import listing_of
 from featmix.data.locate import MAX_DEPTH, DatasetAbsent, packed_hint, root_of, subfolders
-from featmix.data.settings import TEST_FRACTION, DatasetSettings, register_dataset
+from featmix.data.settings import DatasetSettings, register_dataset
 from featmix.data.splits import group_ids
 from featmix.datasets.class_folders import (
     NAMES,
@@ -20,20 +19,24 @@ from featmix.datasets.class_folders import (
     ClassFolders,
     folders_in,
     numbered,
-    spelling,
     split_folders,
     split_of,
 )
-from featmix.datasets.folder_reading import FolderReading, LabelledPaths
+from featmix.datasets.folder_reading import (
+    DECIMAL,
+    ROLES,
+    FolderReading,
+    LabelledPaths,
+    require_same_names,
+    settle_splits,
+)
 from featmix.datasets.groups import read_groups
 from featmix.datasets.leftovers import LIST_FORMATS, require_explained
 from featmix.datasets.list_files import find_lists
 from featmix.datasets.list_tables import determines
 from featmix.datasets.lists import ListReader
-from featmix.errors import FeatmixError, did_you_mean
-
-DECIMAL = re.compile(r"-?\d{1,18}(\.\d+)?")
-ROLES = {"train": "training", "val": "validation", "test": "testing"}
+from featmix.datasets.shards import find_shards, read_shards
+from featmix.errors import FeatmixError
 
 
 @contextmanager
@@ -54,6 +57,10 @@ def read(settings: DatasetSettings) -> Dataset:
     folder = root_of(settings)
     if not folder.is_dir():
         raise DatasetAbsent(f"{folder} does not exist. Set dataset.root to your images' folder.")
+    if not settings.lists and (shards := find_shards(folder)):
+        return read_shards(folder, shards, settings)
+    if settings.subset:
+        raise FeatmixError(f"{folder} has no shards. Remove dataset.subset.")
     if not any((folder / Path(name).expanduser()).exists() for name in settings.lists or []):
         folder = _unwrapped(folder)
     splits, listed = _find_splits(folder, settings)
@@ -71,11 +78,8 @@ def read(settings: DatasetSettings) -> Dataset:
     require_explained(reading)
     for split in splits.values():
         if train and split is not train:
-            _require_same_names(train, split)
-    if "test" not in splits and "val" in splits:
-        splits["test"] = splits.pop("val")
-    if train and "test" in splits and settings.test_fraction != TEST_FRACTION:
-        raise FeatmixError(f"{folder} has test images of its own. Remove dataset.test_fraction.")
+            require_same_names(train.classes, train.source, split.classes, split.source)
+    is_test_drawn = settle_splits(splits, folder, settings)
 
     classes = sorted(set(reading.labels.values()))
     first = train or splits.get("test")
@@ -86,7 +90,6 @@ def read(settings: DatasetSettings) -> Dataset:
     if groups := read_groups(reading):
         for name, split in splits.items():
             images[name].groups = group_ids([groups.get(path, "") for path in split.labels])
-    is_test_drawn = bool(train) and "test" not in splits
     layout = [
         splits[name].source + ("" if is_test_drawn else f" for {ROLES[name]}")
         for name in ROLES
@@ -225,20 +228,3 @@ def _no_labels(images: Path, folder: Path) -> FeatmixError:
         "Move each into its CLASS/ folder, or name a list of labels in dataset.lists."
         f"{hint if unread else packed_hint(folder)}"
     )
-
-
-def _require_same_names(train: LabelledPaths, other: LabelledPaths) -> None:
-    """One class under two spellings would be scored as two."""
-    unmatched = {spelling(name): name for name in train.classes - other.classes}
-    for name in sorted(other.classes - train.classes):
-        if twin := unmatched.get(spelling(name)):
-            raise FeatmixError(
-                f"{name!r} in {other.source} and {twin!r} in {train.source} seem to be one class. "
-                "Give both the same name."
-            )
-    if not other.classes & train.classes:
-        name = min(other.classes)
-        raise FeatmixError(
-            f"{other.source} shares no class with {train.source}: it has {name}, for example. "
-            f"Name the classes alike.{did_you_mean(name, train.classes)}"
-        )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -16,10 +16,14 @@ from featmix.data.images import FileImages
 from featmix.data.listing import pack, spread
 from featmix.data.locate import is_backup_name, plain
 from featmix.data.samples import Unreadable
-from featmix.datasets.class_folders import ClassFolders, folders_in, words_of
+from featmix.data.settings import TEST_FRACTION, DatasetSettings
+from featmix.datasets.class_folders import ClassFolders, folders_in, spelling, words_of
 from featmix.datasets.list_files import holds_predictions
 from featmix.datasets.lists import ImageList, ListReader
+from featmix.errors import FeatmixError, did_you_mean
 
+DECIMAL = re.compile(r"-?\d{1,18}(\.\d+)?")
+ROLES = {"train": "training", "val": "validation", "test": "testing"}
 UNLABELLED = re.compile(r"nolabels?|(un|not|tobe)(labell?ed|annotated)|tolabel|unsorted")
 SAMPLED_MASKS = 9
 MASK_WORD = r"(masks?|seg|segmentations?|gt|ground.?truths?|trimaps?)"
@@ -92,10 +96,6 @@ class FolderReading:
         self.all_lists = reader.all_lists(self.places)
         self.lists = [found for found in self.all_lists if self._is_relevant(found)]
 
-    def is_ignored(self, path: str) -> bool:
-        patterns = (pattern.rstrip("/") for pattern in self.settings.ignore or [])
-        return any(fnmatchcase(path, own) or fnmatchcase(path, f"{own}/*") for own in patterns)
-
     def _not_samples(self, split: LabelledPaths) -> Iterator[tuple[str, str]]:
         unlabelled = {name for name in split.classes if UNLABELLED.fullmatch(plain(name))}
         if any("label" in name.lower() for name in split.classes - unlabelled):
@@ -103,7 +103,7 @@ class FolderReading:
         for path, label in split.labels.items():
             if label in unlabelled:
                 yield path, f"images under {label}"
-            elif self.settings.ignore and self.is_ignored(path):
+            elif self.settings.ignore and is_ignored(path, self.settings):
                 yield path, "images in dataset.ignore"
         named = masks(split.labels if split.prefix is not None else ())
         paths = [path for path, image in named.items() if split.labels[path] == split.labels[image]]
@@ -122,6 +122,37 @@ class FolderReading:
             holds_predictions(path)
             or is_old_version(path.stem, [used.stem for used in self.used])
             or (is_numbered and 2 * len(found.images()) * len(self.splits) < len(self.labels))
+        )
+
+
+def is_ignored(path: str, settings: DatasetSettings) -> bool:
+    patterns = (pattern.rstrip("/") for pattern in settings.ignore or [])
+    return any(fnmatchcase(path, own) or fnmatchcase(path, f"{own}/*") for own in patterns)
+
+
+def settle_splits(splits: dict[str, Any], folder: Path, settings: DatasetSettings) -> bool:
+    """Without a test split, make `val` the test split. Return True if one must still be drawn."""
+    if "test" not in splits and "val" in splits:
+        splits["test"] = splits.pop("val")
+    if "train" in splits and "test" in splits and settings.test_fraction != TEST_FRACTION:
+        raise FeatmixError(f"{folder} has test images of its own. Remove dataset.test_fraction.")
+    return "train" in splits and "test" not in splits
+
+
+def require_same_names(train: set[str], train_source: str, other: set[str], source: str) -> None:
+    """One class under two spellings would be scored as two."""
+    unmatched = {spelling(name): name for name in train - other}
+    for name in sorted(other - train):
+        if twin := unmatched.get(spelling(name)):
+            raise FeatmixError(
+                f"{name!r} in {source} and {twin!r} in {train_source} seem to be one class. "
+                "Give both the same name."
+            )
+    if not other & train:
+        name = min(other)
+        raise FeatmixError(
+            f"{source} shares no class with {train_source}: it has {name}, for example. "
+            f"Name the classes alike.{did_you_mean(name, train)}"
         )
 
 

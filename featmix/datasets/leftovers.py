@@ -11,7 +11,13 @@ from contextlib import suppress
 from featmix.data.listing import is_junk
 from featmix.data.locate import plain, subfolders
 from featmix.datasets.class_folders import SHARD, TEST, VAL, folders_in, split_of, words_of
-from featmix.datasets.folder_reading import FolderReading, is_old_version, masks, other_pairs
+from featmix.datasets.folder_reading import (
+    FolderReading,
+    is_ignored,
+    is_old_version,
+    masks,
+    other_pairs,
+)
 from featmix.datasets.groups import unread_columns, unread_level
 from featmix.datasets.list_files import SUFFIXES, base_of
 from featmix.datasets.list_tables import determines, labels_of, names_labels
@@ -151,7 +157,9 @@ def _unlisted_images(reading: FolderReading) -> Iterator[str]:
     if sum(not split_of(base) for base in bases) > 1:
         bases |= {path.name for path in folders_in(reading.folder) if not split_of(path.name)}
     others = reading.reader.images.sizes.keys() - reading.labels.keys() - reading.left_out.keys()
-    unlisted = {path for path in others if base_of(path) in bases and not reading.is_ignored(path)}
+    unlisted = {
+        path for path in others if base_of(path) in bases and not is_ignored(path, reading.settings)
+    }
     unlisted -= {path for found in reading.all_lists for path in found.images()}
     unlisted -= masks(unlisted | listed).keys() if unlisted else set()
     if unlisted:
@@ -196,7 +204,7 @@ def _unread_folders(reading: FolderReading) -> Iterator[str]:
     for path in folders_in(reading.folder):
         is_held_out = {"dev", "eval", "holdout", "heldout"} & set(words_of(path.name))
         role = split_of(path.name) or ("val" if is_held_out else None)
-        if not role or path.name in read or reading.is_ignored(path.name):
+        if not role or path.name in read or is_ignored(path.name, reading.settings):
             continue
         is_wanted = role == "train" or (role == "val" and "val" not in reading.splits)
         is_lacking = reading.is_test_drawn and role != "train"

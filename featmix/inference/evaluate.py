@@ -34,6 +34,7 @@ from featmix.training.task import Task
 OWN_SPLIT_KEYS = (
     *(f"dataset.{key}" for key in ("cut_banner", "test_fraction", "split_by", "ignore", "lists")),
     *(f"dataset.{key}_column" for key in ("file", "label", "group")),
+    "dataset.subset",
 )
 # These settings may differ between training and scoring.
 EVAL_KEYS = (

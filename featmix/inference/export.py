@@ -148,9 +148,10 @@ def _featmix_config(
 ) -> dict[str, Any]:
     """Leave out paths and accounts, since an export gets published, and training's plugins."""
     dataset, aug = config.dataset, config.aug
+    needs_no_source = DATASETS[dataset.name].is_builtin and dataset.repo is None
     return {
         "dataset": {
-            "name": dataset.name if DATASETS[dataset.name].is_builtin else "folder",
+            "name": dataset.name if needs_no_source else "folder",
             "root": ".",
             **{key: getattr(dataset, key) for key in TEST_CROP_KEYS},
         },

@@ -34,6 +34,7 @@ OPTIONAL_KEYS: Flat = {
         for name in (
             *("first_classes", "train_size", "test_size", "lists", "file_column", "label_column"),
             *("auto_augment", "mean", "std", "train_split", "test_split", "seconds"),
+            *("repo", "revision", "subset"),
         )
     ),
     **dict.fromkeys(
@@ -54,6 +55,7 @@ OPTIONAL_KEYS: Flat = {
     "aug.crossnorm.place": "block",
     "aug.selfnorm.place": "block",
     "train.drop_last": False,
+    "train.balanced": False,
     "train.average_last": 1,
     "optim.betas": (0.9, 0.999),
     "optim.decay_norms_and_biases": True,
@@ -78,6 +80,10 @@ def has_effect(key: str, settings: Flat) -> bool:
             return settings.get("aug.moex.exchange") != "none"
         case "backbone.shortcut":
             return settings.get("backbone.name") == "cifar_resnet"
+        case "dataset.repo" | "dataset.revision":
+            return settings.get("dataset.name") == "hub"
+        case "dataset.subset":
+            return settings.get("dataset.name") in ("folder", "hub")
         case "dataset.padding_mode":
             return settings.get("dataset.crop") == "pad" and bool(settings.get("dataset.padding"))
         case "dataset.crop_scale":

@@ -111,6 +111,15 @@ def shuffled_batches(samples: int, batch_size: int, seed: int, epoch: int) -> li
     return np.split(order, range(batch_size, samples, batch_size))
 
 
+def balanced_batches(
+    labels: np.ndarray, batch_size: int, seed: int, epoch: int
+) -> list[np.ndarray]:
+    """Return as many batches as `shuffled_batches`, in which all classes are equally likely."""
+    count, chances = len(labels), 1 / np.bincount(labels)[labels]
+    drawn = rng.generator(seed, "order", epoch).choice(count, count, p=chances / chances.sum())
+    return np.split(drawn, range(batch_size, count, batch_size))
+
+
 def no_full_batch(size: int, samples: int) -> FeatmixError:
     return FeatmixError(
         f"train.drop_last=true leaves no batch of {size} from {samples} training samples. "

@@ -21,7 +21,7 @@ from featmix.data.samples import SampleSet
 from featmix.errors import FeatmixError
 from featmix.registry import TASKS
 from featmix.training.context import RunContext
-from featmix.training.optim import shuffled_batches
+from featmix.training.optim import balanced_batches, shuffled_batches
 
 REQUIRED = ("build_loader", "example_batch", "train_step", "eval_step", "compute_metrics")
 
@@ -82,8 +82,10 @@ class Task(TaskSettings):
 
     def batch_indices(self, samples: Any, epoch: int) -> list[np.ndarray]:
         """Return an epoch's batches, for all ranks together. Every epoch must have as many."""
-        batch_size = self.context.config.train.batch_size
-        return shuffled_batches(len(samples), batch_size, self.data_seed, epoch)
+        train = self.context.config.train
+        if train.balanced and "labels" in self.provides:
+            return balanced_batches(samples.labels, train.batch_size, self.data_seed, epoch)
+        return shuffled_batches(len(samples), train.batch_size, self.data_seed, epoch)
 
     def fewest_batches(self) -> int:
         """Return a lower bound on an epoch's batches, which is known before any stage has run."""

@@ -190,16 +190,24 @@ def test_a_split_that_is_put_aside_is_not_read(root):
 @pytest.mark.parametrize(
     ("file", "kind"),
     [
-        ("data/{}-00000-of-00002.parquet", "Parquet"),
         ("{}/data-00000-of-00001.arrow", "Arrow"),
-        ("{}/shard-000000.tar", "WebDataset"),
-        ("{}-0000.tar", "WebDataset"),
         ("{}/train-00000-of-01024", "TFRecord"),
         ("{}_lmdb/data.mdb", "LMDB"),
     ],
 )
-def test_shards_are_named_as_such(tmp_path, name, file, kind):
+def test_other_containers_are_named_as_such(tmp_path, name, file, kind):
     for split in ("train", "val"):
         copies.write_lines(tmp_path / file.format(split), ["bytes"])
     with pytest.raises(FeatmixError, match=f"{kind}.*Export the images"):
         opened(name, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("file", "kind"),
+    [("data/{}-00000-of-00002.parquet", "Parquet"), ("{}/shard-000000.tar", "WebDataset")],
+)
+def test_another_reader_points_shards_to_this_one(tmp_path, file, kind):
+    for split in ("train", "val"):
+        copies.write_lines(tmp_path / file.format(split), ["bytes"])
+    with pytest.raises(FeatmixError, match=f"{kind}.*dataset=folder"):
+        opened("imagenet", tmp_path)

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,6 +24,7 @@ from featmix.datasets.class_folders import ClassFolders
 from featmix.datasets.folder_reading import FolderReading, LabelledPaths
 from featmix.datasets.leftovers import require_explained
 from featmix.datasets.lists import ListReader
+from featmix.datasets.shards import find_shards, read_shards
 from featmix.errors import FeatmixError, did_you_mean
 from featmix.inference.eval_sets import EvalSet, Scored, split_of
 from featmix.runs.scores import PLAIN
@@ -139,9 +140,38 @@ class AskedSet:
 
 
 def read_folder(asked: AskedSet) -> ClassifiedSet:
-    """Read PATH/CLASS/IMAGE, with the checks of a user's own dataset."""
+    """Read PATH/CLASS/IMAGE, or shards, with the checks of a user's own dataset."""
     name, folder, classes = asked.name, asked.path, asked.classes
     assert folder is not None
+    if shards := find_shards(folder):
+        images = _shard_images(folder, shards, asked.task.context.config.dataset, classes)
+    else:
+        images = _class_folder_images(folder, classes)
+    images.prepared()
+    if (present := len(images.present_classes())) < len(classes):
+        complain(f"{folder} has {present:,} of the {len(classes):,} classes. All can be predicted.")
+    return ClassifiedSet(name=name, task=asked.task, samples=asked.limited(images), folder=folder)
+
+
+def _shard_images(
+    folder: Path, shards: list[str], own: DatasetSettings, classes: list[str]
+) -> ImageSet:
+    """The columns are those that the run was trained with."""
+    settings = replace(own, group_column="none", subset=None, ignore=None)
+    dataset = read_shards(folder, shards, settings, as_test_set=True)
+    for note in [f"Reading {folder}: {dataset.layout}.", *dataset.notes]:
+        complain(note)
+    images = dataset.test
+    if dataset.classes != classes:  # Equal lists may hold a name twice, as ImageNet's do.
+        present = {dataset.classes[label] for label in images.present_classes()}
+        label_of = labels_by_name(present, classes, folder)
+        images.labels = np.array([label_of.get(name, -1) for name in dataset.classes])[
+            images.labels
+        ]
+    return images
+
+
+def _class_folder_images(folder: Path, classes: list[str]) -> ImageSet:
     split = LabelledPaths.of_folders(ClassFolders(folder), folder)
     # No split is drawn, so groups do not matter.
     settings = DatasetSettings(name="folder", root=str(folder), group_column="")
@@ -153,13 +183,10 @@ def read_folder(asked: AskedSet) -> ClassifiedSet:
             f"{error}\nThose keys are for a dataset=folder. From a --test-set, move the files out."
         ) from error
     images = split.images(folder, labels_by_name(split.classes, classes, folder))
-    images.prepared()
     left_out = Counter(reading.left_out.values())
     for note in [*split.notes, *(f"Left out {n:,} {what}." for what, n in left_out.items())]:
         complain(note)
-    if (present := len(images.present_classes())) < len(classes):
-        complain(f"{folder} has {present:,} of the {len(classes):,} classes. All can be predicted.")
-    return ClassifiedSet(name=name, task=asked.task, samples=asked.limited(images), folder=folder)
+    return images
 
 
 def labels_by_name(names: Collection[str], classes: list[str], folder: Path) -> dict[str, int]:

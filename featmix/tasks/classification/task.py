@@ -86,6 +86,7 @@ class Classification(Task):
             device=context.runtime.device,
             workers=context.runtime.workers,
             masks=masks,
+            has_repeats=split == "train" and context.config.train.balanced,
         )
 
     def eval_batch_size(self) -> int:

@@ -70,6 +70,7 @@ class ClipSettings(DatasetSettings):
         return round(self.clip_seconds * RATE)
 
     def measure_defaults(self) -> None:
+        super().measure_defaults()
         if self.name == "audio_folder" and self.seconds is None:
             self.seconds = needed_seconds(root_of(self))
 

@@ -37,6 +37,7 @@ from featmix.tasks.speech.features import (
     augmented_power,
     spectrograms,
 )
+from featmix.training.optim import balanced_batches
 from featmix.training.task import register_task
 
 GAIN = (0.7, 1.1)
@@ -138,11 +139,8 @@ class Speech(Classification):
     def batch_indices(self, samples: Any, epoch: int) -> list[np.ndarray]:
         if not self.balanced:
             return super().batch_indices(samples, epoch)
-        count, size = len(samples), self.context.config.train.batch_size
-        chances = 1 / np.bincount(samples.labels)[samples.labels]
-        rng = generator(self.data_seed, "order", epoch)
-        drawn = rng.choice(count, count, p=chances / chances.sum())
-        return np.split(drawn, range(size, count, size))
+        size = self.context.config.train.batch_size
+        return balanced_batches(samples.labels, size, self.data_seed, epoch)
 
     def eval_batch_size(self) -> int:
         return self.context.micro_batch_size
