@@ -12,7 +12,7 @@ from featmix.report.statistics import MIN_SEEDS_FOR_VERDICT, paired_difference
 from featmix.report.table import BestRow, Cell, TableSpec
 
 # The conditions that follow from a run's settings.
-DERIVED_CONDITIONS = ("revisions.", "data.", "normalisation", "pretraining.", "weights")
+DERIVED_CONDITIONS = ("revisions.", "data.", "normalisation", "pretraining.", "weights", "suited_")
 # All seeds share the validation samples, so they can agree on a lead that a few samples make.
 # In a sign test, no fewer than six samples can be significant.
 MIN_LEAD_SAMPLES = 6
