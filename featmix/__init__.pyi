@@ -1,7 +1,12 @@
 # The public names, each with its module. Type checkers read this file, and so does __init__.py.
 from . import testing as testing
 from .augment.augmented import Augmented as Augmented
+from .augment.augmented import Mixed as Mixed
+from .augment.augmented import Plan as Plan
+from .augment.batch import Batch as Batch
+from .augment.layers import Layer as Layer
 from .augment.method import Augmentation as Augmentation
+from .augment.method import Context as Context
 from .augment.method import Phase as Phase
 from .augment.method import register_method as register_method
 from .augment.moments import exchange_moments as exchange_moments
@@ -10,9 +15,12 @@ from .backbones.create import create_backbone as create_backbone
 from .backbones.settings import register_backbone as register_backbone
 from .data.dataset import Dataset as Dataset
 from .data.images import FileImages as FileImages
+from .data.loader import LabelledBatch as LabelledBatch
 from .data.samples import SampleSet as SampleSet
+from .data.settings import DatasetSettings as DatasetSettings
 from .data.settings import register_dataset as register_dataset
 from .errors import FeatmixError as FeatmixError
+from .inference.classifier import Classifier as Classifier
 from .inference.load import load_run as load_run
 from .methods.attribute_mix.method import AttributeMix as AttributeMix
 from .methods.automix import AutoMix as AutoMix
@@ -40,6 +48,7 @@ from .methods.stochastic_depth import StochasticDepth as StochasticDepth
 from .methods.transmix import TransMix as TransMix
 from .settings import setting as setting
 from .tasks.classification.task import Classification as Classification
+from .training.context import RunContext as RunContext
 from .training.task import Metric as Metric
 from .training.task import StepOutput as StepOutput
 from .training.task import Task as Task

@@ -13,7 +13,7 @@ import torch
 from made_up_data import CLASSES, write_imagenet
 
 from featmix.config.compose import config_from
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.training.prepare import build_trainer, prepare_run
 from featmix.training.trainer import Trainer
 
@@ -33,7 +33,7 @@ PAIRS = {
 }
 
 
-def seconds_a_step(trainer: Trainer, batch: Batch, steps: range) -> float:
+def seconds_a_step(trainer: Trainer, batch: LabelledBatch, steps: range) -> float:
     began = time.perf_counter()
     for step in steps:
         values = trainer.step([batch], [1.0], step, 0.0)
@@ -53,7 +53,7 @@ def main() -> None:
     labels = torch.arange(options.batch, device=options.device) % CLASSES
     images = torch.randn(options.batch, size, size, 3, device=options.device).permute(0, 3, 1, 2)
     masks = torch.randint(4, (options.batch, size, size), device=options.device, dtype=torch.uint8)
-    batch = Batch(images, labels, labels, masks)
+    batch = LabelledBatch(images, labels, labels, masks)
     with TemporaryDirectory() as scratch:
         root = write_imagenet(Path(scratch), CLASSES)
         common = ["dataset=imagenet", f"dataset.root='{root}'", f"runtime.device={options.device}"]

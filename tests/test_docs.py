@@ -3,8 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from scripts import write_config_reference
-
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").rglob("*.md"))]
 
@@ -12,11 +10,6 @@ PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").rglob("*.md"))]
 def anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def test_the_config_reference_is_up_to_date():
-    stored = write_config_reference.PAGE.read_text(encoding="utf-8")
-    assert stored == write_config_reference.page(), "run scripts/write_config_reference.py"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

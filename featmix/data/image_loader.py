@@ -13,7 +13,7 @@ from torch import Tensor
 
 from featmix.data.decode import Decoding
 from featmix.data.images import ArrayImages, ImageSet
-from featmix.data.loader import BATCHES_AHEAD, Batch
+from featmix.data.loader import BATCHES_AHEAD, LabelledBatch
 from featmix.data.policies import Policy
 from featmix.data.samples import naming_file
 from featmix.data.settings import DatasetSettings
@@ -83,7 +83,7 @@ class ImageLoader(ABC):
         self.shape = _, width = self.transform.settings.image_shape
         self._mean, self._scale = map(self.upload, _mean_and_scale(self.mean, self.std, width))
 
-    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Batch]:
+    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[LabelledBatch]:
         if not len(index_batches):
             return
         order = np.concatenate(list(index_batches)).astype(np.int64)
@@ -101,7 +101,7 @@ class ImageLoader(ABC):
             x.flatten(2).sub_(self._mean).mul_(self._scale)
             if len(rows := np.flatnonzero(erased[part])):
                 self.transform.erase(x, masks, rows.tolist(), keys[part][rows].tolist(), epoch)
-            yield Batch(x.permute(0, 3, 1, 2), labels[part], indices[part], masks)
+            yield LabelledBatch(x.permute(0, 3, 1, 2), labels[part], indices[part], masks)
 
     def _draw_keys(self, index_batches: Sequence[np.ndarray], epoch: int) -> np.ndarray:
         """Return the number by which each sample's augmentation is drawn, in place of its index.

@@ -16,7 +16,7 @@ from featmix.upload import send
 BATCHES_AHEAD = 2
 
 
-class Batch(NamedTuple):
+class LabelledBatch(NamedTuple):
     """Labelled inputs on the device."""
 
     images: Tensor  # (B, 3, H, W) float32, normalised, channels-last; or any other input (B, ...)

@@ -7,11 +7,10 @@ its ranks between the two steps. Everything else calls `load_model`, which takes
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch import nn
 
 from featmix import plugins, rng
 from featmix.augment.augmented import Augmented
@@ -25,6 +24,7 @@ from featmix.data.catalog import open_dataset
 from featmix.data.dataset import Dataset
 from featmix.data.images import ArrayImages
 from featmix.errors import FeatmixError
+from featmix.inference.classifier import Classifier
 from featmix.inference.weights_file import FileOptions, WeightsFile
 from featmix.ranks import ALONE, Ranks
 from featmix.registry import BACKBONES, METHODS, TASKS
@@ -63,7 +63,7 @@ class LoadedModel(NamedTuple):
     description: str
 
 
-def load_run(run: str | Path, weights: str = "last") -> nn.Module:
+def load_run(run: str | Path, weights: str = "last") -> Classifier:
     """Return the model of a run folder or an export, on the CPU and in evaluation mode.
 
         model = load_run("runs/NAME", weights="best")
@@ -75,7 +75,7 @@ def load_run(run: str | Path, weights: str = "last") -> nn.Module:
     """
     plugins.load_plugins()
     task, net, description = load_model(Path(run).expanduser(), weights, ["runtime.device=cpu"])
-    return task.inference_model(net, description)
+    return cast(Classifier, task.inference_model(net, description))
 
 
 def load_model(path: Path, weights: str = "last", overrides: Sequence[str] = ()) -> LoadedModel:

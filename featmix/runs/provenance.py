@@ -180,7 +180,7 @@ def _commit() -> str | None:
     return origin.get("vcs_info", {}).get("commit_id")
 
 
-class SourceFile(NamedTuple):
+class ModuleDigest(NamedTuple):
     digest: str
     imports: frozenset[str]
 
@@ -210,7 +210,7 @@ def _is_ignored(name: str) -> bool:
 
 
 @cache  # A process goes on running what it has imported, whatever is edited meanwhile.
-def read_module(name: str) -> SourceFile | None:
+def read_module(name: str) -> ModuleDigest | None:
     """Return None if there is no such module. Comments, docstrings and formatting do not count."""
     place = PACKAGE.joinpath(*name.split("."))
     path = place / "__init__.py" if place.is_dir() else place.with_suffix(".py")
@@ -226,7 +226,7 @@ def read_module(name: str) -> SourceFile | None:
             has_docstring = ast.get_docstring(node, clean=False) is not None
             node.body = node.body[1:] if has_docstring else node.body
     source = repr(_plain(tree)).encode()
-    return SourceFile(hashlib.sha256(source).hexdigest()[:8], frozenset(imports))
+    return ModuleDigest(hashlib.sha256(source).hexdigest()[:8], frozenset(imports))
 
 
 def _plain(node: Any) -> Any:

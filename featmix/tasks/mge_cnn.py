@@ -15,7 +15,7 @@ from featmix.augment.augmented import Augmented, Plan
 from featmix.augment.hooks import leaving_no_trace
 from featmix.augment.layers import layer_names
 from featmix.backbones.feature_maps import as_map, final_map, resize_and_normalise
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.errors import FeatmixError
 from featmix.settings import setting
 from featmix.tasks.classification.task import at_least_float32
@@ -161,7 +161,7 @@ class MgeCnn(WithViews):
         experts = [Expert(*self.headless_backbone(), classes, example) for _ in range(EXPERTS)]
         return MgeNet(experts, *self.headless_backbone(), self.threshold)
 
-    def train_step(self, net: Augmented, batch: Batch, plan: Plan) -> StepOutput:
+    def train_step(self, net: Augmented, batch: LabelledBatch, plan: Plan) -> StepOutput:
         with net.augment(batch.images, batch.labels, plan) as mixed:
             out = net.model(mixed.images, mixed.targets.argmax(1))
         losses = mge_losses(out, mixed.targets)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from featmix import rng
 from featmix.augment.augmented import Augmented, Plan
 from featmix.backbones.feature_maps import final_map, resize_and_normalise
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.settings import setting
 from featmix.tasks.classification.task import at_least_float32
 from featmix.tasks.classification.views import WithViews
@@ -231,7 +231,7 @@ class S3N(WithViews):
         ]
 
     def draw(
-        self, net: Augmented, batch: Batch, position: tuple[int, ...], progress: float
+        self, net: Augmented, batch: LabelledBatch, position: tuple[int, ...], progress: float
     ) -> Plan:
         plan = super().draw(net, batch, position, progress)
         generator = rng.generator(self.context.config.seed, self.key, *position)
@@ -242,7 +242,7 @@ class S3N(WithViews):
         }
         return replace(plan, draws=plan.draws | {self.key: own})
 
-    def train_step(self, net: Augmented, batch: Batch, plan: Plan) -> StepOutput:
+    def train_step(self, net: Augmented, batch: LabelledBatch, plan: Plan) -> StepOutput:
         model, device = cast(S3NNet, net.model), batch.images.device
         draw = {name: send(value, device) for name, value in plan.draws[self.key].items()}
         model.is_sparse.copy_(draw["is_sparse"])

@@ -8,7 +8,7 @@ import torch
 
 import featmix
 from featmix.config.training import OptimSettings
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.tasks.classification.task import Classification
 from featmix.training.optim import make_optimizer
 from featmix.training.runtime import Runtime
@@ -62,7 +62,7 @@ def test_steps_match_the_authors(device, dtype, steps, tolerance, fast_path):
         images = (GOLDEN["images"][step] - MEAN[:, None, None]) / STD[:, None, None]
         images = torch.from_numpy(images).to(device, dtype, memory_format=torch.channels_last)
         labels = torch.from_numpy(GOLDEN["labels"][step]).to(device)
-        return Batch(images, labels, labels)
+        return LabelledBatch(images, labels, labels)
 
     net.check(batch(0).images)
     compile = fast_path == "compile"

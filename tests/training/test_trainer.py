@@ -8,7 +8,7 @@ from torch import nn
 
 import featmix
 from featmix.config.training import OptimSettings
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.tasks.classification.task import Classification
 from featmix.training.optim import make_optimizer
 from featmix.training.runtime import Runtime
@@ -26,7 +26,7 @@ def trainer(model, methods=(), device="cpu", precision="float32", **optim):
 def batch(size, device="cpu"):
     images = torch.randn(size, 3, 4, 4, generator=torch.Generator().manual_seed(size))
     labels = torch.arange(size, device=device) % 4
-    return Batch(images.to(device), labels, labels)
+    return LabelledBatch(images.to(device), labels, labels)
 
 
 def convolution(*between):
@@ -37,7 +37,7 @@ def test_uneven_micro_batches_give_the_step_of_the_whole_batch():
     model, whole = convolution(), batch(7)
     one, split = trainer(model), trainer(model)
     micro_batches = [
-        Batch(*(field[rows] for field in whole[:3])) for rows in (slice(5), slice(5, 7))
+        LabelledBatch(*(field[rows] for field in whole[:3])) for rows in (slice(5), slice(5, 7))
     ]
     torch.testing.assert_close(
         split.step(micro_batches, [5 / 7, 2 / 7], 0, 0), one.step([whole], [1.0], 0, 0)

@@ -6,7 +6,7 @@ import torch
 
 import featmix
 from featmix.config.training import OptimSettings
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.tasks.classification.task import Classification
 from featmix.training.cuda_graph import StepGraph
 from featmix.training.fast_paths import sparing_buffers
@@ -27,7 +27,7 @@ def trainer(model, methods=(), device="cpu", **switches):
 def batch(step, size=6, device="cpu"):
     images = torch.randn(size, 3, 32, 32, generator=torch.Generator().manual_seed(step))
     labels = (torch.arange(size, device=device) + step) % 4
-    return Batch(images.to(device, memory_format=torch.channels_last), labels, labels)
+    return LabelledBatch(images.to(device, memory_format=torch.channels_last), labels, labels)
 
 
 def replayed_step(trainer, sample):

@@ -21,7 +21,7 @@ from featmix.backbones.feature_maps import (
 )
 from featmix.backbones.settings import BackboneSettings
 from featmix.data.images import ImageSet
-from featmix.data.loader import Batch, BatchSource
+from featmix.data.loader import BatchSource, LabelledBatch
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.masks import (
     attribute_targets,
@@ -167,7 +167,7 @@ class Attributes(Classification):
     ) -> BatchSource:
         return super().build_loader(samples, split, self.train_masks if split == "train" else None)
 
-    def targets(self, batch: Batch, num_classes: int) -> Tensor:
+    def targets(self, batch: LabelledBatch, num_classes: int) -> Tensor:
         labelled = attribute_targets(F.one_hot(batch.labels, num_classes).float(), self.k)
         if self.pool_targets is None:
             return labelled
@@ -176,14 +176,14 @@ class Attributes(Classification):
             (rows >= 0)[:, None, None], self.pool_targets[rows.clamp(min=0)], labelled
         )
 
-    def train_step(self, net: Augmented, batch: Batch, plan: Plan) -> StepOutput:
+    def train_step(self, net: Augmented, batch: LabelledBatch, plan: Plan) -> StepOutput:
         out = net.run(batch.images, self.targets(batch, net.num_classes), plan, batch.masks)
         return StepOutput(attribute_loss(out.logits, out.targets), out.mixed.sum())
 
     def class_logits(self, net: Augmented, images: Tensor) -> Tensor:
         return class_scores(net(images), self.k)
 
-    def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
+    def eval_step(self, net: Augmented, batch: LabelledBatch) -> Tensor:
         logits, maps = logits_and_maps(net, batch.images, batch.labels)
         outputs = sample_outputs(class_scores(logits, self.k), batch.labels, self.absent_classes)
         return torch.column_stack([outputs, map_correlation(maps)])

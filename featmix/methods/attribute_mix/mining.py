@@ -17,7 +17,7 @@ from featmix import rng
 from featmix.augment.augmented import Augmented, Plan
 from featmix.backbones.weights import weights_fingerprint
 from featmix.console import say
-from featmix.data.loader import Batch, BatchSource
+from featmix.data.loader import BatchSource, LabelledBatch
 from featmix.errors import FeatmixError
 from featmix.methods.attribute_mix.clustering import PatchTokens, fit_clusters, load_vit
 from featmix.methods.attribute_mix.head import Attributes, attribute_loss, logits_and_maps
@@ -104,7 +104,7 @@ def _clustering_stage(context: RunContext, settings: MiningSettings, k: int) -> 
             tokens = PatchTokens(settings, runtime)
             clusters = fit_clusters(tokens, images, k, settings.foreground == "inner", folder.path)
 
-            def find(_: slice, batch: Batch) -> dict[str, Tensor]:
+            def find(_: slice, batch: LabelledBatch) -> dict[str, Tensor]:
                 return {"masks": clusters.masks(tokens(batch.images), masks.shape[1])}
 
             split = tokens.split(images)
@@ -200,13 +200,13 @@ class Mining(Attributes):
         return MiningLoader(self, build) if split == "train" else build()
 
     def draw(
-        self, net: Augmented, batch: Batch, position: tuple[int, ...], progress: float
+        self, net: Augmented, batch: LabelledBatch, position: tuple[int, ...], progress: float
     ) -> Plan:
         draws, size = rng.generator(net.seed, "erasure", *position), len(batch.labels)
         depth = torch.from_numpy(draws.integers(self.round + 1, size=size))
         return Plan(torch.arange(size), {"erasure": {"depth": depth}})
 
-    def train_step(self, net: Augmented, batch: Batch, plan: Plan) -> StepOutput:
+    def train_step(self, net: Augmented, batch: LabelledBatch, plan: Plan) -> StepOutput:
         assert batch.masks is not None
         depth = plan.draws["erasure"]["depth"]
         targets = self.targets(batch, net.num_classes)
@@ -219,7 +219,7 @@ class Mining(Attributes):
         j = epoch // self.settings.epochs
         masks = np.empty_like(self.train_masks)
 
-        def cut(rows: slice, batch: Batch) -> torch.Tensor:
+        def cut(rows: slice, batch: LabelledBatch) -> torch.Tensor:
             return torch.from_numpy(
                 with_next_mask(
                     net, batch.images, batch.labels, self.train_masks[rows], j, self.settings
@@ -246,7 +246,7 @@ class MiningLoader:
         self.mining, self.make_loader = mining, make_loader
         self.loader, self.round = make_loader(), mining.round
 
-    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[Batch]:
+    def batches(self, index_batches: Sequence[np.ndarray], epoch: int) -> Iterator[LabelledBatch]:
         if self.round != self.mining.round:
             self.close()
             self.loader, self.round = self.make_loader(), self.mining.round

@@ -19,7 +19,7 @@ from featmix.augment.method import Augmentation, Phase, register_method
 from featmix.config.schema import Config, ConfigHooks
 from featmix.console import say
 from featmix.data.images import ImageSet, list_images, pixel_range_of, set_pixel_range
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.data.samples import Concat
 from featmix.errors import FeatmixError
 from featmix.files import replacing
@@ -209,7 +209,9 @@ def _label_pool(
         whole = eval_split(task, pool, "whole")
 
     @torch.no_grad()
-    def label(wholes: Iterator[Batch], rows: slice, batch: Batch) -> dict[str, Tensor]:
+    def label(
+        wholes: Iterator[LabelledBatch], rows: slice, batch: LabelledBatch
+    ) -> dict[str, Tensor]:
         with runtime.autocast():
             logits = teacher(batch.images)
         if not logits.isfinite().all():

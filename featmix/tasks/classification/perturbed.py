@@ -11,7 +11,7 @@ from torch import Tensor
 
 from featmix.augment.augmented import Augmented
 from featmix.console import complain
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.errors import FeatmixError
 from featmix.inference.eval_sets import OWN_SETS, Scored
 from featmix.inference.predict import write_csv
@@ -46,7 +46,7 @@ class OccludedSet(ClassifiedSet):
 
     percent: int = 0
 
-    def eval_step(self, net: Augmented, batch: Batch) -> Any:
+    def eval_step(self, net: Augmented, batch: LabelledBatch) -> Any:
         height, width = batch.images.shape[2:]
         down, across = (max(MIN_PATCHES_A_SIDE, side // PATCH_SIDE) for side in (height, width))
         # An image's order of patches depends on its index alone, and not on the run's seed.
@@ -92,7 +92,7 @@ class AttackedSet(ClassifiedSet):
 
     epsilon: float
 
-    def eval_step(self, net: Augmented, batch: Batch) -> Any:
+    def eval_step(self, net: Augmented, batch: LabelledBatch) -> Any:
         context, images = self.task.context, batch.images
         # A backward pass may not fit into the memory with more images than in training.
         size = context.micro_batch_size

@@ -14,9 +14,9 @@ from matplotlib import colormaps
 from matplotlib.colors import Normalize
 from torch import Tensor, nn
 
-from featmix.augment import batch as mixing
 from featmix.augment.activation_maps import Predict, activation_maps, token_maps
 from featmix.augment.augmented import Augmented, Mixed, Plan
+from featmix.augment.batch import Batch
 from featmix.augment.hooks import dry_run
 from featmix.augment.layers import Layer
 from featmix.augment.tiles import (
@@ -31,7 +31,7 @@ from featmix.augment.tiles import (
     with_range,
     wrapped,
 )
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 
 STEPS_SEARCHED = 20
 
@@ -46,7 +46,7 @@ class MixingPlot:
     model_note: str = ""
 
     @torch.no_grad()
-    def draw(self, path: Path, batch: Batch, targets: Tensor) -> None:
+    def draw(self, path: Path, batch: LabelledBatch, targets: Tensor) -> None:
         """Every method is forced on, and each sample's partner is the next one."""
         net = self.net.eval()
         plan = _busiest_plan(net, batch.images.shape)
@@ -73,7 +73,7 @@ class MixingPlot:
         save_sheet(path, title, in_rows([tile for row in rows for tile in row], columns))
 
     @torch.no_grad()
-    def column(self, batch: Batch, targets: Tensor, is_trained: bool) -> Column:
+    def column(self, batch: LabelledBatch, targets: Tensor, is_trained: bool) -> Column:
         """Each sample is mixed by another draw, since a draw often holds one λ for its batch."""
         net, results = self.net.eval(), []
         for row in range(len(targets)):
@@ -85,8 +85,8 @@ class MixingPlot:
         return Column(self._pairs(batch), results, notes)
 
     def _mix(
-        self, batch: Batch, targets: Tensor, plan: Plan
-    ) -> tuple[Mixed, mixing.Batch, list[Tile]]:
+        self, batch: LabelledBatch, targets: Tensor, plan: Plan
+    ) -> tuple[Mixed, Batch, list[Tile]]:
         net = self.net
         with _weights_as_in_training(net):
             out = net.run(batch.images, targets, plan, batch.masks)
@@ -95,7 +95,7 @@ class MixingPlot:
             for image, target in zip(out.images, out.targets, strict=True)
         ]
         extras = {} if batch.masks is None else {"masks": batch.masks}
-        mixed = mixing.Batch(out.images, out.targets, out.mixed, extras)
+        mixed = Batch(out.images, out.targets, out.mixed, extras)
         for name, method in net.methods.items():
             draw = {key: value.to(out.images.device) for key, value in plan.draws[name].items()}
             regions = method.plot_region(mixed, draw, plan.perm.to(out.images.device))
@@ -104,7 +104,7 @@ class MixingPlot:
                 results[i] = results[i]._replace(pixels=pixels)
         return out, mixed, results
 
-    def _pairs(self, batch: Batch) -> list[list[Tile]]:
+    def _pairs(self, batch: LabelledBatch) -> list[list[Tile]]:
         """Return each sample with its partner, which is the next one."""
         pixels = [self.pixels(image) for image in batch.images]
         if batch.masks is not None:
@@ -138,7 +138,7 @@ def _weights_as_in_training(net: Augmented) -> Iterator[None]:
 def maps_column(
     model: nn.Module,
     predict: Predict,
-    batch: Batch,
+    batch: LabelledBatch,
     classes: Sequence[str],
     pixels: Callable[[Tensor], np.ndarray],
 ) -> Column:

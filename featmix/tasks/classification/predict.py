@@ -6,50 +6,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from featmix.augment.augmented import Augmented
 from featmix.console import progress, warn
 from featmix.data.dataset import Dataset
 from featmix.data.decode import Decoding
-from featmix.data.image_loader import Preprocess
 from featmix.data.images import image_files
 from featmix.data.listing import scan, skipped_notes
 from featmix.data.settings import DatasetSettings
 from featmix.data.threads import batches, in_threads
 from featmix.datasets.aircraft import BANNER_ROWS
 from featmix.errors import FeatmixError
-
-
-class Classifier(nn.Module):
-    """Maps preprocessed images (B, 3, H, W) to logits (B, C), in the order of `classes`."""
-
-    def __init__(
-        self,
-        net: Augmented,
-        class_logits: Callable[[Augmented, Tensor], Tensor],
-        preprocess: Preprocess,
-        classes: list[str],
-        description: str,
-    ) -> None:
-        super().__init__()
-        self._net, self._class_logits = net, class_logits
-        self.preprocess, self.classes, self.description = preprocess, classes, description
-        self.eval()
-
-    def forward(self, images: Tensor) -> Tensor:
-        if self.training:
-            raise FeatmixError(
-                "This model is for evaluation mode: call eval(). To go on training, export the "
-                "run, or give it as backbone.weights."
-            )
-        logits = self._class_logits(self._net, images)
-        if logits.shape != (images.shape[0], len(self.classes)):
-            raise FeatmixError(
-                f"The network gives {tuple(logits.shape)}, not a logit for each of "
-                f"{len(self.classes)} classes. Its task must override class_logits."
-            )
-        return logits
+from featmix.inference.classifier import Classifier
 
 
 def decoding_of(dataset: Dataset) -> Decoding:

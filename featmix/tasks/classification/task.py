@@ -19,9 +19,10 @@ from featmix.backbones.settings import BackboneSettings
 from featmix.console import say
 from featmix.data.image_loader import Preprocess, make_loader
 from featmix.data.images import ArrayImages
-from featmix.data.loader import Batch, BatchSource
+from featmix.data.loader import BatchSource, LabelledBatch
 from featmix.data.transforms import ImageView
 from featmix.errors import FeatmixError
+from featmix.inference.classifier import Classifier
 from featmix.inference.eval_sets import EvalSet, split_of
 from featmix.registry import BACKBONES
 from featmix.settings import is_builtin
@@ -33,12 +34,7 @@ from featmix.tasks.classification.metrics import (
     sample_outputs,
 )
 from featmix.tasks.classification.perturbed import own_set
-from featmix.tasks.classification.predict import (
-    Classifier,
-    decoding_of,
-    predict_files,
-    stored_decoding,
-)
+from featmix.tasks.classification.predict import decoding_of, predict_files, stored_decoding
 from featmix.training.context import RunContext
 from featmix.training.task import Metric, StepOutput, Task, register_task
 
@@ -100,11 +96,11 @@ class Classification(Task):
         decoding = {"decoding": self._decoding._asdict()} if self.samples == "images" else {}
         return super().model_card() | self.context.normalisation() | decoding
 
-    def targets(self, batch: Batch, num_classes: int) -> Tensor:
+    def targets(self, batch: LabelledBatch, num_classes: int) -> Tensor:
         """Return the targets that the augmentations start from."""
         return batch.labels
 
-    def train_step(self, net: Augmented, batch: Batch, plan: Plan) -> StepOutput:
+    def train_step(self, net: Augmented, batch: LabelledBatch, plan: Plan) -> StepOutput:
         out = net.run(batch.images, self.targets(batch, net.num_classes), plan, batch.masks)
         main, *auxiliary = all_logits(out.logits, net.num_classes)
         loss = F.cross_entropy(main, out.targets)
@@ -116,7 +112,7 @@ class Classification(Task):
         """Return the logits (B, C) that scores and predictions are made from."""
         return all_logits(net(images), net.num_classes)[0]
 
-    def eval_step(self, net: Augmented, batch: Batch) -> Tensor:
+    def eval_step(self, net: Augmented, batch: LabelledBatch) -> Tensor:
         logits = self.class_logits(net, batch.images)
         return sample_outputs(logits, batch.labels, self.absent_classes)
 
@@ -143,13 +139,13 @@ class Classification(Task):
         values = image.permute(1, 2, 0).float().cpu().numpy()
         return (values * self.context.std + self.context.mean).clip(0, 1)
 
-    def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
+    def plot_batch(self, path: Path, net: Augmented, batch: LabelledBatch) -> None:
         from featmix.tasks.classification.plots import MixingPlot  # matplotlib is slow to import
 
         plot = MixingPlot(net, self.context.dataset.classes, self.picture)
         plot.draw(path, batch, self.targets(batch, net.num_classes))
 
-    def mixes_column(self, net: Augmented, batch: Batch, is_trained: bool) -> Column:
+    def mixes_column(self, net: Augmented, batch: LabelledBatch, is_trained: bool) -> Column:
         from featmix.tasks.classification.plots import MixingPlot
 
         if "grid" not in self.provides:
@@ -157,7 +153,7 @@ class Classification(Task):
         plot = MixingPlot(net, self.context.dataset.classes, self.picture)
         return plot.column(batch, self.targets(batch, net.num_classes), is_trained)
 
-    def maps_column(self, net: Augmented, batch: Batch) -> Column:
+    def maps_column(self, net: Augmented, batch: LabelledBatch) -> Column:
         from featmix.tasks.classification.plots import maps_column
 
         # A plugin's logits may come from flipped or cropped views, whose maps lie elsewhere.

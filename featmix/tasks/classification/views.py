@@ -10,7 +10,7 @@ from torch import Tensor
 from featmix.augment.augmented import Augmented
 from featmix.augment.tiles import Column, Tile, evenly_spread, wrapped
 from featmix.backbones.feature_maps import final_channels, refuse_head_options
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.errors import FeatmixError
 from featmix.tasks.classification.task import Classification
 
@@ -37,14 +37,14 @@ class WithViews(Classification):
         """Return the images (B, 3, H, W) and maps (B, h, w) in the model's output, by caption."""
         raise NotImplementedError
 
-    def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
+    def plot_batch(self, path: Path, net: Augmented, batch: LabelledBatch) -> None:
         from featmix.tasks.classification.plots import MixingPlot  # matplotlib is slow to import
 
         note = "The model's views come from a classifier that has not learned yet."
         plot = MixingPlot(net, self.context.dataset.classes, self.picture, self._tiles, note)
         plot.draw(path, batch, self.targets(batch, net.num_classes))
 
-    def maps_column(self, net: Augmented, batch: Batch) -> Column:
+    def maps_column(self, net: Augmented, batch: LabelledBatch) -> Column:
         raise FeatmixError(
             f"task={self.context.config.task.name} looks at several views, so one activation map "
             "would mislead. The run's views.png shows where it looks."

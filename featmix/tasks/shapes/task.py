@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 from featmix.augment.augmented import Augmented
 from featmix.augment.method import Augmentation
 from featmix.augment.tiles import Tile, in_rows, label_lines, save_sheet
-from featmix.data.loader import Batch, BatchSource, ThreadLoader, to_device
+from featmix.data.loader import BatchSource, LabelledBatch, ThreadLoader, to_device
 from featmix.data.settings import CLASS_KEYS, DatasetSettings
 from featmix.rng import seed_for
 from featmix.settings import setting
@@ -57,9 +57,9 @@ class Shapes(Classification):
             # The mesh is its own seed, so that every run is tested on the same points.
             return mesh.sample(points, int(mesh.digest()[:15], 16))
 
-        def collate(clouds: list[np.ndarray], indices: np.ndarray, epoch: int) -> Batch:
+        def collate(clouds: list[np.ndarray], indices: np.ndarray, epoch: int) -> LabelledBatch:
             arrays = np.stack(clouds), samples.labels[indices], indices
-            return Batch(*to_device(runtime.device, *arrays))
+            return LabelledBatch(*to_device(runtime.device, *arrays))
 
         return ThreadLoader(make, collate, runtime.workers)
 
@@ -67,7 +67,7 @@ class Shapes(Classification):
         return self.context.micro_batch_size
 
     @torch.no_grad()
-    def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
+    def plot_batch(self, path: Path, net: Augmented, batch: LabelledBatch) -> None:
         """Every method is forced on, and each sample's partner is the next one."""
         classes = self.context.dataset.classes
         perm = torch.arange(len(batch.labels)).roll(-1)

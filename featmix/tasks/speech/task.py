@@ -12,7 +12,7 @@ from featmix.augment.augmented import Augmented
 from featmix.augment.method import Augmentation
 from featmix.config.schema import Config
 from featmix.console import warn
-from featmix.data.loader import Batch, BatchSource, ThreadLoader, to_device
+from featmix.data.loader import BatchSource, LabelledBatch, ThreadLoader, to_device
 from featmix.data.settings import CLASS_KEYS
 from featmix.errors import FeatmixError
 from featmix.rng import generator
@@ -98,13 +98,13 @@ class Speech(Classification):
         def make(index: int, epoch: int) -> np.ndarray:
             return padded(samples.load(index), length)
 
-        def collate(clips: list[np.ndarray], indices: np.ndarray, epoch: int) -> Batch:
+        def collate(clips: list[np.ndarray], indices: np.ndarray, epoch: int) -> LabelledBatch:
             waves, *rest = to_device(device, np.stack(clips), samples.labels[indices], indices)
             if split != "train" or not self.p:
-                return Batch(spectrograms(log_mel, waves), *rest)
+                return LabelledBatch(spectrograms(log_mel, waves), *rest)
             # The whole batch is the seed, so a clip that an epoch draws twice differs each time.
             rng = generator(self.data_seed, "audio", epoch, *indices)
-            return Batch(self._augmented(log_mel, waves, noise_pieces, rng), *rest)
+            return LabelledBatch(self._augmented(log_mel, waves, noise_pieces, rng), *rest)
 
         return ThreadLoader(make, collate, self.context.runtime.workers)
 
@@ -154,7 +154,7 @@ class Speech(Classification):
 
         return colormaps["magma"]((image[0].float().cpu().numpy() + 2) / 4)[..., :3]
 
-    def plot_batch(self, path: Path, net: Augmented, batch: Batch) -> None:
+    def plot_batch(self, path: Path, net: Augmented, batch: LabelledBatch) -> None:
         from featmix.tasks.classification.plots import MixingPlot
 
         note = "Time runs to the right, and frequency up."

@@ -6,11 +6,11 @@ from torch import nn
 from featmix import Augmented, FeatmixError, Mixup, SnapMix
 from featmix.backbones.foreign import Weights, find_network
 from featmix.backbones.weights import load_backbone
-from featmix.data.loader import Batch
+from featmix.data.loader import LabelledBatch
 from featmix.tasks.classification.task import Classification
 
 IMAGES, LABELS = torch.randn(4, 3, 8, 8), torch.tensor([0, 1, 2, 1])
-BATCH = Batch(images=IMAGES, labels=LABELS, indices=torch.arange(4))
+BATCH = LabelledBatch(images=IMAGES, labels=LABELS, indices=torch.arange(4))
 
 
 class TwoHeads(nn.Module):
