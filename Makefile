@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.featmix-installed
 
-.PHONY: install demo smoke-tables test test-all test-slurm test-agent lint benchmark gpu-check gpu-check-compiled
+.PHONY: install demo figures smoke-tables test test-all test-slurm test-agent lint benchmark gpu-check gpu-check-compiled
 
 install: $(INSTALLED)
 
@@ -14,6 +14,10 @@ $(INSTALLED): pyproject.toml
 
 demo: install
 	$(BIN)/featmix reproduce demo/digits
+
+# The manual's pictures, or those that FIGURES names. This downloads pretrained weights.
+figures: install
+	$(BIN)/python scripts/draw_figures.py $(FIGURES)
 
 # A few real steps of every cell of every table. DATA holds the datasets, POOL unlabelled images.
 DATA ?= $(or $(FEATMIX_DATA),../shared/data)
