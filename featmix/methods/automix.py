@@ -41,11 +41,15 @@ PROBE_SIDE = 64
 
 @register_method("automix")
 class AutoMix(Augmentation):
-    """A small mixer learns each pair's mask from the feature maps of a teacher, which is a moving
-    average of the network. Labels weigh λ and 1 − λ, whatever the mask's area is.
+    """Mix by masks that a small network, the mixer, learns during training.
 
-    The network's own classifier learns from the mixed batch, and a second one from the clean batch.
-    The mixer learns from a second mix: the teacher should recognise both of its classes.
+    The mixer reads the feature maps of a teacher, which is a moving average of the network. Labels
+    weigh λ and 1 − λ, whatever the mask's area is. The network's own classifier learns from the
+    mixed batch, and a second one from the clean batch. The mixer learns from a second mix: the
+    teacher should recognise both of its classes.
+
+    Liu, Li, Wu, Liu, Chen, Wu and Li, "AutoMix: Unveiling the Power of Mixup for Stronger
+    Classifiers", arXiv:2103.13027.
     """
 
     phase, order = Phase.SALIENCY, 40
@@ -55,17 +59,19 @@ class AutoMix(Augmentation):
     capturable = False
     reads_network = True
 
-    alpha: float = setting(2.0, "a sample's own weight λ is drawn from Beta(α, α)", above=0)
+    alpha: float = setting(2.0, "A sample's own weight λ is drawn from Beta(α, α).", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
-    layer: str | None = setting(None, "the mixer's input; null: the last stage but one")
-    lr: float | None = setting(None, "the mixer's learning rate; null: that of new layers", above=0)
-    momentum: float = setting(0.999, "the teacher's momentum at first", minimum=0, maximum=1)
-    final_momentum: float = setting(0.999999, "and at the end", minimum=0, maximum=1)
-    mask_loss: float = setting(0.1, "weight of the loss that ties a mask's area to λ", minimum=0)
-    mask_loss_decay: bool = setting(True, "that weight falls to 0 along a cosine")
-    sees_lam: bool = setting(
-        True, "the mixer is told λ; the released CIFAR recipe does not tell it"
+    layer: str | None = setting(
+        None, "The layer that the mixer reads. Default: the last stage but one."
     )
+    lr: float | None = setting(
+        None, "The mixer's peak learning rate. Default: that of new layers.", above=0
+    )
+    momentum: float = setting(0.999, "The teacher's first momentum.", minimum=0, maximum=1)
+    final_momentum: float = setting(0.999999, "The teacher's last momentum.", minimum=0, maximum=1)
+    mask_loss: float = setting(0.1, "Weight of the loss that ties a mask's area to λ.", minimum=0)
+    mask_loss_decay: bool = setting(True, "Lower `mask_loss` to 0 along a cosine.")
+    sees_lam: bool = setting(True, "Give λ to the mixer.")
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         image_sides(shape, self.key)

@@ -23,9 +23,15 @@ WHOLE_MAP = (0.0, 1.0, 0.0, 1.0)
 
 @register_method("crossnorm")
 class CrossNorm(BlockMethod):
-    """At `units` random residual blocks, h'_i = (h_i − μ_i) · σ_π(i) / σ_i + μ_π(i) for each
-    channel. The partner's moments come from its style box; the sample's own come from its content
-    box, and only that box changes. Targets stay as they are."""
+    """Give each channel the moments of the partner's, at `units` random residual blocks.
+
+    h'_i = (h_i − μ_i) · σ_π(i) / σ_i + μ_π(i). The partner's moments come from its style box; the
+    sample's own come from its content box, and only that box changes. Targets stay as they are. All
+    units share the step's permutation; in the authors' code, each draws its own.
+
+    Tang, Gao, Zhu, Zhang, Li and Metaxas, "CrossNorm and SelfNorm for Generalization under
+    Distribution Shifts", arXiv:2102.02811.
+    """
 
     phase, order = Phase.FEATURE, 50
     needs = frozenset({"grid"})
@@ -33,11 +39,11 @@ class CrossNorm(BlockMethod):
     place: str | None = place_setting("block")
     mode: str = setting(
         "both",
-        "which side is cropped to a box; channels swaps moments within each image",
+        "Which moments come from a random box. `channels` swaps moments within each image.",
         choices=("neither", "style", "content", "both", "channels"),
     )
-    p: float = setting(0.25, "probability that a batch has acting units", minimum=0, maximum=1)
-    units: int = setting(2, "residual blocks, drawn each batch, at which it acts", minimum=1)
+    p: float = setting(0.25, "Probability that it acts on a batch.", minimum=0, maximum=1)
+    units: int = setting(2, "Number of random residual blocks at which it acts.", minimum=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": bernoulli(rng, self.p)}

@@ -14,15 +14,19 @@ from featmix.settings import setting
 
 @register_method("cutout")
 class Cutout(Augmentation):
-    """Zero one square of each image, at a uniform centre. Targets stay as they are."""
+    """Zero one square of each image, at a uniform centre. Targets stay as they are.
+
+    DeVries and Taylor, "Improved Regularization of Convolutional Neural Networks with Cutout",
+    arXiv:1708.04552.
+    """
 
     phase, order = Phase.ERASE, 10
     needs_partner = False
 
     size: int | None = setting(
-        None, "side of the square in pixels; null is half the image's shorter side", minimum=1
+        None, "The square's side in pixels. Default: half the image's shorter side.", minimum=1
     )
-    p: float = setting(1.0, "probability that a batch gets its squares", minimum=0, maximum=1)
+    p: float = setting(1.0, "Probability that it acts on a batch.", minimum=0, maximum=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         height, width = image_sides(shape, self.key)

@@ -16,15 +16,23 @@ from featmix.settings import setting
 
 @register_method("dropblock")
 class DropBlock(SitesMethod):
-    """Zero squares of each channel, and scale what is left by (all entries) / (kept entries)."""
+    """Zero squares of each channel, and scale what is left by (all entries) / (kept entries).
+
+    The squares come from torch's generator, so `Augmented`'s seed and step do not decide them.
+
+    Ghiasi, Lin and Le, "DropBlock: A regularization method for convolutional networks",
+    arXiv:1810.12890.
+    """
 
     phase, order = Phase.FEATURE, 20
     needs = frozenset({"grid"})
     needs_partner = False
 
-    sites: list[str] | None = setting(None, "the layers that lose squares; null: the last 2 stages")
-    rate: float = setting(0.1, "fraction of a map that the squares would cover", minimum=0, below=1)
-    size: int = setting(4, "side of a square, in positions of the map", minimum=1)
+    sites: list[str] | None = setting(None, "Layers to act at. Default: the last two stages.")
+    rate: float = setting(
+        0.1, "Fraction of a map that the squares would cover without overlap.", minimum=0, below=1
+    )
+    size: int = setting(4, "A square's side, in positions of the map.", minimum=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.rate > 0)}

@@ -18,13 +18,20 @@ _ROUNDS = ((16, 0x21F0AAAD), (15, 0x735A2D97), (15, 1))
 
 @register_method("dsu")
 class DSU(StatisticsMethod):
-    """h'_i = σ'_i · (h_i − μ_i) / σ_i + μ'_i for each channel, with μ'_i = μ_i + n · s(μ), and
-    likewise σ'_i. n is standard normal, and s the standard deviation across the batch."""
+    """Add noise to each channel's moments, as large as their spread across the batch.
+
+    h'_i = σ'_i · (h_i − μ_i) / σ_i + μ'_i, with μ'_i = μ_i + n · s(μ), and likewise σ'_i. n is
+    standard normal, and s the standard deviation across the batch. As in the authors' code, σ' may
+    be negative, and gradients flow through every moment.
+
+    Li and others, "Uncertainty Modeling for Out-of-Distribution Generalization", arXiv:2202.03958.
+    Checked against lixiaotong97/DSU.
+    """
 
     order = 68
 
     sites: list[str] | None = setting(
-        None, "where it acts; null: the first convolution, the stem and every stage"
+        None, "Layers to act at. Default: the first convolution, the stem and every stage."
     )
 
     def default_sites(self, backbone: nn.Module) -> list[str]:

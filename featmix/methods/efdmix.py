@@ -13,13 +13,19 @@ from featmix.settings import setting
 
 @register_method("efdmix")
 class EFDMix(StatisticsMethod):
-    """In each channel, the value of rank r becomes λ_i · itself + (1 − λ_i) · the partner's value
-    of rank r. The gradient to itself is 1, and to the partner's value 1 − λ_i."""
+    """Blend each channel's sorted values with the partner's. Targets stay as they are.
+
+    The value of rank r becomes λ_i · itself + (1 − λ_i) · the partner's value of rank r. The
+    gradient to itself is 1, and to the partner's value 1 − λ_i.
+
+    Zhang, Li, Li, Jia and Zhang, "Exact Feature Distribution Matching for Arbitrary Style Transfer
+    and Domain Generalization", CVPR 2022. Checked against YBZh/EFDM.
+    """
 
     order = 66
 
-    sites: list[str] | None = setting(None, "where it acts; null: every stage but the last")
-    alpha: float = setting(0.1, "each sample's own weight is drawn from Beta(α, α)", above=0)
+    sites: list[str] | None = setting(None, "Layers to act at. Default: every stage but the last.")
+    alpha: float = setting(0.1, "A sample's own weight is drawn from Beta(α, α).", above=0)
 
     def default_sites(self, backbone: nn.Module) -> list[str]:
         return stage_names(backbone, self.key)[:-1]

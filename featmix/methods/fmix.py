@@ -21,19 +21,25 @@ from featmix.settings import setting
 
 @register_method("fmix")
 class FMix(Augmentation):
-    """The fraction λ of the pixels where a smooth random field is highest stays, and the rest is
-    the partner's. One mask a batch; the partner's label weighs its area."""
+    """Paste a smooth, random region of the partner, and mix the labels by area.
+
+    The fraction λ of the pixels where a random field is highest stays, with one mask a batch. The
+    label follows the rounded area; the released code gives it λ. There are no soft masks.
+
+    Harris and others, "FMix: Enhancing Mixed Sample Data Augmentation", arXiv:2002.12047. Checked
+    against Westlake-AI/openmixup.
+    """
 
     phase, order = Phase.MIX, 26
     pastes = True
 
-    alpha: float = setting(1.0, "the kept area is drawn from Beta(α, α)", above=0)
+    alpha: float = setting(1.0, "The kept area is drawn from Beta(α, α).", above=0)
     decay_power: float = setting(
-        3.0, "δ: noise falls as frequency to the −δ", minimum=0, maximum=20
+        3.0, "A larger power gives fewer, smoother regions.", minimum=0, maximum=20
     )
     spectrum: str = setting(
         "full",
-        "noise at every frequency, or at the few that the released code fills",
+        "Draw noise at every frequency, or at the few that the released code fills.",
         choices=("full", "released"),
     )
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)

@@ -13,16 +13,20 @@ from featmix.settings import setting
 
 @register_method("label_smoothing")
 class LabelSmoothing(Augmentation):
-    """t' = (1 − ε) · t + ε · mean(t) over the classes, so each row keeps its sum.
+    """Move each target towards the uniform distribution.
 
-    A single column is a binary task's probability, and moves towards 1/2.
+    t' = (1 − ε) · t + ε · mean(t) over the classes, so each row keeps its sum. A single column is a
+    binary task's probability, and moves towards 1/2.
+
+    Szegedy, Vanhoucke, Ioffe, Shlens and Wojna, "Rethinking the Inception Architecture for Computer
+    Vision", arXiv:1512.00567.
     """
 
     phase, order = Phase.LABEL, 10
     needs = frozenset({"labels"})
     needs_partner, needs_classes = False, True
 
-    epsilon: float = setting(0.1, "ε, the weight spread over all classes", minimum=0, below=1)
+    epsilon: float = setting(0.1, "The weight that is spread over all classes.", minimum=0, below=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.epsilon > 0)}

@@ -24,14 +24,20 @@ INPUT = "input"
 
 @register_method("manifold_mixup")
 class ManifoldMixup(SitesMethod):
-    """h'_i = λ · h_i + (1 − λ) · h_π(i) at one site drawn a batch, and the same for targets."""
+    """Blend two samples at one random layer of `sites`, and blend their labels.
+
+    h'_i = λ · h_i + (1 − λ) · h_π(i). Gradients flow into both samples.
+
+    Verma and others, "Manifold Mixup: Better Representations by Interpolating Hidden States",
+    arXiv:1806.05236.
+    """
 
     phase, order = Phase.MIX, 30
 
     sites: list[str] | None = setting(
-        None, "where a batch may be mixed: input, or layers; null is the input and every stage"
+        None, "Layers to choose from, or `input`. Default: the input and every stage."
     )
-    alpha: float = setting(1.0, "a sample's own weight is drawn from Beta(α, α)", above=0)
+    alpha: float = setting(1.0, "A sample's own weight is drawn from Beta(α, α).", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:

@@ -15,13 +15,21 @@ EPS = 1e-6
 
 @register_method("mixstyle")
 class MixStyle(StatisticsMethod):
-    """h'_i = σ'_i · (h_i − μ_i) / σ_i + μ'_i for each channel, with μ'_i = λ_i · μ_i + (1 − λ_i) ·
-    μ_π(i), and likewise σ'_i. No gradient flows through a moment."""
+    """Blend each channel's moments with the partner's. Targets stay as they are.
+
+    h'_i = σ'_i · (h_i − μ_i) / σ_i + μ'_i, with μ'_i = λ_i · μ_i + (1 − λ_i) · μ_π(i), and likewise
+    σ'_i. No gradient flows through a moment.
+
+    Zhou, Yang, Qiao and Xiang, "Domain Generalization with MixStyle", ICLR 2021. Checked against
+    KaiyangZhou/mixstyle-release.
+    """
 
     order = 64
 
-    sites: list[str] | None = setting(None, "the layers at which it acts; null: stages 1 and 2")
-    alpha: float = setting(0.1, "each sample's own weight is drawn from Beta(α, α)", above=0)
+    sites: list[str] | None = setting(
+        None, "Layers to act at. Default: stages 1 and 2, but never the last."
+    )
+    alpha: float = setting(0.1, "A sample's own weight is drawn from Beta(α, α).", above=0)
 
     def default_sites(self, backbone: nn.Module) -> list[str]:
         return stage_names(backbone, self.key)[:-1][:2]

@@ -20,11 +20,17 @@ from featmix.settings import setting
 
 @register_method("mixup")
 class Mixup(Augmentation):
-    """x'_i = λ · x_i + (1 − λ) · x_π(i), and the same for targets. λ ~ Beta(α, α), one a batch."""
+    """Blend two images and their labels.
+
+    x'_i = λ · x_i + (1 − λ) · x_π(i), and the same for targets. λ ~ Beta(α, α), one a batch.
+
+    Zhang, Cisse, Dauphin and Lopez-Paz, "mixup: Beyond Empirical Risk Minimization",
+    arXiv:1710.09412.
+    """
 
     phase, order = Phase.MIX, 10
 
-    alpha: float = setting(1.0, "a sample's own weight is drawn from Beta(α, α)", above=0)
+    alpha: float = setting(1.0, "A sample's own weight is drawn from Beta(α, α).", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:

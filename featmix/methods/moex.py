@@ -30,30 +30,41 @@ USUAL_NORM = "pono"
 
 @register_method("moex")
 class MoEx(Augmentation):
-    """At one layer, each sample takes its partner's moments; t'_i = λ · t_i + (1 − λ) · t_π(i)."""
+    """Give each sample the feature moments of its partner at one layer, and mix their labels.
+
+        h'_i = (h_i − μ_i) · σ_π(i) / σ_i + μ_π(i)        t'_i = λ · t_i + (1 − λ) · t_π(i)
+
+    An unset `norm` is chosen from the weights at the first call. To resume in your own loop, set
+    it, because trained weights may lead to another choice.
+
+    Li, Wu, Lim, Belongie and Weinberger, "On Feature Normalization and Data Augmentation", CVPR
+    2021, arXiv:2002.11102.
+    """
 
     phase, order = Phase.FEATURE, 70
     needs = frozenset({"labels"})
     plot_note = "MoEx gives each sample's features the moments of its partner's."
 
     p: float = setting(0.5, MIXING_PROBABILITY, minimum=0, maximum=1)
-    lam: float = setting(0.9, "λ, the weight of a sample's own label", minimum=0, maximum=1)
-    layer: str = setting("stem", "where moments are exchanged: stem, stageN or a module path")
+    lam: float = setting(0.9, "λ, the weight of a sample's own label.", minimum=0, maximum=1)
+    layer: str = setting("stem", "The layer to act at: `stem`, `stageN` or a module path.")
     norm: str | None = setting(
         None,
-        "the axes that moments are taken over; null is pono, or instance where pono cannot act",
+        "The axes of a moment. Default: `pono`, or `instance` where `pono` cannot act.",
         choices=NORMS,
     )
-    groups: int = setting(1, "channel groups, for the norms pono and group", minimum=1)
-    positive_only: bool = setting(False, "take moments over the entries above zero only")
+    groups: int = setting(
+        1, "Number of channel groups, for the norms `pono` and `group`.", minimum=1
+    )
+    positive_only: bool = setting(False, "Take moments over the entries above zero only.")
     exchange: str = setting(
         "both",
-        "the moments to exchange; none only mixes the labels",
+        "The moments to exchange. `none` only mixes the labels.",
         choices=("both", "mean", "std", "none"),
     )
     channels: str = setting(
         "auto",
-        "the channel axis of the layer's output, where featmix cannot trace it",
+        "The layer's channel axis, if featmix cannot detect it.",
         choices=("auto", "first", "last"),
     )
 

@@ -24,8 +24,13 @@ from featmix.upload import send
 
 @register_method("moments")
 class KeptMoments(Augmentation):
-    """In training and evaluation, the network sees only a part of h = σ · ĥ + μ at one layer,
-    where μ and σ are the PONO moments."""
+    """Show the network only a part of one layer's features, in training and evaluation.
+
+    The parts are those of h = σ · ĥ + μ, where μ and σ are the PONO moments.
+
+    Li, Wu, Lim, Belongie and Weinberger, "On Feature Normalization and Data Augmentation", CVPR
+    2021, arXiv:2002.11102.
+    """
 
     phase, order = Phase.FEATURE, 10
     needs = frozenset({"grid", "eval_hooks"})
@@ -35,10 +40,10 @@ class KeptMoments(Augmentation):
 
     keep: str = setting(
         "moments",
-        "what the rest of the network sees of the layer's features, also in evaluation",
+        "The part of the features that the later layers see.",
         choices=("random", "moments", "normalised", "both"),
     )
-    layer: str = setting("stem", "where the features are split: stem, stageN or a module path")
+    layer: str = setting("stem", "The layer to act at: `stem`, `stageN` or a module path.")
 
     def inactive(self) -> dict[str, str]:
         unchanged = f"{self.path('keep')}=both leaves the features as they are"

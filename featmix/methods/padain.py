@@ -19,12 +19,20 @@ EPS = 1e-5
 
 @register_method("padain")
 class PermutedAdaIN(StatisticsMethod):
-    """h'_i = σ_π(i) · (h_i − μ_i) / (σ_i + ε) + μ_π(i) for each channel. No gradient flows through
-    the partner's moments."""
+    """Now and then, give each channel the moments of the partner's. Targets stay as they are.
+
+    h'_i = σ_π(i) · (h_i − μ_i) / (σ_i + ε) + μ_π(i). No gradient flows through the partner's
+    moments. As in the authors' ResNets, a default site with a 1 × 1 map is skipped.
+
+    Nuriel, Benaim and Wolf, "Permuted AdaIN: Reducing the Bias Towards Global Statistics in Image
+    Classification", arXiv:2010.05785. Checked against onuriel/PermutedAdaIN.
+    """
 
     order = 62
 
-    sites: list[str] | None = setting(None, "where it acts; null: the convolutions, not shortcuts")
+    sites: list[str] | None = setting(
+        None, "Layers to act at. Default: every convolution outside the shortcuts."
+    )
     p: float = setting(0.01, SITE_PROBABILITY, minimum=0, maximum=1)
 
     def default_sites(self, backbone: nn.Module) -> list[str]:

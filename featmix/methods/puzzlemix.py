@@ -30,9 +30,15 @@ TOTAL_CAPACITY = 2**29
 
 @register_method("puzzlemix")
 class PuzzleMix(Augmentation):
-    """Each block of a grid shows a fraction z of its own image, from 0, ½ and 1, and the rest of
-    the partner. z hides the least saliency, with smooth seams, and each image's salient blocks are
-    then moved to where it shows. A sample's own label weighs the mean of its z."""
+    """Mix two images by a mask of blocks that keeps the salient parts of both.
+
+    Each block of a grid shows a fraction z of its own image, from 0, ½ and 1, and the rest of the
+    partner. z hides the least saliency, with smooth seams, and each image's salient blocks are then
+    moved to where it shows. A sample's own label weighs the mean of its z.
+
+    Kim, Choo and Song, "Puzzle Mix: Exploiting Saliency and Local Statistics for Optimal Mixup",
+    arXiv:2009.06962.
+    """
 
     phase, order = Phase.SALIENCY, 15
     pastes = True
@@ -40,26 +46,26 @@ class PuzzleMix(Augmentation):
     capturable = False
     reads_network = True
 
-    alpha: float = setting(1.0, "λ, the prior of z, is drawn from Beta(α, α)", above=0)
+    alpha: float = setting(1.0, "The mask's prior λ is drawn from Beta(α, α).", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
     grids: list[int] = setting(
         [2, 4, 8, 16],
-        "blocks a side; a batch draws one that divides the image",
+        "Numbers of blocks a side. A batch draws one that divides the image.",
         minimum=1,
         maximum=32,
     )
-    beta: float = setting(1.2, "β, the cost of a change of z between neighbours", minimum=0)
-    gamma: float = setting(
-        0.5, "γ, the weight of colour differences at seams", minimum=0, maximum=1
-    )
-    eta: float = setting(0.2, "η, the weight of the prior", minimum=0)
+    beta: float = setting(1.2, "Cost of a change in the mask between neighbours.", minimum=0)
+    gamma: float = setting(0.5, "Weight of colour differences at seams.", minimum=0, maximum=1)
+    eta: float = setting(0.2, "Weight of the prior.", minimum=0)
     transport: str = setting(
         "exact",
-        "move blocks by the best permutation, by the released code's few rounds, or not at all",
+        "Move blocks by the best permutation, as the released code does, or not at all.",
         choices=("exact", "released", "none"),
     )
-    transport_cost: float = setting(0.8, "ε, the cost of moving a block by one side", minimum=0)
-    transport_grid: int = setting(8, "the fewest blocks a side that move", minimum=1, maximum=32)
+    transport_cost: float = setting(0.8, "Cost of moving a block across the image.", minimum=0)
+    transport_grid: int = setting(
+        8, "A finer grid on which blocks move, if it fits.", minimum=1, maximum=32
+    )
 
     def inactive(self) -> dict[str, str]:
         unused = ("transport_cost", "transport_grid") if self.transport == "none" else ()

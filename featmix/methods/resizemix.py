@@ -23,13 +23,24 @@ from featmix.settings import setting
 
 @register_method("resizemix")
 class ResizeMix(Augmentation):
-    """The whole partner is shrunk into one box a batch. Its label weighs the box's area."""
+    """Shrink the whole partner into one box a batch. Its label weighs the box's area.
+
+    OpenMixup first tries a scale from Beta(α, α), and draws it uniformly if that is out of range.
+    At α = 1, which its tables use, the scale is uniform, so there is no `alpha`.
+
+    Qin and others, "ResizeMix: Mixing Data with Preserved Object Information and True Labels",
+    arXiv:2012.11101. Checked against Westlake-AI/openmixup.
+    """
 
     phase, order = Phase.MIX, 23
     pastes = True
 
-    min_scale: float = setting(0.1, "the box's least side, out of the image's", above=0, maximum=1)
-    max_scale: float = setting(0.8, "its greatest side", above=0, maximum=1)
+    min_scale: float = setting(
+        0.1, "The box's smallest side, relative to the image's.", above=0, maximum=1
+    )
+    max_scale: float = setting(
+        0.8, "The box's largest side, relative to the image's.", above=0, maximum=1
+    )
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
 
     def check(self) -> None:

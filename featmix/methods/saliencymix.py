@@ -28,21 +28,24 @@ LUMA = (0.299, 0.587, 0.114)
 
 @register_method("saliencymix")
 class SaliencyMix(Augmentation):
-    """CutMix whose box is centred on the partner's most salient pixel. The partner's label weighs
-    the area that was really pasted, after clipping.
+    """Paste a box as CutMix does, but centre it on the partner's most salient pixel.
 
-    The released code hands OpenCV a float image, which OpenCV reads as bytes, so its peak lies
-    about where a random one does. It also uses one box for the whole batch.
+    The partner's label weighs the area that was really pasted, after clipping. The released code
+    hands OpenCV a float image, which OpenCV reads as bytes, so its peak lies about where a random
+    one does. It also uses one box for the whole batch.
+
+    Uddin, Monira, Shin, Chung and Bae, "SaliencyMix: A Saliency Guided Data Augmentation Strategy
+    for Better Regularization", arXiv:2006.01791.
     """
 
     phase, order = Phase.SALIENCY, 30
     pastes = True
 
-    alpha: float = setting(1.0, "the kept area is drawn from Beta(α, α)", above=0)
+    alpha: float = setting(1.0, "The kept area is drawn from Beta(α, α).", above=0)
     p: float = setting(0.5, MIXING_PROBABILITY, minimum=0, maximum=1)
     center: str = setting(
         "peak",
-        "each partner's salient pixel, or one random pixel a batch, as in the released code",
+        "Centre the box on the partner's salient pixel, or on one random pixel a batch.",
         choices=("peak", "random"),
     )
 

@@ -15,15 +15,17 @@ VALUE_CHANNELS = 128
 
 @register_method("samix")
 class SAMix(AutoMix):
-    """AutoMix with a stronger mixer, and a loss that also rewards a mask for its variance."""
+    """AutoMix with a stronger mixer, and a loss that also rewards a mask for its variance.
+
+    Li, Liu, Wang, Wu, Liu and Li, "Boosting Discriminative Visual Representation Learning with
+    Scenario-Agnostic Mixup", arXiv:2111.15454.
+    """
 
     excludes = ("attribute_mix", "automix", "moments", "selfnorm", "shakedrop")
 
-    sees_lam: bool = setting(True, "the mixer is told λ, by the scale of its features")
-    slope: float = setting(
-        0.25, "k: the higher, the nearer that scale is to linear in λ", minimum=0
-    )
-    dropout: float = setting(0.0, "dropout on the mixer's values", minimum=0, below=1)
+    sees_lam: bool = setting(True, "Give λ to the mixer, by scaling its inputs.")
+    slope: float = setting(0.25, "A higher slope makes the scaling more linear in λ.", minimum=0)
+    dropout: float = setting(0.0, "Dropout on the mixer's values.", minimum=0, below=1)
 
     def inactive(self) -> dict[str, str]:
         return {} if self.sees_lam else {"slope": f"{self.path('sees_lam')} is false"}

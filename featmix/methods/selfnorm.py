@@ -19,7 +19,15 @@ INITIAL_BOUND = 0.5**0.5
 
 @register_method("selfnorm")
 class SelfNorm(BlockMethod):
-    """At each residual block, in training and evaluation: h' = g · h for each channel."""
+    """Scale each channel by a learned gate at each residual block, in evaluation too.
+
+    h' = g · h, with g = sigmoid(BN(a · μ + b · σ)). The gates belong to `Augmented`, not to the
+    model. The places `block` and `branch` are the authors' `post` and `residual`. A ResNet block's
+    output is taken after its last ReLU; the authors take it just before.
+
+    Tang, Gao, Zhu, Zhang, Li and Metaxas, "CrossNorm and SelfNorm for Generalization under
+    Distribution Shifts", arXiv:2102.02811.
+    """
 
     phase, order = Phase.FEATURE, 60
     needs = frozenset({"grid", "eval_hooks"})

@@ -16,15 +16,23 @@ from featmix.settings import setting
 
 @register_method("shakedrop")
 class ShakeDrop(Augmentation):
-    """With chance p_n = rate · n / N a batch, block n scales each sample's branch by α ~ U(−1, 1)
-    and its gradient by β ~ U(0, 1). In evaluation the branch is scaled by its mean, 1 − p_n."""
+    """Scale residual branches at random, by one factor forward and another backward.
+
+    With chance p_n = rate · n / N a batch, block n scales each sample's branch by α ~ U(−1, 1) and
+    its gradient by β ~ U(0, 1). In evaluation the branch is scaled by its mean, 1 − p_n.
+
+    Yamada, Iwamura, Akiba and Kise, "ShakeDrop Regularization for Deep Residual Learning",
+    arXiv:1802.02375.
+    """
 
     phase, order = Phase.FEATURE, 40
     needs = frozenset({"grid", "eval_hooks"})
     acts_in_eval = True
     needs_partner = False
 
-    rate: float = setting(0.5, "probability that the last block is perturbed", minimum=0, maximum=1)
+    rate: float = setting(
+        0.5, "Probability that the last block is perturbed.", minimum=0, maximum=1
+    )
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.rate > 0)}

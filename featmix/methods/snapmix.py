@@ -26,9 +26,14 @@ from featmix.settings import setting
 
 @register_method("snapmix")
 class SnapMix(Augmentation):
-    """Partner b's box is resized into sample a's. With each image's semantic map S:
+    """Paste a resized box from the partner, and weigh the labels by class activation maps.
 
-    t' = (1 − S_a(box_a)) · t_a + S_b(box_b) · t_b
+    With partner b's box resized into sample a's, and each image's semantic map S:
+
+        t' = (1 − S_a(box_a)) · t_a + S_b(box_b) · t_b
+
+    Huang, Wang and Tao, "SnapMix: Semantically Proportional Mixing for Augmenting Fine-grained
+    Data", arXiv:2012.04846.
     """
 
     phase, order = Phase.SALIENCY, 20
@@ -37,7 +42,7 @@ class SnapMix(Augmentation):
     keeps_target_sums = False
     reads_network = True
 
-    alpha: float = setting(5.0, "each box's area is drawn from Beta(α, α)", above=0)
+    alpha: float = setting(5.0, "Each box's area is drawn from Beta(α, α).", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:

@@ -15,14 +15,24 @@ from featmix.settings import setting
 
 @register_method("stochastic_depth")
 class StochasticDepth(Augmentation):
-    """Block n's branch is zeroed with chance p_n = rate · n / N, and else divided by 1 − p_n."""
+    """Drop residual branches at random, the later ones more often.
+
+    Block n's branch is zeroed with chance p_n = rate · n / N, and else divided by 1 − p_n. A
+    dropped branch still runs, so its BatchNorm statistics are updated.
+
+    Huang, Sun, Liu, Sedra and Weinberger, "Deep Networks with Stochastic Depth", arXiv:1603.09382.
+    """
 
     phase, order = Phase.FEATURE, 30
     needs = frozenset({"grid"})
     needs_partner = False
 
-    rate: float = setting(0.25, "probability that the last block is dropped", minimum=0, below=1)
-    per: str = setting("batch", "what a block is dropped for", choices=("batch", "sample"))
+    rate: float = setting(0.25, "Probability that the last block is dropped.", minimum=0, below=1)
+    per: str = setting(
+        "batch",
+        "Drop a block for the whole batch, or for single samples.",
+        choices=("batch", "sample"),
+    )
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         return {"on": torch.tensor(self.rate > 0)}

@@ -26,15 +26,22 @@ from featmix.settings import setting
 
 @register_method("transmix")
 class TransMix(Augmentation):
-    """CutMix's images. The partner's label weighs the mean of two fractions: the box's part of the
-    area, and its part of the attention that the last block's class token pays to the patches."""
+    """Paste a box as CutMix does, and correct the labels by a vision transformer's attention.
+
+    The partner's label weighs the mean of two fractions: the box's part of the area, and its part
+    of the attention that the last block's class token pays to the patches. In a stack, every pasted
+    region is weighed in this way.
+
+    Chen, Sun, He, Torr, Yuille and Bai, "TransMix: Attend to Mix for Vision Transformers",
+    arXiv:2111.09833.
+    """
 
     phase, order = Phase.MIX, 21
     pastes = True
     excludes = ("attribute_mix",)
     reads_network = True
 
-    alpha: float = setting(1.0, "the kept area is drawn from Beta(α, α)", above=0)
+    alpha: float = setting(1.0, "The kept area is drawn from Beta(α, α).", above=0)
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:

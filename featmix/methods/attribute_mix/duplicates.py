@@ -1,7 +1,8 @@
 """Finds the pool images that are copies of held-out ones.
 
 A resized, re-encoded, mirrored or recoloured copy is found by its edges. A cropped one is first
-located in the other image, by the light and dark blobs that both show.
+located in the other image, by the light and dark blobs that both show. Rotated copies are not
+found, and images with as little detail as the 8 × 8 digits can pass for copies of each other.
 """
 
 from collections.abc import Callable, Iterator, Sequence

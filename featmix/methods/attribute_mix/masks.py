@@ -51,7 +51,7 @@ class MiningSettings(Settings):
     )
     masks: str | None = setting(
         None,
-        "For `own`: a `masks.npz`, or a folder with a PNG for each training image.",
+        "For `own`: an `.npz`, a folder of PNGs, or a mining run's folder.",
         in_recipe=False,
         is_path=True,
     )
@@ -74,16 +74,16 @@ class MiningSettings(Settings):
         choices=("peak", "mean"),
     )
     threshold: float = setting(
-        0.5, "A peak's region is above this fraction of it.", above=0, maximum=1
+        0.5, "A peak's region lies above this fraction of the peak.", above=0, maximum=1
     )
     area: float = setting(
         0.08, "A peak's region is at most this fraction of the image.", above=0, maximum=1
     )
     epochs: int = setting(10, "Epochs in each of the k rounds.", minimum=1)
-    batch_size: int = setting(64, "Images to a step.", minimum=1)
+    batch_size: int = setting(64, "Images in each step of mining.", minimum=1)
     accumulation: int = setting(1, "As `train.accumulation`.", minimum=1, neutral=1)
     optimizer: str = setting(
-        "sgd", "With Nesterov momentum 0.9, or AdamW.", choices=("sgd", "adamw")
+        "sgd", "SGD with Nesterov momentum 0.9, or AdamW.", choices=("sgd", "adamw")
     )
     lr: float = setting(0.05, "Peak learning rate; it falls along a cosine in each round.", above=0)
     new_lr: float | None = setting(

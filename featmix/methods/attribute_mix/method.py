@@ -43,11 +43,16 @@ from featmix.training.task import Task
 
 @register_method("attribute_mix")
 class AttributeMix(Augmentation, ConfigHooks, HasStages):
-    """With partner b and its mask M of attribute j shifted onto sample a's attribute j:
+    """Blend a part of the partner into the same part of each image, and mix their labels.
+
+    With partner b and its mask M of attribute j shifted onto sample a's attribute j:
 
         x' = (1 − M) ⊙ x_a + M ⊙ (λ · x_a + (1 − λ) · x_b)        t' = λ · t_a + (1 − λ) · t_b
 
     Masks are (B, H, W), with j + 1 on attribute j. Targets are (B, C, k).
+
+    Li, Zhang, Xiong and Tian, "Attribute Mix: Semantic Data Augmentation for Fine Grained
+    Recognition", arXiv:2004.02684.
     """
 
     phase, order = Phase.SALIENCY, 10
@@ -58,21 +63,21 @@ class AttributeMix(Augmentation, ConfigHooks, HasStages):
     erases = True
 
     # Masks are stored as uint8.
-    k: int = setting(3, "attributes of each class", minimum=1, maximum=255)
-    alpha: float = setting(1.0, "each sample's λ is drawn from Beta(α, α)", above=0)
+    k: int = setting(3, "Number of attributes (parts) of each class.", minimum=1, maximum=255)
+    alpha: float = setting(1.0, "Each sample's λ is drawn from Beta(α, α).", above=0)
     decay: str = setting(
-        "cosine", "how the probability of mixing falls over the run", choices=("cosine", "none")
+        "cosine", "How the probability of mixing falls over the run.", choices=("cosine", "none")
     )
     labels: str = setting(
-        "all", "mix all k labels, or only the blended attribute's", choices=("all", "slot")
+        "all", "Mix all k labels, or only the blended attribute's.", choices=("all", "slot")
     )
     erased: float = setting(
         0.25,
-        "fraction of the samples that are shown erased and unmixed, which keeps the k maps apart",
+        "Fraction of the samples that are shown erased and unmixed.",
         minimum=0,
         maximum=1,
     )
-    mix: bool = setting(True, "false trains the attribute head without mixing: the fair control")
+    mix: bool = setting(True, "`false` trains the attribute head without mixing, as a control.")
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         image_sides(shape, self.key)

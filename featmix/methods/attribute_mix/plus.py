@@ -68,7 +68,13 @@ FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 @register_method("attribute_mix_plus")
 class AttributeMixPlus(Augmentation, ConfigHooks, HasStages):
-    """Adds a teacher and a pool to Attribute Mix. The student starts where its teacher started."""
+    """Add a teacher and a pool of unlabelled images to Attribute Mix.
+
+    The student starts from the weights that its teacher started from.
+
+    Li, Zhang, Xiong and Tian, "Attribute Mix: Semantic Data Augmentation for Fine Grained
+    Recognition", arXiv:2004.02684.
+    """
 
     extends = "attribute_mix"
     phase, order = Phase.SALIENCY, 0
@@ -78,7 +84,7 @@ class AttributeMixPlus(Augmentation, ConfigHooks, HasStages):
         None, "A folder tree of unlabelled images.", in_recipe=False, is_path=True
     )
     temperature: float = setting(1.0, "T, which divides the teacher's logits.", above=0)
-    tau: float = setting(1.5, "τ: an image with more bits of entropy is dropped.", minimum=0)
+    tau: float = setting(1.5, "An image with more bits of entropy than τ is dropped.", minimum=0)
     keep: float | None = setting(
         None,
         "In place of τ, keep this fraction of the pool, lowest entropy first; 1 is no filter.",
@@ -87,7 +93,7 @@ class AttributeMixPlus(Augmentation, ConfigHooks, HasStages):
     )
     labels: str = setting(
         "attribute",
-        "`attribute`: the teacher's p for each attribute. `image`: its top class for all of them.",
+        "Use the teacher's probabilities for each `attribute`, or its top class for the `image`.",
         choices=("attribute", "image"),
     )
 
