@@ -113,7 +113,6 @@ def test_other_layers_may_be_compiled_but_not_the_whole_model():
         ({"labels": torch.arange(6.0)}, r"integers \(6,\)"),
         ({"labels": torch.arange(6)[:, None]}, r"integers \(6,\)"),
         ({"labels": torch.rand(6, 3)}, r"soft targets \(6, 7\)"),
-        ({"masks": torch.zeros(6, 4, 4)}, "masks"),
         ({"progress": 50}, "progress"),
         ({"images": torch.zeros(0, 3, 8, 8)}, "empty"),
     ],
@@ -162,7 +161,7 @@ def test_a_new_method_can_own_weights_and_act_in_evaluation(monkeypatch):
 
 
 def test_the_examples_in_the_docs_run():
-    page = (Path(__file__).parents[2] / "docs/python.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/guides/own_loop.md").read_text(encoding="utf-8")
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
-    assert names["mean"].shape == (8, 1, 32, 32) and names["result"].mixed.all()
+    assert names["scores"].shape == (8, 10) and names["result"].mixed.all()

@@ -83,7 +83,7 @@ def test_two_candidates_are_both_named(tmp_path, content):
 def prepared(capsys, file, name, *more):
     overrides = ["backbone=timm", f"backbone.name={name}", f"backbone.weights={file}", *more]
     run = prepare_run(config_from([*overrides, "dataset.image_size=32", "runtime.device=cpu"]))
-    return run.identity()["normalisation"], capsys.readouterr().err
+    return run.identity["normalisation"], capsys.readouterr().err
 
 
 @pytest.fixture(scope="module")

@@ -112,7 +112,7 @@ def test_selfnorm_leaves_the_first_gradient_of_a_deep_network_small():
 def test_only_the_default_of_a_deep_network_moves_to_the_branches():
     def suited(depth, *overrides):
         run = prepare_run(config_from(["backbone=resnet20", f"backbone.depth={depth}", *overrides]))
-        return run.identity().get("suited_settings", {})
+        return run.identity.get("suited_settings", {})
 
     branch = {"place": "branch"}
     assert suited(38, "aug=selfnorm") == {"selfnorm": branch}

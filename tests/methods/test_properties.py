@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from featmix import Augmented
+from featmix import Augmented, FeatmixError
 from featmix.augment.batch import Batch
 from featmix.testing import check_method
 from tests.augment.nets import (
@@ -176,7 +176,7 @@ def test_apply_is_exact_when_the_method_is_off(name):
     method = net.methods[name]
     images, _ = batch()
     targets = method.widen_targets(torch.rand(6, CLASSES))
-    before = Batch(images, targets, torch.zeros(6, dtype=torch.bool), masks_for(images))
+    before = Batch(images, targets, torch.zeros(6, dtype=torch.bool), {"masks": masks_for(images)})
     plan = net.draw((0,), images.shape, coin=False, perm=torch.arange(6).roll(1))
     context = net.contexts(plan.draws, plan.perm, images.device)[name]
     after = replace(method.apply(before, context), regions=())
@@ -184,6 +184,11 @@ def test_apply_is_exact_when_the_method_is_off(name):
     features = torch.randn(6, WIDTH, 8, 8)
     for layer in method.layers(net.model):
         assert torch.equal(method.at_layer(features, layer, context), features)
+
+
+def test_masks_of_another_size_are_refused():
+    with pytest.raises(FeatmixError, match=r"masks \(6, 4, 4\)"):
+        stack(["attribute_mix"])(*batch(), masks=torch.zeros(6, 4, 4))
 
 
 @pytest.mark.parametrize("name", [name for name in ON_RESNETS if hasattr(ON_RESNETS[name], "p")])

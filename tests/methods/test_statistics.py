@@ -77,7 +77,7 @@ def test_the_values_and_the_first_ones_gradient(kind, maps, values, gradient):
 def test_dsus_values_and_that_it_detaches_nothing():
     # The means spread by 3 / √2 and the deviations by √2. They become 4 and 2, and 3 and 2.
     noise = 2**0.5 * torch.tensor([[1, -2 / 3], [1 / 2, -1]]).view(2, 2, 1, 1, 1)
-    with patch("featmix.methods.dsu.method.normal_noise", return_value=noise):
+    with patch("featmix.methods.dsu.normal_noise", return_value=noise):
         assert_values(alone(DSU)(leaf(MAPS)), [[2.5, 2.5, 2.5, 8.5], [3, 3, -1, 3]])
     assert torch.autograd.gradcheck(alone(DSU), leaf(MAPS))
 
