@@ -1,6 +1,7 @@
-"""Rewrite the tables in the docs that show the runs in results/."""
+"""Rewrite the tables in docs/results.md that show the runs in results/."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from featmix.config.compose import composing
@@ -11,7 +12,7 @@ from featmix.report.reproduce import Reproduction
 from featmix.report.table import Table
 from featmix.report.table_file import find_table_file
 
-PAGES = [Path(__file__).parents[1] / "docs" / name for name in ("results.md", "reproduction.md")]
+PAGE = Path(__file__).parents[1] / "docs" / "results.md"
 BLOCK = re.compile(
     r"(?P<start><!-- scripts/write_results.py writes the table (?P<name>\S+) here. -->\n)"
     r".*?(?P<end><!-- end -->)",
@@ -20,17 +21,19 @@ BLOCK = re.compile(
 
 
 def table(name: str) -> Table:
+    """Return the table's trained cells."""
     with composing():
-        return Reproduction(find_table_file(name, [CONF_DIR])).shipped_table()
+        whole = Reproduction(find_table_file(name, [CONF_DIR])).shipped_table()
+    trained = {key: [cell for cell in cells if cell.runs] for key, cells in whole.columns.items()}
+    return replace(whole, columns={key: cells for key, cells in trained.items() if cells})
 
 
-def page(path: Path) -> str:
+def page() -> str:
     def filled(block: re.Match[str]) -> str:
         return f"{block['start']}\n{markdown([lay_out(table(block['name']))])}\n{block['end']}"
 
-    return BLOCK.sub(filled, path.read_text(encoding="utf-8"))
+    return BLOCK.sub(filled, PAGE.read_text(encoding="utf-8"))
 
 
 if __name__ == "__main__":
-    for path in PAGES:
-        path.write_text(page(path), encoding="utf-8")
+    PAGE.write_text(page(), encoding="utf-8")

@@ -17,18 +17,16 @@ from featmix.runs.identity import digest
 from scripts import write_results
 from tests.report.made_up import make_runs, read_csv
 
+PAGE = write_results.PAGE.read_text(encoding="utf-8")
 RECIPE = "experiment=resnet/cifar10"
 
 
-@pytest.mark.parametrize("path", write_results.PAGES, ids=lambda path: path.name)
-def test_the_docs_show_the_stored_runs(path):
-    stored = path.read_text(encoding="utf-8")
-    assert stored == write_results.page(path), "run scripts/write_results.py"
+def test_the_docs_show_the_stored_runs():
+    assert write_results.page() == PAGE, "run scripts/write_results.py"
 
 
 def test_each_stored_run_has_its_tables_own_settings_and_is_in_the_docs():
-    pages = "".join(path.read_text(encoding="utf-8") for path in write_results.PAGES)
-    blocks = write_results.BLOCK.finditer(pages)
+    blocks = write_results.BLOCK.finditer(PAGE)
     cells = [cell for block in blocks for cell in write_results.table(block["name"]).cells]
     runs, left_out = read_runs(RESULTS_DIR)
     assert cells and not left_out
@@ -38,9 +36,8 @@ def test_each_stored_run_has_its_tables_own_settings_and_is_in_the_docs():
 
 def test_each_stored_run_keeps_its_hash():
     """With the data and the device that it had, today's recipe and revisions give its name."""
-    pages = "".join(path.read_text(encoding="utf-8") for path in write_results.PAGES)
     names = set()
-    for block in write_results.BLOCK.finditer(pages):
+    for block in write_results.BLOCK.finditer(PAGE):
         spec = find_table_file(block["name"], [CONF_DIR])
         with composing():
             configs = [

@@ -1,7 +1,7 @@
 """One CUDA device, emulated on the CPU, for torch's CUDA build.
 
 Tensors say `cuda:0` and carry CUDA's dispatch keys, so featmix's CUDA branches, autocast, loss
-scaling and torch's choice of backend are the real ones. docs/gpu.md says what that can show.
+scaling and torch's choice of backend are the real ones. CONTRIBUTING.md lists its limits.
 """
 
 from tests.emulated_gpu.device import emulating, why_unavailable

@@ -127,8 +127,8 @@ def test_the_datasets_own_recipe_does_not_show_through_openmixups(name, column, 
 
 
 def test_the_docs_list_every_table_with_its_number_of_runs():
-    page = (Path(__file__).parents[2] / "docs" / "reproduction.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "results.md").read_text(encoding="utf-8")
     for name in NAMES:
         seeds = find_table_file(name, [CONF_DIR]).seeds
         runs = len(seeds) * len({cell.key for cell in cells(name).values()})
-        assert f"| `featmix reproduce {name}` | {runs} |" in page
+        assert f"- `{name}` ({runs} runs" in page
