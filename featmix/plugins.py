@@ -3,6 +3,14 @@
 A plugin's source is read once, and imported from memory. So its digest is of the code that runs.
 A snapshot is a folder with that same source as plain files. It hands the code to other processes,
 whatever is edited meanwhile, and a run's folder keeps one for whoever is given the run.
+
+A plugin's digest covers its whole file or package, and the user's own modules that it imports.
+Installed libraries and data files are neither hashed nor kept. The digest counts in the runs that
+name one of the plugin's parts. A plugin that patches other code, or that calls something for its
+effect on import, counts in every run that loads it. For such a plugin, or for one that registers a
+timm model, `__revision__ = 1` at its top replaces the digest.
+
+Under torchrun there is no snapshot, and each rank reads the files itself.
 """
 
 import ast

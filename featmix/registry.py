@@ -24,7 +24,7 @@ class Component(Settings):
     """The settings of a method or a task."""
 
     # Part of a run's hash. Raise it when a correction changes results. An outside class that does
-    # not set it is known by a digest of its source.
+    # not set it is known by a digest of its source. An inherited revision does not replace that.
     revision: ClassVar[int] = 1
     # Further top-level sections of the config, which count while it is in use. A subclass of one
     # of featmix's own sections, under that section's name, adds keys to it.

@@ -1,6 +1,9 @@
 """MGE-CNN, a mixture of granularity-specific experts (Zhang, Huang, Liu and Tao, 2019).
 
 Each of three experts sees a crop of the previous expert's image, and a gate weighs their logits.
+
+This code was written from a description of what lbzhang/MGE-CNN computes, and holds none of its
+code. Methods that count residual blocks count through the four backbones as through one network.
 """
 
 from collections.abc import Sequence

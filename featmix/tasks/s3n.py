@@ -2,6 +2,10 @@
 
 One backbone runs on the image, and on two warps that enlarge the peaks of its class response.
 Peaks are kept as masks, so that all shapes are fixed.
+
+This code was written from a description of what Yao-DD/S3N computes, and holds none of its code.
+The authors change the rule for peaks after 21 of 60 epochs; here that is the fraction
+`sparse_after` of any run.
 """
 
 from dataclasses import replace

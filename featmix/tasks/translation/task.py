@@ -235,7 +235,10 @@ class Translation(HasStages, Task):
         return {"bleu": bleu(list(map(words, translations)), list(map(words, references)))}
 
     def translate(self, net: Augmented, sentences: list[str]) -> list[str | None]:
-        """None where the network's outputs are not finite. An empty sentence stays empty."""
+        """None where the network's outputs are not finite. An empty sentence stays empty.
+
+        An untrained network rarely ends a sentence, so `--plan` overstates the time of scoring.
+        """
         settings, device = self.translator, self.context.runtime.device
         search = settings.beam, settings.max_length, settings.length_penalty
         tokens = [self.source.encode(sentence) for sentence in sentences]
