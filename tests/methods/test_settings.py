@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -8,20 +9,34 @@ from featmix.config.compose import config_from
 from featmix.config.options import default_config
 from tests.augment.nets import METHODS, defaults
 
-ROOT = Path(__file__).parents[2]
+PAGES = Path(__file__).parents[2] / "docs/methods"
+
+
+def section_at(link):
+    """Return the text from a link's heading to the next heading. A page opens with its title."""
+    page, _, anchor = link.partition("#")
+    text = (PAGES / page).read_text(encoding="utf-8")
+    for section in re.split(r"^#+ ", text, flags=re.MULTILINE)[1:]:
+        heading = section.splitlines()[0].lower()
+        if anchor in ("", re.sub(r"[^\w -]", "", heading).replace(" ", "-")):
+            return section
+    pytest.fail(f"{page} has no heading for #{anchor}.")
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_a_method_has_a_schema_an_option_and_a_card(name):
+def test_a_method_has_a_schema_and_an_option(name):
     ((chosen, settings),) = config_from([f"aug={name}"]).aug.chosen.items()
     assert chosen == name and registry.METHODS[name].create(settings) == METHODS[name]()
-    card = (ROOT / f"docs/methods/{name}.md").read_text(encoding="utf-8")
-    assert f"[`{name}`]({name}.md)" in (ROOT / "docs/methods/README.md").read_text(encoding="utf-8")
-    headings = [line[3:] for line in card.splitlines() if line.startswith("## ")]
-    assert headings == ["Formula", "Settings", "Our choices", "When it hurts"]
-    for field, default, _ in settings.entries():
-        shown = "null" if default is None else str(default).lower()
-        assert f"| `{field}` | `{shown}` |" in card
+
+
+@pytest.mark.parametrize("name", [*METHODS, "attribute_mix_plus"])
+def test_a_method_has_a_section_and_cites_its_paper(name):
+    overview = (PAGES / "README.md").read_text(encoding="utf-8")
+    link = re.search(rf"\[`{name}`\]\((.+?)\)", overview)
+    assert link, f"The overview lacks {name}."
+    assert re.search(rf"aug={name}\b", section_at(link[1]))
+    docstring = " ".join(registry.METHODS[name].target.__doc__.split())
+    assert re.search(r'".+", (arXiv:\d|[A-Z]+ \d{4})', docstring)
 
 
 @pytest.mark.parametrize(
