@@ -180,12 +180,13 @@ class FileSource(FileSection, frozen=True):
 
 
 class TableFile(FileSection, TableOptions, frozen=True):
-    """docs/tables.md describes the keys."""
+    """A table's file. docs/guides/tables.md describes the keys."""
 
     name: str = Field(default="", exclude=True)
     title: Text = ""
     base: Overrides = []
-    needs: Texts = []  # the keys that the command must set
+    # The keys that the command must set. No override marks such a table as reduced.
+    needs: Texts = []
     seeds: list[int] = [0, 1, 2]
     rows: Annotated[dict[str, FileRow], BeforeValidator(_by_label)]
     columns: Annotated[dict[str, FileColumn], BeforeValidator(_by_label)] = {}

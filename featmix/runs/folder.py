@@ -63,6 +63,12 @@ def is_run(path: Path) -> bool:
 
 
 class RunFolder:
+    """The folder of a run or stage.
+
+    Beside such folders, a root has `.locks/`, `.replaced/` for the earlier folders of runs that
+    were trained again, and `.sweeps/` for each sweep's summary and its snapshot of any plugins.
+    """
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config = path / "config.yaml"

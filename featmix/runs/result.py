@@ -43,7 +43,17 @@ class Epoch(BaseModel, extra="allow"):
 
 
 class Result(BaseModel):
-    """The keys that featmix reads again, except for the long `history`. docs/runs.md has all."""
+    """The keys of result.json that featmix reads again, except for the long `history`.
+
+    A training also writes `train_examples`, `test_examples`, `train_images_per_second` (the median
+    epoch's) and `mixed_share` (the mean fraction of samples that were mixed with another).
+    `arrays` has a digest of each .npz file as it was written, so that a later edit is noticed.
+
+    `provenance` has the libraries' `versions`, the `commit`, digests of the `modules` that the run
+    used and of that `source` as a whole, the `device`, the rest of the `setup` that decides its
+    speed, the `identity` that was hashed, and digests of the data files' `contents`. Its `earlier`
+    lists any other code, device or setup that trained the run before a resume.
+    """
 
     format: int = Field(le=FORMAT)
     kind: str  # "train", or the name of a stage
@@ -52,14 +62,15 @@ class Result(BaseModel):
     # A stage that trains nothing lacks these three.
     metric: MainMetric | None = None
     last: Epoch | None = None
-    best: Epoch | None = None
+    best: Epoch | None = None  # chosen on the validation split, or else on the test split
     mining_epochs: int | None = None
     val_examples: int = 0
-    seconds: float | None = None  # of its own work, without its stages'
+    # The time of its own work. A training counts loading, but not scoring, saving or its stages.
+    seconds: float | None = None
     compiled: bool = False
     cuda_graph: bool = False
     dataset_root: str | None = None  # of the user's own dataset
-    data_shortfalls: list[str] = []
+    data_shortfalls: list[str] = []  # how the data falls short of the official set
     uneven_splits: list[str] = []  # whose classes differ much in size
     left_out: dict[str, int] = {}  # by split, the samples that its weights had seen
     stages: dict[str, dict[str, Any]] = {}  # by hash, the identity of each

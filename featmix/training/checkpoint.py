@@ -1,4 +1,12 @@
-"""checkpoint.pt: tensors and plain data only, so that `torch.load` opens it safely."""
+"""checkpoint.pt: tensors and plain data only, so that `torch.load` opens it safely.
+
+`model` is the network's state dict, which for a plain classifier is the backbone's own.
+`augmentations` holds the methods' weights, and `part_of_network` names the methods, such as
+SelfNorm, without which `model` predicts wrongly. `ema` has both state dicts again, averaged.
+
+The task's `model_card` adds what describes the inputs and outputs, such as `classes`, `mean` and
+`std`. `optimizer`, `scaler`, `task`, `record` and `epoch_average` are for resuming.
+"""
 
 import pickle
 from pathlib import Path

@@ -215,7 +215,11 @@ class Schedule:
         return 1.0
 
     def _rising_from(self, lr: float, fraction: float) -> float:
-        """Return the factor at `fraction` of the way from `lr` to the peak."""
+        """Return the factor at `fraction` of the way from `lr` to the peak.
+
+        All groups share the factor. So a group with another peak, through `layer_decay` or
+        `new_lr`, has its `warmup_lr` and `min_lr` scaled alike.
+        """
         lowest = lr / self.optim.lr
         return lowest + (1 - lowest) * fraction
 

@@ -1,5 +1,17 @@
 # @package _global_
-# DeiT-S on ImageNet. docs/recipes.md says where this departs from the authors' code.
+# DeiT-S on ImageNet, with the defaults of facebookresearch/deit's main.py at 0282d2a and a batch
+# of 1,024. It has not been run at full size.
+#   featmix train experiment=deit/imagenet_small runtime.devices=4
+# Label smoothing is a method here, so the run without mixing is aug=label_smoothing.
+#
+# It departs from the authors' code in five ways:
+# - There is no repeated augmentation. An epoch shows every image once, where DeiT's shows a third
+#   of the images three times each.
+# - The learning rate changes at every step, and the cosine begins after the warm-up. DeiT's rate
+#   changes once an epoch, and its cosine counts from the first epoch.
+# - Mixing partners are a random permutation of the batch, where DeiT reverses the batch.
+# - A GPU computes in bfloat16 if it can. runtime.precision=float16 gives DeiT's precision.
+# - The learning rate is fixed, so scale optim.lr yourself if you change train.batch_size.
 defaults:
   - override /dataset: imagenet
   - override /backbone: timm
