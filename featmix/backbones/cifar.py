@@ -1,4 +1,8 @@
-"""ResNet, Wide ResNet and DenseNet for CIFAR, and the base class that PyramidNet shares."""
+"""ResNet, Wide ResNet and DenseNet for CIFAR, and the base class that PyramidNet shares.
+
+Convolutions start as PyramidNet's authors start them, and the linear layer as torch does. Using
+that rule for the other three networks is our choice.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -221,6 +225,8 @@ def resnet18_cifar(num_classes: int) -> nn.Module:
 
     The first convolution is 3 × 3 with stride 1, and there is no max-pool. timm has no option for
     either. Each block's last BatchNorm scale starts at zero, in timm as in OpenMixup.
+    To load its weights into timm's resnet18, first set `conv1` to
+    `nn.Conv2d(3, 64, 3, padding=1, bias=False)` and `maxpool` to `nn.Identity()`.
     """
     from timm.models import resnet  # slow to import
 

@@ -1,4 +1,8 @@
-"""CIFAR-10 and CIFAR-100: the python archive, the binary archive, or class folders."""
+"""CIFAR-10 and CIFAR-100: the python archive, the binary archive, or class folders.
+
+Every layout gives a class its official label. Class folders hold the images in another order than
+an archive does, so their runs differ.
+"""
 
 import codecs
 import pickle

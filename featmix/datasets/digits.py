@@ -1,4 +1,8 @@
-"""scikit-learn's 1,797 handwritten digits of 8 × 8 pixels."""
+"""scikit-learn's 1,797 handwritten digits of 8 × 8 pixels.
+
+They are scaled to 0 to 255, with three equal channels. The split is ours: a fixed quarter of each
+class is the test set.
+"""
 
 from importlib.metadata import distribution
 

@@ -1,4 +1,8 @@
-"""ILSVRC 2012: train/WNID/, with val/WNID/ or a flat val/ that Kaggle's CSV labels."""
+"""ILSVRC 2012: train/WNID/, with val/WNID/ or a flat val/ that Kaggle's CSV labels.
+
+Classes are in sorted WNID order, as in pretrained models. The devkit numbers them differently, so
+its ground-truth file is not used.
+"""
 
 import csv
 import os

@@ -24,7 +24,7 @@ def _offline(tmp_path, monkeypatch):
 
 
 def documented_example():
-    text, names = (ROOT / "docs/models.md").read_text().partition("### ONNX")[2], {}
+    text, names = (ROOT / "docs/guides/inference.md").read_text().partition("### ONNX")[2], {}
     exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
     return names
 
