@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 
 class FeatmixError(ValueError):
-    """An error in the user's settings or files. Commands print it without a traceback."""
+    """A `ValueError` about your settings or files. Commands print it without a traceback."""
 
 
 class DeviceLost(FeatmixError):

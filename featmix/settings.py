@@ -65,9 +65,15 @@ ANY_VALUE = Rule(meaning="")
 
 
 def setting(default: Any, meaning: str = "", **rule: Any) -> Any:
-    """A typed, checked setting: `p: float = setting(0.5, "probability", minimum=0, maximum=1)`.
+    """Declare a checked setting of a method or task.
 
-    The bounds are `minimum`, `maximum`, `above` and `below`; `choices` lists the allowed values.
+        p: float = setting(0.5, "Probability per batch.", minimum=0, maximum=1)
+
+    Args:
+        default: A number, a bool, text, a list or None.
+        meaning: The description that `featmix train --help` shows.
+        **rule: The inclusive bounds `minimum` and `maximum`, the exclusive bounds `above` and
+            `below`, or the allowed `choices`. For a list, they apply to each entry.
     """
     return _field(default, Rule(meaning=meaning, **rule))
 

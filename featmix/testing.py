@@ -39,13 +39,23 @@ class _Case:
 def check_method(
     method: type[Augmentation] | Augmentation, image_size: int = 16, model: nn.Module | None = None
 ) -> None:
-    """Raise an `AssertionError` that names the first property that `method` breaks.
+    """Test the properties that every method must have.
+
+    It runs on the CPU, and raises an `AssertionError` that names the first broken property. It
+    cannot tell whether your formula is right. The properties are:
+
+    - The draw depends on `rng` alone, and keeps its keys, shapes and types.
+    - Shapes and types stay at any batch size, inputs are not written to, and targets are valid.
+    - When on, the method changes something or adds a loss. When off, it changes nothing.
+    - All state is in the method's weights, so that it resumes exactly, and stays on the device.
+    - Hooks leave no gradient behind. Under autocast, trainable weights get finite gradients.
+    - In evaluation, a sample's logits do not depend on its batch.
 
     Args:
-        method: a class, to check its defaults, or an instance.
-        image_size: the side of the images.
-        model: a small classifier of 7 classes. The default is a residual network with the layers
-            "stem", "stage1" and "stage2". The checks run on the CPU, in about a second.
+        method: A class, to check its defaults, or an instance.
+        image_size: The side of the images.
+        model: A small classifier of 7 classes. The default is a residual network with the layers
+            "stem", "stage1" and "stage2".
     """
     method.check_contract()
     instance = method() if isinstance(method, type) else method

@@ -24,10 +24,17 @@ from featmix.upload import send
 
 @dataclass(frozen=True)
 class Plan:
-    """The random part of one step. It is drawn on the host, so nothing waits on the device."""
+    """One step's partners and random values.
 
-    perm: Tensor  # (B,): sample i's partner is perm[i], for every method
-    draws: dict[str, Draw]  # by method name
+    `Augmented.draw` makes it on the host, so that nothing waits for the device.
+
+    Attributes:
+        perm: (B,). Sample i's partner is `perm[i]`, for every method.
+        draws: Each method's random values, by its name.
+    """
+
+    perm: Tensor
+    draws: dict[str, Draw]
     # Whether to leave out the methods that are off. A captured step must hold everything.
     skips: bool = True
     # These become `batch.extras`. The plan carries them, since every task passes it on.
@@ -60,11 +67,21 @@ SuitedSettings = dict[str, dict[str, Any]]
 
 
 class Mixed(NamedTuple):
+    """The result of `Augmented.run`.
+
+    Attributes:
+        logits: The model's output.
+        targets: The mixed targets.
+        images: The model's input, after the pixel methods.
+        mixed: (B,) bool, true where a sample took something from another.
+        losses: The methods' further losses, by name. Add them to your own.
+    """
+
     logits: Tensor
     targets: Tensor
-    images: Tensor  # the model's input, after the pixel methods
-    mixed: Tensor  # (B,) bool: really mixed with another sample
-    losses: dict[str, Tensor]  # the methods' further losses, to add to your own
+    images: Tensor
+    mixed: Tensor
+    losses: dict[str, Tensor]
 
 
 class MethodWeights(nn.ModuleDict):
@@ -92,16 +109,24 @@ class MethodWeights(nn.ModuleDict):
 
 
 class Augmented(nn.Module):
-    """Runs `model` with a stack of augmentations, and leaves `model` itself as it is.
+    """Wraps a model with a stack of augmentations.
 
         net = Augmented(model, [CutMix(), MoEx()], num_classes=100)
         logits, targets = net(images, labels)
         loss = F.cross_entropy(logits, targets)
 
-    The methods apply in a fixed order, however they are listed. In evaluation mode only those act
-    that are part of the network, such as SelfNorm. Of the methods that `one_of` names, each batch
-    gets one, with equal chance. `mean` and `std` say how the images were normalised, for methods
-    that look at pixels.
+    The model is not edited, so `model(images)` stays plain. In evaluation mode, only methods that
+    are part of the network act, such as SelfNorm.
+
+    Args:
+        model: Any module. Load its starting weights first.
+        augmentations: The methods. They apply in a fixed order, however they are listed.
+        num_classes: The number of classes.
+        seed: Seeds the draws, together with the method, the step and the distributed rank.
+        passes: How often a training step calls each layer at which a method acts.
+        one_of: Names of methods, of which each batch gets only one, with equal chance.
+        mean: The channel means of your normalisation, for methods that look at pixels.
+        std: The channel standard deviations of that normalisation.
     """
 
     def __init__(
@@ -158,11 +183,17 @@ class Augmented(nn.Module):
         step: int | None = None,
         progress: float | None = None,
     ) -> Any:
-        """(logits, targets); without labels, in evaluation mode, the logits alone.
+        """Return the logits and the mixed targets.
 
-        `labels` are class indices (B,), soft targets (B, C) or attribute targets (B, C, k).
-        `step` picks the draws; by default training calls are counted. `progress` is the fraction
-        of the run that is done; it and `masks` (B, H, W) are for the methods that need them.
+        In evaluation mode nothing is mixed, and a call without labels returns the logits alone.
+
+        Args:
+            images: Normalised inputs (B, C, H, W). Mixup and MoEx take other shapes too.
+            labels: Class indices (B,), soft targets (B, C) or attribute targets (B, C, k).
+            masks: For `AttributeMix`, (B, H, W) uint8, with 0 on the background and j + 1 on
+                attribute j.
+            step: Picks the draws. By default, it is the number of training calls so far.
+            progress: The fraction of the run that is done, for methods that change over the run.
         """
         if getattr(self, "_is_replica", False):  # its count of steps would be thrown away
             raise FeatmixError("DataParallel would repeat the draws. Use DistributedDataParallel.")
@@ -197,7 +228,17 @@ class Augmented(nn.Module):
         coin: bool | None = None,
         perm: Tensor | None = None,
     ) -> Plan:
-        """One step's plan, on the host. `coin` forces methods on or off; `perm` gives partners."""
+        """Draw one step's `Plan`.
+
+        Args:
+            position: Integers that identify the step, such as `(step,)`. Equal positions give equal
+                draws.
+            shape: The shape of the batch's inputs.
+            progress: The fraction of the run that is done. With `coin`, it defaults to 0.
+            coin: Forces every method on or off. `one_of`, and a method's draws for single samples
+                or blocks, still hold.
+            perm: Each sample's partner (B,). By default, it is a random permutation.
+        """
         size = shape[0]
         if size == 0:
             raise FeatmixError("The batch is empty. Give at least one image.")
@@ -225,7 +266,16 @@ class Augmented(nn.Module):
         return Plan(perm, draws)
 
     def run(self, images: Tensor, labels: Tensor, plan: Plan, masks: Tensor | None = None) -> Mixed:
-        """Carry out a plan, in whichever mode the model is. Reads nothing back from the device."""
+        """Apply a plan and run the model.
+
+        This works in either mode, and reads nothing back from the device unless a method does.
+
+        Args:
+            images: The inputs, as for `forward`.
+            labels: The labels, as for `forward`.
+            plan: The result of `draw`.
+            masks: Attribute masks, as for `forward`.
+        """
         batch, contexts = self._apply_plan(images, self._targets(labels, images), plan, masks)
         edits = self._edits(contexts, plan)
         logits = run_edited(self.model, batch.images, edits, self._axes, self.passes)
@@ -243,11 +293,18 @@ class Augmented(nn.Module):
         *,
         padding: Tensor | None = None,
     ) -> Iterator[Batch]:
-        """As `run`, but you call the model: `passes` times, all under the one plan.
+        """Apply a plan within a `with` block that calls the model itself.
 
-        Yields the mixed `images`, `targets` and `mixed`. Without labels, the targets are (B, B):
-        the weight that each sample gives to the label of each. For sequences with features
-        (B, T, C), `padding` (B, T) is true beyond each one's end.
+        It yields the mixed `Batch`. Within the block, each hooked layer must run exactly `passes`
+        times.
+
+        Args:
+            images: The inputs, as for `forward`.
+            labels: The labels. With None, the targets are (B, B) and hold the weight that each
+                sample gives to each sample's label.
+            plan: The result of `draw`.
+            masks: Attribute masks, as for `forward`.
+            padding: For sequences with features (B, T, C), (B, T) bool, true beyond each one's end.
         """
         if labels is None:
             for method in self.methods.values():
@@ -291,7 +348,7 @@ class Augmented(nn.Module):
 
     @contextmanager
     def collect_losses(self) -> Iterator[dict[str, Tensor]]:
-        """Yield a dict that sums the methods' further losses over the passes within the block."""
+        """Yield a dict of the methods' further losses. It sums them over the `with` block."""
         self._collected = {}
         try:
             yield self._collected
@@ -300,14 +357,18 @@ class Augmented(nn.Module):
 
     @torch.no_grad()
     def after_step(self, progress: float) -> None:
-        """Call this after each optimiser step, with the fraction of the run that is done."""
+        """Update the methods' weights after each optimiser step.
+
+        Args:
+            progress: The fraction of the run that is done, from 0 to 1.
+        """
         self._passes_in_step = 0
         for name in self._after_step:
             self.methods[name].after_step(self.weights.of(name), self.model, progress)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Within `augment`: the model runs plain, as for Grad-CAM, and that is no pass."""
+        """Within `augment`, run the model without methods. Such a call counts as no pass."""
         hooks = self._hooks or Hooks(self.model, [])
         was_paused, hooks.is_paused = hooks.is_paused, True
         try:
@@ -364,7 +425,15 @@ class Augmented(nn.Module):
         return [name for name, method in self.methods.items() if any(map(method.has_hook, hooks))]
 
     def check(self, images: Tensor) -> None:
-        """Refuse what cannot work on such images, in a pass that changes no state."""
+        """Refuse layers and methods that cannot work.
+
+        It runs two of the images in evaluation mode, changes no weight or statistic, and adapts
+        unset defaults to the model. If a method acts at a layer, the first training call does this
+        too.
+
+        Args:
+            images: A batch of inputs.
+        """
         for name, method in self.methods.items():
             _check_draw(method, method.draw(rng.generator(self.seed, name), images.shape, 0.0))
         # Two samples are enough, and expose a first axis that equals the batch size by chance.

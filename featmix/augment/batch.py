@@ -14,31 +14,47 @@ from featmix.errors import FeatmixError
 
 @dataclass(frozen=True)
 class Batch:
-    images: Tensor  # (B, ...)
-    targets: Tensor  # (B, C) or (B, C, k)
-    mixed: Tensor  # (B,) bool: holds something of another sample
-    # Further tensors of the samples, such as Attribute Mix's "masks" (B, H, W).
+    """The images and targets that a method's hooks receive.
+
+    A batch is immutable. Its methods return a changed copy.
+
+    Attributes:
+        images: The inputs (B, ...), as earlier methods have left them.
+        targets: Soft targets (B, C), or attribute targets (B, C, k).
+        mixed: (B,) bool, true where a sample holds something of another.
+        extras: Further tensors of the samples, such as Attribute Mix's "masks" (B, H, W).
+        regions: After a paste, pairs of a target and a map of its pixels, which is (H, W) for the
+            whole batch or (B, 1, H, W). Each target weighs the mean of its map.
+    """
+
+    images: Tensor
+    targets: Tensor
+    mixed: Tensor
     extras: Mapping[str, Tensor] = field(default_factory=dict)
-    # After a paste, the terms of the targets. Each is a target and a map of where its pixels lie,
-    # (H, W) for the whole batch or (B, 1, H, W), and weighs the mean of that map.
     regions: tuple[tuple[Tensor, Tensor], ...] = ()
 
     def with_images(self, images: Tensor) -> Self:
+        """Replace the images."""
         return replace(self, images=images)
 
     def with_targets(self, targets: Tensor) -> Self:
-        """Replace the targets, and forget which pixels they came from."""
+        """Replace the targets. This also clears `regions`."""
         return replace(self, targets=targets, regions=())
 
     def map_targets(self, function: Callable[[Tensor], Tensor]) -> Self:
-        """Apply a linear function, such as smoothing, to the targets and to each region's."""
+        """Apply a linear function to the targets. Each region's target is mapped too."""
         regions = tuple((function(t), area) for t, area in self.regions)
         return replace(self, targets=function(self.targets), regions=regions)
 
     def with_partners(self, perm: Tensor, weight: Tensor) -> Self:
-        """t'_i = (1 − weight) · t_i + weight · t_π(i), where `weight` is () or (B,).
+        """Mix each target with its partner's.
 
-        t is the current target, not the label, so a stack's weights multiply out exactly.
+        The result is (1 − weight) · t_i + weight · t_π(i). Here t is the current target, not the
+        label, so a stack's weights multiply out exactly.
+
+        Args:
+            perm: Each sample's partner (B,), usually `context.perm`.
+            weight: The weight of the partner's target, as a tensor () or (B,).
         """
 
         def mix(t: Tensor) -> Tensor:
@@ -57,12 +73,13 @@ class Batch:
     def with_pasted(
         self, perm: Tensor, mask: Tensor, move: Callable[[Tensor], Tensor] = lambda x: x
     ) -> Self:
-        """Take the partner's pixels by a mask, and weigh each target by its fraction of the pixels.
+        """Paste the partner's pixels, and mix the targets by area.
 
         Args:
-            mask: (H, W) for the whole batch, or (B, 1, H, W). Either bool, or the partner's
+            perm: Each sample's partner (B,), usually `context.perm`.
+            mask: (H, W) for the whole batch, or (B, 1, H, W). It holds bools, or the partner's
                 fraction of each pixel.
-            move: rearranges the last two axes of the partner first.
+            move: A function that first rearranges the last two axes of the partner.
         """
         share = mask.to(self.targets.dtype)
         weight = share.sum() / share.numel() if share.ndim < 4 else share.mean((1, 2, 3))
@@ -81,8 +98,12 @@ class Batch:
         return batch.with_images(blend(self.images, partners, share))
 
     def region_targets(self, importance: Tensor | None = None) -> Tensor:
-        """The targets by the pixels that each pasted region is left with. With `importance`
-        (B, 1, H, W), whose mean is 1 in each sample, a pixel counts that many times."""
+        """Weigh the pasted targets by their visible pixels.
+
+        Args:
+            importance: How much each pixel counts, as (B, 1, H, W) with a mean of 1 in each sample.
+                TransMix passes its attention.
+        """
         terms = []
         for t, area in self.regions:
             counted = area if importance is None else area * importance

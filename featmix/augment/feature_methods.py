@@ -16,7 +16,7 @@ from featmix.augment.moments import cast_back, require_map
 from featmix.errors import FeatmixError
 from featmix.settings import setting
 
-SITE_PROBABILITY = "probability that a site acts on a batch"
+SITE_PROBABILITY = "Probability that each site acts on a batch."
 
 
 class SitesMethod(Augmentation):
@@ -126,7 +126,7 @@ _LAST_NORMS = {
 
 
 def place_setting(default: str | None) -> Any:
-    meaning = "act on a residual block's output, or on its branch; null chooses by the depth"
+    meaning = "Act on a residual block's output, or on its branch. `null` chooses by depth."
     return setting(default, meaning, choices=("block", "branch"), neutral="block")
 
 

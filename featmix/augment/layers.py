@@ -26,7 +26,11 @@ _NUMBERED_FAMILY = (r"features\.0", r"features\.\d*[13579]")
 
 @dataclass(frozen=True)
 class Layer:
-    """A module whose output a method replaces."""
+    """A module at which a method acts.
+
+    `Augmentation.find_layer` makes one. Its `path` leads from the model's root, `name` is what the
+    user gave, and `index` is its position among the method's layers.
+    """
 
     path: str  # from the model's root
     name: str  # as the user gave it

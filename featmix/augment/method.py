@@ -16,7 +16,7 @@ from featmix.errors import FeatmixError
 from featmix.registry import METHODS, Component
 from featmix.settings import validated
 
-MIXING_PROBABILITY = "probability that a batch is mixed"
+MIXING_PROBABILITY = "Probability that a batch is mixed."
 # A grid of pixels; one class for each sample; a network that may change at test time too.
 NEEDS = frozenset({"grid", "labels", "eval_hooks"})
 
@@ -25,10 +25,18 @@ Draw = dict[str, Tensor]
 
 
 class Phase(IntEnum):
-    """When a method applies, in a stack of several."""
+    """When a method applies in a stack.
 
-    SALIENCY = 1  # It mixes by masks or maps of the images, so it needs them unchanged.
-    ERASE = 2  # After mixing, it would hide pixels that the labels still count.
+    Attributes:
+        SALIENCY: First come methods that mix by masks or maps of the unchanged images.
+        ERASE: Erasing precedes mixing, or it would hide pixels that the labels still count.
+        MIX: Methods that mix pixels.
+        FEATURE: Methods that act at the model's layers.
+        LABEL: Methods that change only the targets.
+    """
+
+    SALIENCY = 1
+    ERASE = 2
     MIX = 3
     FEATURE = 4
     LABEL = 5
@@ -36,24 +44,35 @@ class Phase(IntEnum):
 
 @dataclasses.dataclass
 class Context:
-    """What a method may use in one step. Tensors are on the images' device."""
+    """What a method's hooks may use in one step.
 
-    draw: Draw  # empty in evaluation
-    perm: Tensor  # (B,): the partner of sample i is perm[i]
-    weights: Any  # what `create_weights` returned
-    # The model without any method, for further training passes.
+    All tensors are on the images' device.
+
+    Attributes:
+        draw: The values from `Augmentation.draw`. It is empty in evaluation.
+        perm: (B,). The partner of sample i is `perm[i]`.
+        weights: The module that `create_weights` returned.
+        model: The model without any method, for further training passes.
+        predict: Returns the logits of images in evaluation mode.
+        input_gradient: Returns the gradient of a batch's mean cross-entropy with respect to its
+            images. Like `predict`, it changes no weight, gradient or statistic.
+        unnormalize: Turns the network's input back into pixels from 0 to 1.
+        padding: For sequences, (B, T) bool, true beyond a sample's end. Otherwise None.
+        logits: The logits of the training pass, once it has run.
+        taps: That pass's outputs at the layers of `Augmentation.taps`, in the model's layout.
+        saved: A dict in which a hook leaves tensors for later hooks of the same pass.
+    """
+
+    draw: Draw
+    perm: Tensor
+    weights: Any
     model: nn.Module
-    # The logits of the network as it is evaluated, and the gradient of their mean cross-entropy
-    # with respect to `batch.images`. Neither changes a weight, a gradient or a statistic.
     predict: Callable[[Tensor], Tensor]
     input_gradient: Callable[[Batch], Tensor]
-    # From the network's input back to pixels between 0 and 1.
     unnormalize: Callable[[Tensor], Tensor]
-    padding: Tensor | None = None  # (B, T) bool, for sequences: true beyond a sample's end
-    # After the training pass: its logits, and the outputs of the layers in `taps`.
+    padding: Tensor | None = None
     logits: Any = None
     taps: list[Tensor] = dataclasses.field(default_factory=list)
-    # A hook can leave tensors here for the method's later hooks in the same pass.
     saved: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def acts_at(self, layer: Layer) -> Tensor:
@@ -61,36 +80,45 @@ class Context:
 
 
 class Augmentation(Component):
-    """A method is settings and pure functions; it holds no state.
+    """The base class of all methods.
 
-    `draw` runs on the host. `apply` and `at_layer` work on tensors of fixed shape, read nothing
-    back from the device, and return their input's values exactly where `draw["on"]` is false.
+    A subclass's annotated fields are its settings (see `setting`). It must define `draw`, and may
+    define any other hook. It keeps all state in the module from `create_weights`.
+
+    A CUDA graph runs `apply`, `at_layer`, `after_forward` and `losses` in every step. So these
+    hooks use fixed shapes and read nothing back from the device. Where `draw["on"]` is false, they
+    return their input's exact values and losses of 0. Write `torch.where(on, ...)`, not `if on`.
+
+    Attributes:
+        phase: A stack is sorted by `Phase`, then by `order`, then by name.
+        order: By default, a method follows featmix's own methods of its phase.
+        needs: What the task must provide: "grid" (pixels), "labels" (one class per sample) or
+            "eval_hooks" (a network that may change at test time).
+        excludes: The names of the methods that this one cannot be stacked with.
+        acts_in_eval: If true, `at_layer` also runs in evaluation, with an empty draw.
+        needs_partner: If true, the method is off for a batch of one.
+        keeps_target_sums: False if a sample's target may no longer sum to 1.
+        capturable: False if a hook reads values back from the device. The run then uses no CUDA
+            graph, and skips the hooks when the method is off.
+        reads_network: True if its mixes depend on what the network has learned. The preview of an
+            untrained network then says so.
     """
 
-    # Methods apply in the order of (phase, order, name).
     phase: ClassVar[Phase] = Phase.MIX
     order: ClassVar[int] = 100
-    # What the task must provide, of `NEEDS`.
     needs: ClassVar[Set[str]] = frozenset({"grid", "labels"})
-    # The names of the methods that this one cannot be stacked with.
     excludes: ClassVar[tuple[str, ...]] = ()
-    # True for a part of the network, whose `at_layer` is called in evaluation too.
     acts_in_eval: ClassVar[bool] = False
     # True if it pastes a region of the partner, which may cover what an earlier method pasted.
     pastes: ClassVar[bool] = False
-    # A method that needs a partner is off for a batch of one.
     needs_partner: ClassVar[bool] = True
-    # False if a sample's target weights may no longer sum to 1.
     keeps_target_sums: ClassVar[bool] = True
     # A method that needs classes is refused where the targets' columns are the batch's samples.
     needs_classes: ClassVar[bool] = False
-    # False if it reads values back from the device, as a solver on the host does. The run then
-    # uses no CUDA graph.
     capturable: ClassVar[bool] = True
     # For `featmix preview`: a sentence for the title; whether `at_layer` keeps the features' scale.
     plot_note: ClassVar[str] = ""
     keeps_feature_scale: ClassVar[bool] = True
-    # True if its mixes depend on what the network has learned. The preview then says so.
     reads_network: ClassVar[bool] = False
     # The name of the method that this one extends. Such a method acts on no batch itself.
     extends: ClassVar[str] = ""
@@ -119,8 +147,16 @@ class Augmentation(Component):
         return {}
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
-        """All random values for inputs of `shape`, as CPU tensors of the same keys and shapes in
-        every step. "on" says whether it applies: a bool for the batch, or one for each sample."""
+        """Return all of a step's random values, as CPU tensors.
+
+        The dict has the same keys and shapes in every step. Its entry "on" says whether the method
+        applies, as one bool for the batch or one for each sample.
+
+        Args:
+            rng: The only source of randomness that the method may use.
+            shape: The shape of the batch's inputs.
+            progress: The fraction of the run that is done, from 0 to 1.
+        """
         raise NotImplementedError
 
     def draw_layers(self, rng: np.random.Generator, size: int, layers: Sequence[Layer]) -> Draw:
@@ -132,13 +168,20 @@ class Augmentation(Component):
         return {}
 
     def check_model(self, model: nn.Module, images: Tensor, context: Context) -> None:
-        """Refuse a model on which the method cannot run. The images may be blank."""
+        """Raise `FeatmixError` for an unsuitable model.
+
+        Args:
+            model: The model without any method.
+            images: Two inputs, which may be blank.
+            context: The method's context for those inputs.
+        """
 
     def suited_settings(self, model: nn.Module, images: Tensor) -> dict[str, Any]:
-        """Return values for unset settings whose usual value fails on this model.
+        """Return defaults that must differ for this model.
 
-        They must lead to the same `layers`. Refuse a model on which training would have no
-        meaning. This is called once, with the starting weights, and never for a stored run.
+        Return values only for unset settings, and only such as lead to the same `layers`. Refuse a
+        model on which training would have no meaning. This is called once, with the starting
+        weights, and never for a stored run. The run's hash holds the result.
         """
         return {}
 
@@ -147,43 +190,80 @@ class Augmentation(Component):
         return targets
 
     def apply(self, batch: Batch, context: Context) -> Batch:
-        """Change pixels and targets, before the model runs."""
+        """Change images and targets before the model runs.
+
+        Args:
+            batch: The batch so far. Return a copy from `with_images`, `with_partners`,
+                `with_pasted`, `with_targets` or `map_targets`.
+            context: This step's draw and partners.
+        """
         return batch
 
     def layers(self, model: nn.Module) -> list[Layer]:
-        """The layers whose outputs go through `at_layer`."""
+        """List the layers for `at_layer`. Get each from `find_layer`."""
         return []
 
     def find_layer(self, model: nn.Module, name: str, channels: str = "traced") -> Layer:
-        """Find a layer for `layers` by its name: "stem", "stageN" or a module's path."""
+        """Look up a `Layer` by name.
+
+        Args:
+            model: The model that `layers` or `taps` received.
+            name: "stem", "stageN" or a path from `model.named_modules()`.
+            channels: "first" or "last" names the channel axis. By default, featmix finds the axis
+                by following it through a forward pass.
+        """
         return find_layer(model, name, key=self.key, channels=channels)
 
     def at_layer(self, features: Tensor, layer: Layer, context: Context) -> Tensor:
-        """Replace a layer's output. `features` is (B, C, ...), whatever the model's layout."""
+        """Return a layer's new output.
+
+        Args:
+            features: The layer's output as (B, C, ...), whatever the model's layout.
+            layer: One of the method's `layers`.
+            context: This step's draw and partners.
+        """
         return features
 
     def create_weights(self, model: nn.Module) -> nn.Module | None:
-        """The method's own parameters. `Augmented` holds them, so the model's stay plain."""
+        """Return a module of the method's own parameters.
+
+        The module is trained and saved beside the model, and hooks find it in `context.weights`. A
+        part that is returned in `eval()` mode and has nothing to learn, such as a teacher, stays in
+        that mode.
+        """
         return None
 
     def param_groups(self, weights: Any) -> list[dict[str, Any]]:
-        """Optimiser groups, with "lr" or "lr_scale", for parameters of `create_weights`."""
+        """Return optimiser groups for the method's parameters. Each has "lr" or "lr_scale"."""
         return []
 
     def taps(self, model: nn.Module) -> list[Layer]:
-        """The layers whose outputs in the training pass become `context.taps`."""
+        """List the layers whose outputs become `context.taps`. Their order is kept."""
         return []
 
     def after_forward(self, batch: Batch, context: Context) -> Batch:
-        """Change the targets, once `context.logits` and `context.taps` are known."""
+        """Change the targets once the logits are known. `context.taps` is known too."""
         return batch
 
     def losses(self, batch: Batch, context: Context) -> dict[str, Tensor]:
-        """Scalars that are added to the task's loss, and logged under their names."""
+        """Return a dict of further losses.
+
+        Each is a scalar that is added to the task's loss and logged under its key. `batch` has the
+        final images and targets.
+        """
         return {}
 
     def after_step(self, weights: Any, model: nn.Module, progress: float) -> None:
-        """Update `weights` after each optimiser step. It runs without gradients."""
+        """Update `weights` after each optimiser step.
+
+        This runs without gradients, and outside any CUDA graph.
+
+        Args:
+            weights: The module from `create_weights`. Keep all state in its parameters and buffers,
+                so that a run can resume.
+            model: The model without any method.
+            progress: The fraction of the run that is done.
+        """
 
     @classmethod
     def has_hook(cls, hook: str) -> bool:
@@ -194,15 +274,19 @@ class Augmentation(Component):
         return "acts" not in draw or bool(draw["acts"][layer.index])
 
     def plot(self, net: Any, batch: Batch) -> list[Tile]:
-        """Tiles for `featmix preview`, equally many for each sample, in the batch's order.
+        """Return `Tile`s for `featmix preview`.
 
-        `net` is the `Augmented`, and a sample's partner is the next sample. Without tiles, the
-        preview shows a layer before and after the method.
+        Return equally many for each sample, in the batch's order. Without tiles, the preview shows
+        a hooked layer before and after the method.
+
+        Args:
+            net: The `Augmented` network.
+            batch: The samples. Each sample's partner is the next sample.
         """
         return []
 
     def plot_region(self, batch: Batch, draw: Draw, perm: Tensor) -> Tensor | None:
-        """The pixels (B, H, W) that `featmix preview` should outline in the network's input."""
+        """Return the pixels that the preview outlines. The result is (B, H, W), or None."""
         return None
 
     @classmethod
@@ -221,7 +305,11 @@ Method = TypeVar("Method", bound=Augmentation)
 
 
 def register_method(name: str) -> Callable[[type[Method]], type[Method]]:
-    """Class decorator: makes a subclass of `Augmentation` the option `aug=NAME`."""
+    """Make an `Augmentation` subclass the option `aug=NAME`.
+
+    Args:
+        name: A new name, of lower-case letters, digits and underscores.
+    """
     return METHODS.decorator(name)
 
 

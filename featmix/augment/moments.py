@@ -19,11 +19,19 @@ def exchange_moments(
     eps: float = 1e-5,
     positive_only: bool = False,
 ) -> Tensor:
-    """h'_i = (h_i − μ_i) · σ_π(i) / σ_i + μ_π(i), with σ = sqrt(Var + ε).
+    """Give each sample its partner's feature moments.
 
-    x is (B, C, ...), and sample i takes the moments of sample perm[i]. They are taken over the
-    channels (`pono`), the positions (`instance`) or both (`layer`, `group`); `groups` splits the
-    channels for `pono` and `group`. The result has x's shape, dtype and memory format.
+    This is MoEx's operation alone, and leaves the labels to you. It computes h'_i = (h_i − μ_i) ·
+    σ_π(i) / σ_i + μ_π(i), with σ = sqrt(Var + ε), and keeps x's shape, dtype and memory format.
+
+    Args:
+        x: Features (B, C, ...). For tokens (B, L, C), pass `x.mT` and transpose the result.
+        perm: Sample i takes the moments of sample `perm[i]`.
+        norm: Take the moments over the channels ("pono"), the positions ("instance") or both
+            ("layer", "group").
+        groups: The number of channel groups, for "pono" and "group".
+        eps: ε, which is added to the variance.
+        positive_only: Take the moments over the entries above zero only.
     """
     perm = torch.as_tensor(perm, device=x.device)
     if perm.shape != x.shape[:1] or perm.dtype not in (torch.int64, torch.int32):

@@ -26,7 +26,15 @@ PIXELS_PER_LINE = 112
 
 
 class Tile(NamedTuple):
-    pixels: np.ndarray  # (H, W, 3) in [0, 1] or uint8; or a map (H, W), shown over its own range
+    """A captioned picture in a preview.
+
+    Args:
+        pixels: An image (H, W, 3), from 0 to 1 or uint8; or a map (H, W), which is shown over its
+            own range.
+        caption: The picture's caption.
+    """
+
+    pixels: np.ndarray
     caption: str = ""
 
 

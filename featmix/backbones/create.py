@@ -23,14 +23,17 @@ from featmix.settings import height_and_width
 def create_backbone(
     name: str, num_classes: int, *, pretrained: bool = False, **options: Any
 ) -> nn.Module:
-    """Build a classifier, as in `create_backbone("pyramidnet", 100, depth=200, alpha=240)`.
+    """Build one of featmix's or timm's networks.
+
+        model = create_backbone("pyramidnet", 100, depth=200, alpha=240)
 
     Args:
         name: "pyramidnet" (depth, alpha), "cifar_resnet" (depth, shortcut), "wide_resnet" (depth,
             width), "cifar_densenet" (depth, growth), "densenet265", another registered network, or
             any timm model.
-        pretrained: load timm's weights. As in timm, their classifier is kept if it fits.
-        options: the network's own arguments.
+        num_classes: The number of logits.
+        pretrained: Load timm's weights. As in timm, their classifier is kept if it fits.
+        **options: The network's own arguments.
     """
     if pretrained and name in own_networks():
         raise FeatmixError(f"{name} has no pretrained weights. Use pretrained=False.")

@@ -15,9 +15,16 @@ Factory = TypeVar("Factory")
 
 
 def register_backbone(name: str, task: str | None = None) -> Callable[[Factory], Factory]:
-    """Make a class or function `(num_classes, **options) -> nn.Module` the option `backbone=NAME`.
+    """Make a network the option `backbone=NAME`.
 
-    With `task`, the backbone is refused for tasks that have other inputs.
+    Decorate a class or function `(num_classes, **options) -> nn.Module`. Its keywords are set as in
+    `+backbone.options.width=64`. For the layer names "stem" and "stageN", give the network a module
+    `stem` and timm's `feature_info`. Fine-tuning replaces what `get_classifier()` returns, or else
+    the last `nn.Linear`.
+
+    Args:
+        name: A new name, of lower-case letters, digits and underscores.
+        task: If given, the backbone is refused for tasks that have other inputs than this one.
     """
     return BACKBONES.decorator(name, task)
 
@@ -74,43 +81,35 @@ class BackboneSettings(Settings):
 
     name: str = setting(
         "",
-        "`pyramidnet`, `cifar_resnet`, `wide_resnet`, `cifar_densenet`, `densenet265`, "
-        "another registered network, or any timm model, with or without a weights tag.",
+        "`pyramidnet`, `cifar_resnet`, `wide_resnet`, `cifar_densenet`, another registered "
+        "network, or any timm model.",
     )
     depth: int | None = setting(
-        None, "Layers of a PyramidNet or a CIFAR ResNet, WRN or DenseNet.", minimum=1, maximum=2000
+        None, "Layers of a PyramidNet or CIFAR network.", minimum=1, maximum=2000
     )
     alpha: float | None = setting(
-        None, "PyramidNet's α: the width that its blocks gain in all.", minimum=0, maximum=2000
+        None, "The total width that PyramidNet's blocks gain.", minimum=0, maximum=2000
     )
     width: int | None = setting(None, "A Wide ResNet's widening factor.", minimum=1, maximum=64)
     growth: int | None = setting(None, "A CIFAR DenseNet's growth rate.", minimum=1, maximum=512)
     shortcut: str = setting(
         "projection",
-        "Where a CIFAR ResNet halves its maps: a 1 × 1 convolution, or He et al.'s `pad`, which "
-        "has no weights.",
+        "A CIFAR ResNet's downsampling shortcut.",
         choices=("projection", "pad"),
         neutral="projection",
     )
-    pretrained: bool = setting(False, "Start from timm's weights for `backbone.name`.")
+    pretrained: bool = setting(False, "Start from timm's weights.")
     weights: str | None = setting(
-        None,
-        "Start from this file or finished run folder, whatever `backbone.pretrained` says.",
-        in_recipe=False,
-        is_path=True,
+        None, "Start from this file or finished run instead.", in_recipe=False, is_path=True
     )
     # This key is hashed indirectly, through the loaded tensors and the normalisation.
     ignore: list[str] = setting(
-        [],
-        "Layers, entries or test-time methods of a weights file to go without, as in `[teacher]`.",
-        in_recipe=False,
+        [], "Parts of a weights file to skip, as in `[teacher]`.", in_recipe=False
     )
     freeze: str | None = setting(None, "Freeze everything up to and including this layer.")
     # `setting` makes a fresh dict for each instance.
     options: dict[str, Any] = setting(
-        {},
-        "Arguments for timm or a plugin's network, as in `+backbone.options.drop_path_rate=0.1`.",
-        neutral={},
+        {}, "The network's arguments, as in `+backbone.options.drop_path_rate=0.1`.", neutral={}
     )
 
     @property

@@ -9,12 +9,13 @@ from featmix import plugins
 from featmix.config.overrides import refuse_ignored
 
 
-def parse_with_overrides(
-    parser: argparse.ArgumentParser, arguments: list[str], takes_paths: bool = False
-) -> argparse.Namespace:
-    """Parse flags and overrides in any order. With `takes_paths`, other words go to `paths`."""
+def add_overrides(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "overrides", nargs="*", default=[], metavar="KEY=VALUE", help="options and settings"
+        "overrides",
+        nargs="*",
+        default=[],
+        metavar="KEY=VALUE",
+        help="choose an option or set a key",
     )
     parser.add_argument(
         "-cd",
@@ -22,9 +23,15 @@ def parse_with_overrides(
         action="append",
         default=[],
         metavar="FOLDER",
-        help="a further folder of config files",
+        help="also search this folder for config files",
     )
-    parser.add_argument("--plugin", metavar="PATH", help=plugins.HELP)  # `main` has read it.
+    _add_plugin(parser)
+
+
+def parse_with_overrides(
+    parser: argparse.ArgumentParser, arguments: list[str], takes_paths: bool = False
+) -> argparse.Namespace:
+    """Parse flags and overrides in any order. With `takes_paths`, other words go to `paths`."""
     options = parser.parse_intermixed_args(arguments)
     options.paths = [word for word in options.overrides if takes_paths and not is_override(word)]
     options.overrides = [word for word in options.overrides if word not in options.paths]
@@ -39,12 +46,21 @@ def is_override(word: str) -> bool:
     return bool(re.match(r"[+~]*[\w.@/]+=|~[\w.]+\Z", word)) and not is_file
 
 
-def add_trained_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or an export")
+def add_weights(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     parser.add_argument(
         "--weights",
         choices=("last", "best", "ema"),
-        default="last",
-        help="of the last epoch (the default), of the best one on validation, or their EMA",
+        default=default,
+        help="use a run's last weights (the default), its best on validation, or its EMA",
     )
-    parser.add_argument("--plugin", metavar="PATH", help=plugins.HELP)  # `main` has read it.
+
+
+def add_trained_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run's folder, or an export")
+    add_weights(parser, default="last")
+    _add_plugin(parser)
+
+
+def _add_plugin(parser: argparse.ArgumentParser) -> None:
+    """This is only for the help, as `main` has already read the option."""
+    parser.add_argument("--plugin", action="append", metavar="PATH", help=plugins.HELP)

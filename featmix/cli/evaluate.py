@@ -8,7 +8,7 @@ from contextlib import redirect_stdout
 from functools import partial, update_wrapper
 from pathlib import Path
 
-from featmix.cli.arguments import parse_with_overrides
+from featmix.cli.arguments import add_overrides, add_weights, parse_with_overrides
 from featmix.console import complain, warn
 from featmix.errors import DeviceLost, FeatmixError
 from featmix.inference.eval_sets import OWN
@@ -21,8 +21,33 @@ from featmix.runs.scores import warn_of_unlike_neighbours
 from featmix.runs.stored import StoredRun
 
 
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="featmix eval",
+        description="Score runs or weights files, and print the metrics as JSON. A weights file "
+        "needs dataset= and backbone=, unless it is the MoEx or CutMix authors' PyramidNet.",
+    )
+    parser.add_argument("source", metavar="RUN_OR_WEIGHTS", help="runs, folders of runs, or files")
+    parser.add_argument(
+        "--test-set",
+        action="append",
+        default=[],
+        metavar="NAME[=PATH]",
+        help="test (the default), val, occlusion, fgsm (8/255), fgsm_N (N/255), cifar10_c, "
+        "cifar100_c, imagenet_c, imagenet_a, imagenet_r, or a folder of classes",
+    )
+    add_weights(parser)
+    parser.add_argument("--out", metavar="FOLDER", help="default: the run's scores/")
+    parser.add_argument("--no-ema", action="store_true", help="ignore a weights file's EMA copy")
+    parser.add_argument(
+        "--class-map", metavar="FILE", help="a weights file's classes, one per line, in logit order"
+    )
+    add_overrides(parser)
+    return parser
+
+
 def main(arguments: list[str]) -> int:
-    parsed = _parse(arguments)
+    parsed = parse_with_overrides(build_parser(), arguments, takes_paths=True)
     given = [Path(word).expanduser() for word in (parsed.source, *parsed.paths)]
     sources = [source for path in given for source in _sources_in(path)]
     is_single = len(given) == 1 and sources == given
@@ -61,39 +86,6 @@ def main(arguments: list[str]) -> int:
             f"{len(failed)} of {len(notes)} could not be scored: {', '.join(failed)}."
         )
     return 0
-
-
-def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="featmix eval",
-        description="Score run folders, roots of runs or weights files, and print the metrics as "
-        "JSON. A run keeps its scores, with predictions and plots, in its folder scores/. A "
-        "PyramidNet checkpoint of the MoEx or CutMix authors needs no overrides; other weights "
-        "need dataset= and backbone=.",
-    )
-    parser.add_argument("source", metavar="RUN_OR_WEIGHTS", help="one or more; a root is its runs")
-    parser.add_argument(
-        "--test-set",
-        action="append",
-        default=[],
-        metavar="NAME[=PATH]",
-        help="the dataset's test (the default) or val; its test images under occlusion, or under "
-        "fgsm (a step of 8/255; fgsm_2 takes 2/255); cifar10_c, cifar100_c, imagenet_c, "
-        "imagenet_a, imagenet_r; or a folder of classes. May be repeated",
-    )
-    parser.add_argument(
-        "--weights",
-        choices=("last", "best", "ema"),
-        help="of a run's last epoch (the default), of the best one on validation, or their EMA",
-    )
-    parser.add_argument("--out", metavar="FOLDER", help="write there, and not to the run's scores/")
-    parser.add_argument(
-        "--no-ema", action="store_true", help="of a weights file with an EMA copy, score the other"
-    )
-    parser.add_argument(
-        "--class-map", metavar="FILE", help="a weights file's classes, one a line, in logit order"
-    )
-    return parse_with_overrides(parser, arguments, takes_paths=True)
 
 
 def _sources_in(path: Path) -> list[Path]:

@@ -9,22 +9,25 @@ from featmix.inference.export import export
 from featmix.inference.onnx_export import GRAPH, PREPROCESSING
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="featmix export",
-        description="Write a run's model as safetensors with timm's config, and check that these "
-        "files give the run's logits.",
+        description="Write a run's model as safetensors with timm's config, and check its logits.",
     )
     add_trained_run(parser)
     parser.add_argument(
-        "--out", type=Path, metavar="DIR", help="a new or empty folder; by default ./RUN-export"
+        "--out", type=Path, metavar="DIR", help="a new or empty folder; default: ./RUN-export"
     )
     parser.add_argument(
         "--onnx",
         action="store_true",
-        help=f"also write {GRAPH}, for any batch size, and {PREPROCESSING} with the classes",
+        help=f"also write {GRAPH} and {PREPROCESSING}",
     )
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_args(arguments)
     run: Path = options.run.expanduser()
     suffix = "" if options.weights == "last" else f"-{options.weights}"
     out = Path(options.out or f"{run.resolve().name}{suffix}-export").expanduser()

@@ -15,10 +15,10 @@ from featmix.files import cache_folder, naming_full_disk
 
 # Each command's module, and its line in the help.
 COMMANDS = {
-    "train": ("train", "train a run, or with -m a sweep; repeating a command finishes it"),
-    "reproduce": ("reproduce", "train what a paper's table lacks, and show the table"),
-    "report": ("report", "show any runs as a table and plots"),
-    "runs": ("runs", "list the runs of a root, or drop files of finished ones"),
+    "train": ("train", "train one run or, with -m, a sweep"),
+    "reproduce": ("reproduce", "train the runs of a paper's table, and show the table"),
+    "report": ("report", "compare finished runs in tables and plots"),
+    "runs": ("runs", "list runs, or free their disk space"),
     "eval": ("evaluate", "score runs or weights files, also on other test sets"),
     "predict": ("predict", "write a run's predictions for new files"),
     "export": ("export", "write a run's model for timm, as safetensors"),

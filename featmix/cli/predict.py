@@ -11,11 +11,11 @@ from featmix.inference.load import PREDICT_KEYS, load_model
 from featmix.inference.predict import write_predictions
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="featmix predict",
-        description="Write a run's prediction for each file to a CSV file. The run's folder, or "
-        "its export, is all that is needed. The exit status is 1 if a file was left out.",
+        description="Write a run's prediction for each file as CSV. "
+        "The exit status is 1 if a file was left out.",
     )
     add_trained_run(parser)
     parser.add_argument(
@@ -24,11 +24,15 @@ def main(arguments: list[str]) -> int:
         metavar="PATH",
         help=f"files and folders; or KEY=VALUE, for {', '.join(PREDICT_KEYS)}",
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.csv")
+    parser.add_argument("--out", type=Path, required=True, metavar="FILE.csv", help="required")
     parser.add_argument(
         "--top", type=int, default=1, metavar="K", help="give the K likeliest classes of each file"
     )
-    options = parser.parse_intermixed_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_intermixed_args(arguments)
     if options.top < 1:
         raise FeatmixError(f"--top {options.top} must be at least 1.")
     if "" in options.paths:

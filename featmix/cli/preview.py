@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hydra.core.global_hydra import GlobalHydra
 
-from featmix.cli.arguments import parse_with_overrides
+from featmix.cli.arguments import add_overrides, add_weights, parse_with_overrides
 from featmix.config.compose import compose_job, composing
 from featmix.config.overrides import grid_jobs, keeping_text, refuse_unused
 from featmix.config.schema import Config
@@ -23,7 +23,7 @@ EXAMPLES = """examples:
 
 
 def main(arguments: list[str]) -> int:
-    options = parse_with_overrides(_parser(), arguments, takes_paths=True)
+    options = parse_with_overrides(build_parser(), arguments, takes_paths=True)
     out: Path = options.out.expanduser()
     if out.suffix.lower() != ".png" or not out.parent.is_dir():
         raise FeatmixError(f"--out {out} must be a .png file in a folder that exists.")
@@ -46,23 +46,27 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="featmix preview",
         usage="%(prog)s [options] [RUN ...] [KEY=VALUE ...]",
-        description="Draw augmented training samples with their mixed labels. The values of "
-        "KEY=A,B stand side by side.\nA method with stages runs them first. Given run folders, "
-        "draw their class activation maps,\nand their mixes with the trained weights.",
+        description="Draw augmented samples with their mixed labels; KEY=A,B draws configs side by "
+        "side.\nA method's stages run first. Given run folders, draw their activation maps and "
+        "mixes.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
-        "-o", "--out", type=Path, default=Path("preview.png"), help="default: preview.png"
+        "-o",
+        "--out",
+        type=Path,
+        default=Path("preview.png"),
+        metavar="FILE.png",
+        help="default: preview.png",
     )
     parser.add_argument("-m", "--multirun", action="store_true", help="optional before KEY=A,B")
-    parser.add_argument(
-        "--weights", choices=("last", "best", "ema"), help="of a run; default: last"
-    )
+    add_weights(parser)
+    add_overrides(parser)
     return parser
 
 

@@ -17,31 +17,41 @@ from featmix.runs.settings import WandbSettings
 
 # The options that `featmix reproduce` has too. Each has its metavar and its help.
 TABLE_OPTIONS = {
-    "metric": ("A,B", "any recorded metrics; SPLIT/METRIC gives one its own split"),
+    "metric": ("A,B", "the metrics to show, each as METRIC or SPLIT/METRIC"),
     "split": ("NAME", "test (the default), val, train, or a test set of featmix eval"),
-    "statistic": ("NAME", "a run's value: last (the default) or median_of_last_10"),
-    "where": ("KEY=A,B", "keep only what has one of these values; may be repeated"),
-    "baseline": ("KEY=VALUE", "compare with the rows that have this value; may be repeated"),
+    "statistic": ("NAME", "last (the default) or median_of_last_10"),
+    "where": ("KEY=A,B", "keep only runs with one of these values"),
+    "baseline": ("KEY=VALUE", "compare with the rows that have this value"),
     "decimals": ("N", "one number, or one for each metric"),
     "label": ("tab:NAME", "the table's \\label in LaTeX"),
 }
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="featmix report",
-        description="Find the settings that vary among finished runs, group the seeds, and write "
-        "a table for each dataset, with plots.",
+        description="Compare finished runs in a table for each dataset, with plots.",
         epilog="example: featmix report runs --metric top1_error,calibration_error --split val "
         "--where aug=none,moex --sort",
     )
     parser.add_argument(
-        "roots", nargs="*", type=Path, default=[], metavar="RUNS_ROOT", help="default: runs"
+        "roots",
+        nargs="*",
+        type=Path,
+        default=[],
+        metavar="RUNS_ROOT",
+        help="folders of runs; default: runs",
     )
-    parser.add_argument("-o", "--out", type=Path, help="default: report/ in the first RUNS_ROOT")
+    parser.add_argument(
+        "-o", "--out", type=Path, metavar="FOLDER", help="default: report/ in the first RUNS_ROOT"
+    )
     parser.add_argument("--wandb", metavar="PROJECT", help="also log the table to this W&B project")
     add_table_options(parser)
-    options = parser.parse_intermixed_args(arguments)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = build_parser().parse_intermixed_args(arguments)
     table_options = TableOptions().with_typed(typed_table_options(options))
     roots = _distinct_roots([root.expanduser() for root in options.roots] or [Path("runs")])
 
@@ -67,14 +77,13 @@ def add_table_options(parser: argparse.ArgumentParser) -> None:
         action = "store" if name in ("statistic", "label") else "append"
         group.add_argument(f"--{name}", action=action, metavar=metavar, help=meaning)
     group.add_argument(
-        "--sort", action="store_true", default=None, help="best row first, by the first metric"
+        "--sort", action="store_true", default=None, help="sort by the first metric, best first"
     )
     group.add_argument(
         "--rank",
         action="store_true",
         default=None,
-        help="rank on validation data, say whether the best row's lead is more than noise, "
-        "and name a run to export",
+        help="rank on validation data, test the best row's lead, and name a run to export",
     )
     group.add_argument(
         "--no-cost", dest="cost", action="store_false", default=None, help="omit the training times"

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from featmix.cli.arguments import parse_with_overrides
+from featmix.cli.arguments import add_overrides, parse_with_overrides
 from featmix.cli.report import add_table_options, typed_table_options
 from featmix.config.compose import composing
 from featmix.console import progress, say, warn
@@ -21,24 +21,33 @@ from featmix.report.reproduce import Reproduction, warning_once
 from featmix.report.table_file import find_table_file, read_table_file, table_paths
 
 
-def main(arguments: list[str]) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="featmix reproduce",
         description="Train the runs that a table lacks, and show it beside the published results. "
-        "Repeating the command finishes it. Without TABLE, list the tables.",
+        "Without TABLE, list the tables.",
         epilog="example: featmix reproduce moex/cifar100_pyramidnet --plan seed=0,1,2,3,4",
     )
-    parser.add_argument("table", nargs="?", metavar="TABLE", help="a name, or a YAML file")
+    parser.add_argument("table", nargs="?", metavar="TABLE", help="a name or a YAML file")
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--plan", action="store_true", help="check each cell, and time what is left")
     mode.add_argument(
-        "--no-train", action="store_true", help="show your runs; without any, featmix's own"
+        "--plan", action="store_true", help="check each cell and estimate the time left"
     )
-    parser.add_argument("-o", "--out", type=Path, help="default: <run.root>/tables/TABLE")
+    mode.add_argument(
+        "--no-train", action="store_true", help="only show your runs, or else featmix's own"
+    )
+    parser.add_argument(
+        "-o", "--out", type=Path, metavar="FOLDER", help="default: tables/TABLE in run.root"
+    )
     # A table is always a sweep, but people type -m out of habit beside a launcher.
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
     add_table_options(parser)
-    options = parse_with_overrides(parser, arguments)
+    add_overrides(parser)
+    return parser
+
+
+def main(arguments: list[str]) -> int:
+    options = parse_with_overrides(build_parser(), arguments)
     folders = [CONF_DIR, *config_dirs(), *(Path(path).expanduser() for path in options.config_dir)]
     if options.table is None:
         _list_tables(folders)

@@ -28,6 +28,36 @@ from featmix.runs.stored import STATES, StoredRun
 DROPPED = {"optimizer": "the optimiser state", "weights": "the weights"}
 
 
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="featmix runs",
+        description="List runs with their states, results and differing settings. A run must match "
+        "one value of every filter.",
+        epilog="example: featmix runs runs --state failed,stopped --where aug=moex",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "root",
+        nargs="?",
+        type=Path,
+        default=Path("runs"),
+        metavar="ROOT",
+        help="a folder of runs, or one run; default: runs",
+    )
+    for flag, metavar, meaning in (
+        ("--state", "A,B", ", ".join(STATES)),
+        ("--tag", "A,B", "filter by run.tags"),
+        ("--name", "A,B", "filter by run.name or folder name, with wildcards"),
+        ("--where", "KEY=A,B", "filter by a setting"),
+    ):
+        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
+    parser.add_argument(
+        "--drop", choices=list(DROPPED), help="offer to delete this from finished runs"
+    )
+    parser.add_argument("--yes", action="store_true", help="delete without asking")
+    return parser
+
+
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     if not options.drop:
@@ -60,28 +90,7 @@ def _list_or_drop(options: argparse.Namespace) -> int:
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="featmix runs",
-        description="List each run's state, progress, result and the settings that differ. A "
-        "filter takes any of the values between its commas, and all filters must hold.",
-        epilog="example: featmix runs runs --state failed,stopped --where aug=moex",
-        allow_abbrev=False,
-    )
-    parser.add_argument(
-        "root", nargs="?", type=Path, default=Path("runs"), metavar="ROOT", help="default: runs"
-    )
-    for flag, metavar, meaning in (
-        ("--state", "A,B", ", ".join(STATES)),
-        ("--tag", "A,B", "of run.tags"),
-        ("--name", "A,B", "run.name or the folder's name; * and ? are wildcards"),
-        ("--where", "KEY=A,B", "a setting, as for featmix report"),
-    ):
-        parser.add_argument(flag, action="append", default=[], metavar=metavar, help=meaning)
-    parser.add_argument(
-        "--drop", choices=list(DROPPED), help="show what would go from these runs, if finished"
-    )
-    parser.add_argument("--yes", action="store_true", help="then drop it without asking")
-    options = parser.parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     if options.yes and not options.drop:
         raise FeatmixError("--yes has no effect without --drop.")
     for state in (state for typed in options.state for state in split_at_commas(typed)):

@@ -10,7 +10,7 @@ from hydra.core.utils import env_override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from featmix.cli.arguments import parse_with_overrides
+from featmix.cli.arguments import add_overrides, parse_with_overrides
 from featmix.config.compose import compose_job, compose_shared, compose_whole, composing
 from featmix.config.config_path import overrides_for_copied_run, primary_config
 from featmix.config.errors import GROUPS, options_of, plain_config_errors
@@ -32,7 +32,7 @@ SWEEPER_PARAMS = "hydra.sweeper.params"
 
 
 def main(arguments: list[str]) -> int:
-    parser = _parser()
+    parser = build_parser()
     arguments = [line for argument in arguments for line in _from_wandb_agent(argument)]
     arguments = [line for argument in arguments for line in _from_sweeper_params(argument)]
     options = parse_with_overrides(parser, arguments)
@@ -60,10 +60,10 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="featmix train",
-        description="Train one run or, with -m, a sweep. Repeating a command finishes it.",
+        description="Train one run or, with -m, a sweep. Repeat a command to resume it.",
         epilog=EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
         add_help=False,
@@ -71,13 +71,16 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("-h", "--help", action="store_true", help="list the options and the keys")
     parser.add_argument("-m", "--multirun", action="store_true", help="train a grid or a search")
     parser.add_argument(
-        "-c", "--cfg", choices=("job", "hydra", "all"), help="show the config, and do not train"
+        "-c", "--cfg", choices=("job", "hydra", "all"), help="show the config without training"
     )
     parser.add_argument("--resolve", action="store_true", help="show each ${...} as its value")
     parser.add_argument(
-        "-cp", "--config-path", metavar="PATH", help="another primary config, or a run's folder"
+        "-cp", "--config-path", metavar="PATH", help="use another primary config, or a run's"
     )
-    parser.add_argument("-cn", "--config-name", default="config", help="the primary config's name")
+    parser.add_argument(
+        "-cn", "--config-name", default="config", metavar="NAME", help="the primary config's name"
+    )
+    add_overrides(parser)
     return parser
 
 

@@ -19,10 +19,12 @@ class PretrainingSettings(Settings):
     key = "pretraining"
 
     experiment: str | None = setting(None, "The pre-training's `experiment=`.")
-    dataset: str | None = setting(None, "Its `dataset=`. Default: the experiment's, or `imagenet`.")
-    aug: Any = setting(None, "Its `aug=`, as in `pretraining.aug=[cutmix,moex]`.")
+    dataset: str | None = setting(
+        None, "The pre-training's `dataset=`. Default: the experiment's, or `imagenet`."
+    )
+    aug: Any = setting(None, "The pre-training's `aug=`.")
     overrides: dict[str, Any] = setting(
-        {}, "Its other settings, as in `+pretraining.overrides.train.epochs=90`."
+        {}, "Further settings, as in `+pretraining.overrides.train.epochs=90`."
     )
     # Composing replaces the keys above by the whole `Config` that they lead to, so that a stored
     # config.yaml stands without the files that it was composed from.

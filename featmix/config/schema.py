@@ -80,7 +80,9 @@ class AugChoice(Settings):
     key = "aug"
 
     active: dict[str, bool] = setting({}, "Set by `aug=`.", in_recipe=False)
-    one_of: list[str] = setting([], "Each batch gets one of these, with equal chance.", neutral=[])
+    one_of: list[str] = setting(
+        [], "Each batch gets only one of these methods, with equal chance.", neutral=[]
+    )
 
     @property
     def chosen(self) -> dict[str, Any]:
@@ -127,7 +129,7 @@ class AugChoice(Settings):
 class Config(Settings):
     """The framework's own sections. `config_class` adds those of the methods and tasks."""
 
-    seed: int = setting(0, "Decides the initial weights, order, crops and mixing.", minimum=0)
+    seed: int = setting(0, "Seeds the weights, order, crops and mixing.", minimum=0)
     dataset: DatasetSettings = field(default_factory=DatasetSettings)
     backbone: BackboneSettings = field(default_factory=BackboneSettings)
     aug: AugChoice = field(default_factory=AugChoice)
@@ -294,7 +296,7 @@ class Config(Settings):
 
 
 def _check_fit(config: Config) -> None:
-    """Refuse a dataset, task, backbone and methods that do not suit entry other."""
+    """Refuse a dataset, task, backbone and methods that do not suit each other."""
     task, dataset, backbone = config.task_settings, config.dataset.name, config.backbone.name
     if (held := TASKS[config.dataset.task].target.samples) != task.samples:
         raise FeatmixError(

@@ -15,35 +15,27 @@ USUAL_WARMUP_STEPS = 4000
 class TrainSettings(Settings):
     key = "train"
 
-    epochs: int = setting(10, "Passes over the training images.", minimum=1)
-    batch_size: int = setting(64, "Images to an optimiser step.", minimum=1)
+    epochs: int = setting(10, "Passes over the training set.", minimum=1)
+    batch_size: int = setting(64, "Samples per optimiser step, over all devices.", minimum=1)
     accumulation: int = setting(
         1,
-        "Split each batch into this many micro-batches, to fit a small GPU. BatchNorm and mixing "
-        "see one at a time, so this changes the run's hash.",
+        "Micro-batches per batch. BatchNorm and mixing see one at a time.",
         minimum=1,
         in_recipe=False,
     )
-    eval_every: int = setting(1, "Epochs between evaluations; the last has one.", minimum=1)
+    eval_every: int = setting(1, "Epochs between evaluations.", minimum=1)
     drop_last: bool = setting(False, "Skip each epoch's short last batch.", neutral=False)
     balanced: bool = setting(
-        False,
-        "Draw each epoch's samples with replacement, with all classes equally likely.",
-        neutral=False,
+        False, "Sample with replacement, with all classes equally likely.", neutral=False
     )
     ema_decay: float | None = setting(
         None,
-        "Keep an exponential moving average of the weights with this decay for each step, and "
-        "score it beside them as `ema_top1_error` and so on.",
+        "Also score a moving average of the weights, with this decay per step.",
         above=0,
         below=1,
     )
     average_last: int = setting(
-        1,
-        "End with the mean of the weights after each of the last so many epochs. The last "
-        "epoch's scores and checkpoint are then those of the mean.",
-        minimum=1,
-        neutral=1,
+        1, "Finish with the mean weights of this many last epochs.", minimum=1, neutral=1
     )
 
     def check(self) -> None:
@@ -74,7 +66,7 @@ class OptimSettings(Settings):
     lr: float = setting(0.1, "Peak learning rate.", above=0)
     new_lr: float | None = setting(
         None,
-        "Learning rate of the layers that the starting weights lack. Default: `lr`.",
+        "Learning rate of layers that the starting weights lack. Default: `lr`.",
         above=0,
         needs_weights=True,
     )
@@ -86,39 +78,40 @@ class OptimSettings(Settings):
     weight_decay: float = setting(1e-4, "An L2 penalty; decoupled for `adamw`.", minimum=0)
     decay_norms_and_biases: bool = setting(
         True,
-        "If false, norms, biases and what a backbone lists in `no_weight_decay` have no decay.",
+        "If false, norms, biases and `no_weight_decay` parameters are not decayed.",
         neutral=True,
     )
     layer_decay: float = setting(
         1.0,
-        "Each layer's learning rate is this fraction of the next one's.",
+        "Ratio of each layer's learning rate to the next one's.",
         above=0,
         maximum=1,
         neutral=1.0,
     )
-    clip_norm: float | None = setting(None, "Clip the norm of all gradients to this.", above=0)
+    clip_norm: float | None = setting(None, "Limit on the norm of all gradients.", above=0)
     schedule: str = setting(
         "step",
-        "`cosine` falls to `min_lr`, step by step; `inverse_sqrt` as 1/√step after its warm-up.",
+        "The learning rate's schedule.",
         choices=("step", "cosine", "constant", "inverse_sqrt"),
     )
-    min_lr: float = setting(0.0, "Where the cosine ends.", minimum=0, neutral=0.0)
+    min_lr: float = setting(0.0, "The cosine's final learning rate.", minimum=0, neutral=0.0)
+    # Each milestone is rounded up to a whole epoch.
     milestones: list[float] = setting(
         [0.5, 0.75],
-        "Fractions of the run at which `step` lowers the learning rate, rounded up to epochs.",
+        "Fractions of the run at which `step` lowers the learning rate.",
         above=0,
         below=1,
     )
     gamma: float = setting(0.1, "Factor at each milestone.", above=0, maximum=1)
-    warmup_epochs: float = setting(0.0, "Length of a linear warm-up, step by step.", minimum=0)
+    warmup_epochs: float = setting(0.0, "Epochs of linear warm-up.", minimum=0)
     warmup_steps: int | None = setting(
         0,
-        "The same in steps; give one of the two. `null` is 4,000, or a fifth of a shorter run.",
+        "Steps of warm-up instead. `null` is 4,000, or a fifth of a shorter run.",
         minimum=0,
         neutral=0,
     )
     warmup_lr: float | None = setting(
-        None, "Learning rate of the first step. Default: `lr` over the warm-up's steps.", minimum=0
+        None, "The first learning rate. Default: `lr` divided by the warm-up's steps.", minimum=0
     )
 
     def inactive(self) -> dict[str, str]:
@@ -174,42 +167,31 @@ def refuse_overlong(train: TrainSettings, optim: OptimSettings) -> None:
 class RuntimeSettings(Settings):
     key = "runtime"
 
-    device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`; a GPU if there is one.")
+    device: str = setting("auto", "`cpu`, `cuda` or `cuda:N`. `auto` prefers a GPU.")
+    # The resolved number of devices and the resolved precision are part of a run's hash.
     devices: int | str = setting(
-        "auto",
-        "Processes that share each batch, each on a GPU of its own, or all on the CPU. `auto` is "
-        "1, or as many as torchrun or submitit has started. Part of the run's hash.",
+        "auto", "Devices that share each batch. `auto` is 1, or follows torchrun or submitit."
     )
     jobs_per_gpu: int = setting(
-        1,
-        "Jobs that `hydra/launcher=local` runs at once on each GPU, or on the CPU.",
-        minimum=1,
-        maximum=64,
+        1, "Simultaneous jobs per GPU under `hydra/launcher=local`.", minimum=1, maximum=64
     )
-    workers: int | str = setting(
-        "auto", "Processes that decode large images; they never change a result."
-    )
+    workers: int | str = setting("auto", "Processes that decode large images.")
     precision: str = setting(
         "auto",
-        "On a GPU bfloat16, or float16 with loss scaling where it lacks that; float32 on a CPU. "
-        "The resolved value is part of the run's hash.",
+        "`auto` is bfloat16 on GPUs that support it, float16 on others, and float32 on CPUs.",
         choices=("auto", "float32", "bfloat16", "float16"),
     )
     compile: bool | str = setting(
-        "auto",
-        "Compile the network's blocks, if they then match the eager step. `auto` means `false`.",
-        choices=("auto", True, False),
+        "auto", "Compile the network's blocks. `auto` means `false`.", choices=("auto", True, False)
     )
-    recompute: bool = setting(
-        False, "Save memory by running each block again in the backward pass. Changes no result."
-    )
+    recompute: bool = setting(False, "Save memory by recomputing blocks in the backward pass.")
+    # A graph needs a single GPU, and neither accumulation nor `recompute`.
     cuda_graph: bool | str = setting(
         "auto",
-        "Replay each step as a CUDA graph; for one GPU, without accumulation or `recompute`. "
-        "`auto` tries it, and keeps it if it fits and matches the eager step.",
+        "Replay steps as a CUDA graph. `auto` does so where it fits and matches the eager step.",
         choices=("auto", True, False),
     )
-    deterministic: bool = setting(False, "Use deterministic GPU kernels, for bit-exact repeats.")
+    deterministic: bool = setting(False, "Use deterministic GPU kernels.")
 
     @property
     def device_count(self) -> int:

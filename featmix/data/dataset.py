@@ -33,14 +33,27 @@ class Annotation(NamedTuple):
 
 @dataclass(kw_only=True)
 class Dataset(Generic[Samples]):
-    """What a function under `@register_dataset` returns. Only the first four fields are needed."""
+    """The splits and classes that a reader returns.
+
+    A split is a `FileImages`, another `SampleSet`, or a torch `Dataset` of (image, class index)
+    pairs without a transform. The fields that are not listed here are for featmix's own readers.
+
+    Args:
+        name: The dataset's name.
+        classes: The class names, in the order of their indices.
+        train: The training split.
+        test: The test split.
+        val: The validation split, if there is one.
+        layout: A description of the files, for `featmix data check` to print.
+        mean: The channel means, from 0 to 1. The default is ImageNet's.
+        std: The channel standard deviations. The default is ImageNet's.
+    """
 
     name: str
     classes: list[str]
     train: Samples
     test: Samples
     val: Samples | None = None
-    # How the copy is laid out, for `featmix data check` to print.
     layout: str = ""
     # Whether the reader chose a split or a column, so that a run should state the layout.
     announces_layout: bool = False

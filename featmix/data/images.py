@@ -35,7 +35,7 @@ NO_TRANSFORM = "featmix crops, flips and normalises by itself, so give the datas
 
 
 class FileImages(FileSamples[Image.Image]):
-    """Image files below one folder. Make them with `from_names`."""
+    """A split of image files below one folder. Make it with `from_names`."""
 
     noun = "image"
     facts_kind = "images-4"
@@ -54,10 +54,11 @@ class FileImages(FileSamples[Image.Image]):
         """Describe a split without opening its images.
 
         Args:
+            root: The folder that holds the images.
             names: POSIX paths below `root`.
-            labels: each image's class, counted from 0.
-            cut_bottom: this many rows are cut off the bottom of every image.
-            sizes: the files' sizes in bytes, if they are known already.
+            labels: Each image's class, counted from 0.
+            cut_bottom: The number of rows to cut off the bottom of every image.
+            sizes: The files' sizes in bytes, if they are known already.
         """
         return cls(root, names, labels, Decoding(cut_bottom=cut_bottom), sizes)
 

@@ -17,12 +17,19 @@ BATCHES_AHEAD = 2
 
 
 class LabelledBatch(NamedTuple):
-    """Labelled inputs on the device."""
+    """A classification task's batch, on the device.
 
-    images: Tensor  # (B, 3, H, W) float32, normalised, channels-last; or any other input (B, ...)
-    labels: Tensor  # (B,) int64
-    indices: Tensor  # (B,) int64
-    masks: Tensor | None = None  # (B, H, W) uint8
+    Attributes:
+        images: Normalised (B, 3, H, W) float32, channels-last; or any other input (B, ...).
+        labels: Class indices (B,), int64.
+        indices: The samples' positions in their split (B,), int64.
+        masks: Attribute masks (B, H, W) uint8, or None.
+    """
+
+    images: Tensor
+    labels: Tensor
+    indices: Tensor
+    masks: Tensor | None = None
 
 
 class BatchSource(Protocol):

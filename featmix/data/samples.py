@@ -60,13 +60,18 @@ def content_digest(content: bytes) -> int:
 
 
 class SampleSet(ABC, Generic[Sample]):
-    """One split. It should pickle cheaply, because loader workers share it."""
+    """The base class for a split of any kind of sample.
 
-    # What messages call one sample, such as "image".
+    It should pickle cheaply, because loader workers share it.
+
+    Attributes:
+        noun: What messages call one sample, such as "image".
+        labels: (N,) int64. Subsets and held-out splits are balanced by these labels.
+        groups: (N,) uint64, equal for samples that must stay on one side of a split; or None.
+    """
+
     noun: str
-    # (N,) int64. Subsets and held-out parts are balanced by these labels.
     labels: np.ndarray
-    # (N,) uint64, equal for samples that must stay on one side of a split.
     groups: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -74,18 +79,19 @@ class SampleSet(ABC, Generic[Sample]):
 
     @abstractmethod
     def name(self, index: int) -> str:
-        """Return a name that does not depend on the dataset's location, such as a relative path."""
+        """Return a sample's name. It must not depend on the dataset's location."""
 
     @abstractmethod
     def load(self, index: int) -> Sample:
-        """Return the sample, or raise an `Unreadable` that names it."""
+        """Return a sample. If it cannot be read, raise a `FeatmixError` that names it."""
 
     @abstractmethod
-    def subset(self, indices: np.ndarray) -> "SampleSet[Sample]": ...
+    def subset(self, indices: np.ndarray) -> "SampleSet[Sample]":
+        """Return the samples at these indices. `take` helps to implement this."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Return a digest of the samples, their order and their labels, but not their location."""
+        """Digest the content, order and labels. No path or date may enter the digest."""
 
     def take(self, indices: np.ndarray, *arrays: str) -> Self:
         """Implement `subset`: copy the set, and index its labels, groups and the named arrays."""
@@ -100,7 +106,11 @@ class SampleSet(ABC, Generic[Sample]):
         return []
 
     def digests(self) -> np.ndarray | None:
-        """Return (N,) uint64, equal for samples of equal content, or None if none is known."""
+        """Optionally digest each sample's content.
+
+        The result is (N,) uint64, equal for samples of equal content, or None if it is not known.
+        With it, featmix keeps copies of training samples out of held-out splits.
+        """
         return _joined([files.digests() for files in self.files()])
 
     def contents(self) -> str | None:

@@ -46,172 +46,149 @@ _DEFAULT_MAGNITUDE = 10
 
 
 def register_dataset(name: str, task: str = "classification") -> Callable[[Reader], Reader]:
-    """Make a function `(settings, **options) -> Dataset` available as `dataset=NAME`."""
+    """Make a reader the option `dataset=NAME`.
+
+    Decorate a function `(settings: DatasetSettings, **options) -> Dataset`. Its keywords are set as
+    in `+dataset.options.fold=1`.
+
+    Args:
+        name: A new name, of lower-case letters, digits and underscores.
+        task: The task that trains on it by default.
+    """
     return DATASETS.decorator(name, task)
 
 
 class DatasetSettings(Settings):
+    """The config's `dataset` section, which a reader receives. Each key is an attribute."""
+
     key = "dataset"
 
     name: str = setting("digits", "Set by `dataset=`.")
     root: str = setting(
         "data",
-        "The dataset's folder or its parent; may be read-only. `$FEATMIX_DATA` sets the default.",
+        "The dataset's folder or its parent. `$FEATMIX_DATA` sets the default.",
         in_recipe=False,
         is_path=True,
     )
-    repo: str | None = setting(None, "For `dataset=hub`, the repository, as OWNER/NAME.")
-    revision: str | None = setting(
-        None, "Its branch, tag or commit. Default: `main`. A run stores the commit that it read."
-    )
-    subset: str | None = setting(
-        None, "The folder of [shards](shards.md) to read, where a dataset has several."
-    )
-    first_classes: int | None = setting(
-        None, "Use only the first so many classes, in every split.", minimum=2
-    )
+    repo: str | None = setting(None, "The Hub repository, as OWNER/NAME.")
+    revision: str | None = setting(None, "The repository's branch, tag or commit. Default: `main`.")
+    subset: str | None = setting(None, "The folder of shards to read, if there are several.")
+    first_classes: int | None = setting(None, "Use only this many classes.", minimum=2)
     train_size: int | None = setting(
-        None, "Train on a class-balanced subset, the same for every seed.", minimum=1
+        None, "Train on a class-balanced subset of this size.", minimum=1
     )
     imbalance: float = setting(
         1.0,
-        "Give the training set a long tail: class c of C, counted from 0, keeps the fraction "
-        "imbalance^(−c/(C − 1)) of its samples, the same for every seed.",
+        "Class c of C, counted from 0, keeps imbalance^(−c/(C−1)) of its training samples.",
         minimum=1,
         neutral=1.0,
     )
-    test_size: int | None = setting(None, "Test on a class-balanced subset.", minimum=1)
+    test_size: int | None = setting(
+        None, "Test on a class-balanced subset of this size.", minimum=1
+    )
     val_fraction: float = setting(
-        0.0,
-        "Hold out this fraction of the training images. The best epoch and a sweeper's objective "
-        "then come from them. Refused if the dataset has a validation split of its own.",
-        minimum=0,
-        below=1,
+        0.0, "Fraction of the training samples held out for validation.", minimum=0, below=1
     )
     test_fraction: float = setting(
         TEST_FRACTION,
-        "For your own folder without labelled test samples: the fraction to test on, the same for "
-        "every seed.",
+        "Fraction held out for testing, if your data has no test split.",
         above=0,
         maximum=1,
         neutral=TEST_FRACTION,
     )
+    # With `content`, adding files moves no other sample to another split.
     split_by: str = setting(
         "content",
-        "How [the two fractions are drawn](files.md#splits) from your own samples. `content` keeps "
-        "copies and groups together, and added files move no other. `position` takes that exact "
-        "fraction of each class, as for the published datasets.",
+        "Draw held-out samples by `content`, which keeps copies together, or by `position`, which "
+        "gives exact fractions.",
         choices=("content", "position"),
         in_recipe=False,
     )
     lists: list[str] | None = setting(
-        None,
-        "For `dataset=folder`, the lists of labels or splits, relative to `root`, as in "
-        "`[train2.txt,test2.txt]`; `[]` for none. Default: found by their names.",
+        None, "Label or split files, relative to `root`. Default: found by name."
     )
-    file_column: str | None = setting(
-        None,
-        "The lists' column of file names, by its header or its number from 1; or the shards' "
-        "column of images.",
-    )
-    label_column: str | None = setting(None, "The lists' or the shards' column of labels.")
+    # A list's column is named by its header, or by its number counted from 1.
+    file_column: str | None = setting(None, "The column of file names or images.")
+    label_column: str | None = setting(None, "The column of labels.")
     ignore: list[str] | None = setting(
         None,
-        "For `dataset=folder`, patterns of paths to leave out, as in `['*_depth.*',extra]`. Masks "
-        "and unlabelled images are left out as well, unless this is `[]`.",
+        "Path patterns to leave out. `[]` keeps even masks and unlabelled images.",
         in_recipe=False,
     )
     group_column: str | None = setting(
         None,
-        "The lists' column that ties samples together, such as a patient's id, so that they stay "
-        "on one side of a split. `none` says that no column does.",
+        "A column, such as a patient's id, whose groups are never split; or `none`.",
         in_recipe=False,
     )
     pixel_range: list[float] | None = setting(
         None,
-        "The values of your own deep images that become black and white, as in `[0,4095]`. "
-        "Default: the range that the training images use.",
+        "The values that become black and white in images above 8 bits. Default: measured.",
         in_recipe=False,
     )
     # The type is int | list[int], which OmegaConf cannot express.
     image_size: Any = setting(
-        32,
-        "Input side in pixels, or `[H,W]`; the short side where images keep their shape.",
-        minimum=1,
-        maximum=4096,
+        32, "The input's side in pixels, or `[H,W]`.", minimum=1, maximum=4096
     )
     crop: str = setting(
         "pad",
-        "Training crop. `pad`: pad, then crop. `resized`: random resized crop. "
-        "`window`: resize as for testing, then crop at random.",
+        "Crop after padding, take a random resized crop, or crop after resizing as for testing.",
         choices=("pad", "resized", "window"),
     )
-    padding: int = setting(
-        4,
-        "Pixels added on each side by `crop=pad`; for an image that is shrunk, after shrinking.",
-        minimum=0,
-        maximum=512,
-    )
+    padding: int = setting(4, "Pixels that `crop=pad` adds on each side.", minimum=0, maximum=512)
     padding_mode: str = setting(
         "constant",
-        "What `crop=pad` adds: black, or the image's mirror.",
+        "Pad with black, or with a reflection.",
         choices=("constant", "reflect"),
         neutral="constant",
     )
     crop_scale: list[float] = setting(
         CROP_SCALE,
-        "The least and the greatest fraction of an image's area that `crop=resized` shows.",
+        "The range of relative areas for `crop=resized`.",
         above=0,
         maximum=1,
         neutral=CROP_SCALE,
     )
     crop_fraction: float = setting(
         0.875,
-        "Images are resized to `image_size / crop_fraction`, and tested on their centre.",
+        "Test images are resized to `image_size/crop_fraction`, then centre-cropped.",
         minimum=0.1,
         maximum=1,
     )
-    squash: bool = setting(False, "Resize to the input's shape, instead of keeping the image's.")
+    squash: bool = setting(False, "Resize without keeping the aspect ratio.")
     interpolation: str = setting(
         "bilinear",
-        "For resizing, in training and testing, and for `auto_augment`.",
+        "For resizing and `auto_augment`.",
         choices=("nearest", "bilinear", "bicubic"),
         neutral="bilinear",
     )
     flip: bool = setting(True, "Mirror half of the training images.")
     auto_augment: str | None = setting(
         None,
-        "[A policy](recipes.md#policies): timm's string, such as `rand-m9-mstd0.5-inc1`; "
-        "`trivial`; or AutoAugment's `cifar10`, `imagenet` or `svhn`.",
+        "A timm policy such as `rand-m9-mstd0.5-inc1`, or `trivial`, `cifar10`, `imagenet` or "
+        "`svhn`.",
     )
     color_jitter: float = setting(
         0.0, "Strength of brightness, contrast and saturation jitter.", minimum=0, maximum=1
     )
     lighting: float = setting(0.0, "Standard deviation of AlexNet's lighting noise.", minimum=0)
     random_erasing: float = setting(
-        0.0,
-        "Probability of erasing one box of a training image.",
-        minimum=0,
-        maximum=1,
-        neutral=0.0,
+        0.0, "Probability of erasing a box.", minimum=0, maximum=1, neutral=0.0
     )
     erasing_mode: str = setting(
         "pixel",
-        "The box's filling. `pixel`: noise. `rand`: one random colour. `const`: the mean colour.",
+        "Fill the box with noise, a random colour or the mean colour.",
         choices=("pixel", "rand", "const"),
     )
     cut_banner: bool = setting(True, "Cut the 20-pixel banner off Aircraft's images.")
     mean: list[float] | None = setting(
         None,
-        "Channel means, out of 1. Default: those of the starting weights, else the dataset's.",
+        "Channel means. Default: the starting weights', else the dataset's.",
         minimum=0,
         maximum=1,
     )
-    std: list[float] | None = setting(
-        None, "Channel standard deviations, likewise.", above=0, maximum=1
-    )
+    std: list[float] | None = setting(None, "Channel standard deviations.", above=0, maximum=1)
     options: dict[str, Any] = setting(
-        {}, "Arguments of a plugin's dataset, as in `+dataset.options.fold=1`.", neutral={}
+        {}, "A plugin's arguments, as in `+dataset.options.fold=1`.", neutral={}
     )
 
     def __post_init__(self) -> None:

@@ -10,13 +10,13 @@ from featmix.errors import FeatmixError
 
 
 class Classifier(nn.Module):
-    """A trained model that maps images (B, 3, H, W) to logits (B, C), in the order of `classes`.
+    """A trained module that maps images to logits.
 
-    `load_run` returns one. It works in evaluation mode only.
+    `load_run` returns one. It takes inputs (B, 3, H, W), and works in evaluation mode only.
 
     Attributes:
-        preprocess: Turns an image into an input (3, H, W), as the run's test images were.
-        classes: The class names.
+        preprocess: Prepares a file or a PIL image as the run's test images were, as (3, H, W).
+        classes: The class names, in the order of the logits.
         description: Says which weights were loaded.
     """
 

@@ -64,14 +64,17 @@ class LoadedModel(NamedTuple):
 
 
 def load_run(run: str | Path, weights: str = "last") -> Classifier:
-    """Return the model of a run folder or an export, on the CPU and in evaluation mode.
+    """Load a run or an export as a `Classifier`.
 
-        model = load_run("runs/NAME", weights="best")
+    The model is on the CPU, in evaluation mode.
+
+        model = load_run("runs/NAME")
         logits = model(model.preprocess("photo.jpg")[None])
         name = model.classes[logits.argmax()]
 
     Args:
-        weights: "last", "best" or "ema". `model.description` says which were taken.
+        run: The folder of a run or of an export.
+        weights: "last", "best" (on validation) or "ema".
     """
     plugins.load_plugins()
     task, net, description = load_model(Path(run).expanduser(), weights, ["runtime.device=cpu"])

@@ -7,31 +7,23 @@ from featmix.settings import Settings, setting
 class RunSettings(Settings):
     key = "run"
 
-    root: str = setting("runs", "Where run folders go.", is_path=True)
-    name: str | None = setting(
-        None, "A name for `featmix runs` and W&B. It replaces the run's earlier one; `''` clears."
-    )
-    tags: list[str] | None = setting(
-        None, "Tags, as in `[search,final]`. They are added to the run's earlier ones; `[]` clears."
-    )
+    root: str = setting("runs", "The folder of all runs.", is_path=True)
+    name: str | None = setting(None, "A name for `featmix runs` and W&B. `''` clears it.")
+    tags: list[str] | None = setting(None, "Tags to add. `[]` clears them.")
+    # Shared stages are redone only if their code has changed.
     fresh: bool = setting(
-        False,
-        "Train from the start. Shared stages are redone if their code has changed. Earlier folders "
-        "move to `<root>/.replaced/`.",
+        False, "Train from the start. The earlier folder moves to `<root>/.replaced/`."
     )
+    # Optuna and W&B's agent switch this on.
     trial: bool = setting(
-        False,
-        "The run is a trial of a search: it holds out validation samples if the dataset has none, "
-        "and prints and logs no test figure. Optuna and W&B's agent switch it on.",
+        False, "Run as a search's trial, which holds out validation data and shows no test score."
     )
     keep_other_code: bool = setting(
-        False, "Reuse or resume a run or stage, although the code that made it has been edited."
+        False, "Reuse or resume a run whose code has since been edited."
     )
-    log_every: int = setting(
-        50, "Steps between writes to metrics.jsonl, and between points in W&B.", minimum=1
-    )
+    log_every: int = setting(50, "Steps between logged points.", minimum=1)
     checkpoint_minutes: float = setting(
-        10.0, "Save this often within an epoch, besides at its end.", minimum=0
+        10.0, "Minutes between checkpoints within an epoch.", minimum=0
     )
 
     def check(self) -> None:
@@ -49,16 +41,16 @@ class WandbSettings(Settings):
 
     mode: str = setting(
         "auto",
-        "`auto` follows `$WANDB_MODE`, else is online if you are logged in, else offline.",
+        "`auto` follows `$WANDB_MODE`, or is online if you are logged in.",
         choices=("auto", "online", "offline", "disabled"),
     )
     project: str | None = setting(
         None, "`PROJECT` or `ENTITY/PROJECT`. Default: `$WANDB_PROJECT`, else `featmix`."
     )
-    entity: str | None = setting(None, "Default: `$WANDB_ENTITY`, else your W&B account's.")
-    group: str | None = setting(None, "Default: `$WANDB_RUN_GROUP`, else one for each sweep.")
+    entity: str | None = setting(None, "Default: `$WANDB_ENTITY`, else your account's.")
+    group: str | None = setting(None, "Default: `$WANDB_RUN_GROUP`, else one per sweep.")
     log_plots: bool | None = setting(
         None,
-        "Log a run's plots, which show its samples. Default: only for an official copy of a "
-        "built-in public dataset, without a pool.",
+        "Log plots, which show samples. Default: only for official public datasets, without a "
+        "pool.",
     )

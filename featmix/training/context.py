@@ -27,6 +27,16 @@ from featmix.training.runtime import Runtime, resolve_runtime
 
 @dataclass(frozen=True)
 class RunContext:
+    """What a task knows of its run, as `self.context`.
+
+    Attributes:
+        config: The whole config, as in `config.train.epochs`.
+        runtime: The `runtime` settings, resolved for this machine, as in `runtime.device`.
+        dataset: The `Dataset`.
+        mean: The channel means with which images are normalised.
+        std: The channel standard deviations.
+    """
+
     config: Config
     runtime: Runtime
     dataset: Dataset
@@ -56,7 +66,7 @@ class RunContext:
         return {"mean": list(map(float, self.mean)), "std": list(map(float, self.std))}
 
     def backbone(self) -> nn.Module:
-        """Return a new copy of the backbone, with the starting weights."""
+        """Return a new backbone with the starting weights."""
         backbone = deepcopy(self.start.model)
         # The names are kept on the module, so that they are found wherever a model holds it.
         vars(backbone)["_new_parameters"] = self.start.new_parameters

@@ -28,42 +28,87 @@ REQUIRED = ("build_loader", "example_batch", "train_step", "eval_step", "compute
 
 @dataclass(frozen=True)
 class Metric:
+    """The metric that picks the best epoch.
+
+    Sweepers and tables follow it too.
+
+    Args:
+        name: A key of the dict that `Task.compute_metrics` returns.
+        direction: "min" or "max".
+    """
+
     name: str
-    direction: str  # "min" or "max"
+    direction: str
 
 
 class StepOutput(NamedTuple):
-    loss: Tensor  # The micro-batch's mean, weighted by `sample_weights`.
-    num_mixed: Tensor | int = 0  # How many of its samples were mixed with another.
-    logs: Mapping[str, Tensor] = {}  # More means for metrics.jsonl; the same keys in each step.
+    """The result of `Task.train_step`.
+
+    Args:
+        loss: The micro-batch's mean loss, weighted by `Task.sample_weights`.
+        num_mixed: How many of its samples were mixed with another.
+        logs: Further means for metrics.jsonl, with the same keys in each step.
+    """
+
+    loss: Tensor
+    num_mixed: Tensor | int = 0
+    logs: Mapping[str, Tensor] = {}
 
 
 class Task(TaskSettings):
-    """Subclass this for a new kind of data or loss. A subclass must set `metric` and define the
-    methods in `REQUIRED`. Its fields are settings, under `task.NAME`."""
+    """The base class for a new kind of data or loss.
+
+    A subclass sets `metric`, and defines `build_loader`, `example_batch`, `train_step`, `eval_step`
+    and `compute_metrics`. Its annotated fields are settings, under `task.NAME`. For exact resumes
+    and scores, it keeps three rules:
+
+    - A batch depends only on `self.data_seed`, the epoch and its indices.
+    - `train_step` depends only on the tensors of `batch` and `plan`, and no module keeps state
+      outside its `state_dict`.
+    - A test sample's outputs do not depend on its batch.
+
+    The loop seeds the global generators of torch, NumPy and Python before each step, and at an
+    epoch's start and end. It does not seed them in a loader's workers.
+
+    Attributes:
+        metric: The `Metric` that the best epoch, sweepers and tables follow.
+        provides: Any of "grid", "labels" and "eval_hooks". A method that needs more is refused.
+        passes: How often a training step calls each hooked layer.
+        static_shapes: False if tensors change size between steps, which are then neither compiled
+            nor replayed.
+        samples: What its datasets hold, such as "images". Tasks that agree share datasets.
+        inputs: What its backbones read. Tasks that agree share backbones.
+    """
 
     metric: ClassVar[Metric]
 
     def setup(self, context: RunContext) -> None:
-        """Called first. A run may set up several instances, so this should be quick."""
+        """Runs before all other hooks.
+
+        Call `super().setup(context)`, which sets `self.context`. A run may set up several
+        instances, so this should be quick.
+        """
         self.context = context
 
     # The model
 
     def build_model(self) -> nn.Module:
-        """Build the model on the CPU. `model(inputs)` must call the layers at which methods act."""
+        """Build the model on the CPU.
+
+        The default is one backbone. `model(inputs)` must call the layers at which methods act.
+        """
         return self.context.backbone()
 
     def example_batch(self) -> Tensor:
-        """Return the model's input for two samples, on the device, for dry runs."""
+        """Return the model's input for two samples (required). It is on the device."""
         raise NotImplementedError
 
     def freeze(self, model: nn.Module) -> list[nn.Module]:
-        """Turn off the gradients that the task never needs. Return what stays in `eval()` mode."""
+        """Turn off unneeded gradients. Return the modules that stay in `eval()` mode."""
         return []
 
     def param_groups(self, model: nn.Module) -> list[dict[str, Any]]:
-        """Return optimiser groups, with "lr" or "lr_scale". Other parameters get `optim.lr`."""
+        """Return optimiser groups. Each has "lr" or "lr_scale"; other parameters get `optim.lr`."""
         return [{"params": self.context.new_parameters(model), "lr": self.context.new_lr}]
 
     # The data
@@ -76,12 +121,20 @@ class Task(TaskSettings):
         return self.context.dataset.train
 
     def build_loader(self, samples: Any, split: str) -> BatchSource:
-        """`split` is "train" or "test". A batch is any pytree on the device, with the model's
-        input as its first tensor. It depends on `data_seed`, the epoch and its indices alone."""
+        """Return a split's loader (required).
+
+        The loader has `batches(index_batches, epoch)`, which yields a batch for each array of
+        indices, and `close()`. A batch is any pytree on the device, whose first tensor is the
+        model's input.
+
+        Args:
+            samples: One split of the dataset.
+            split: "train" for training, or "test" for any evaluation.
+        """
         raise NotImplementedError
 
     def batch_indices(self, samples: Any, epoch: int) -> list[np.ndarray]:
-        """Return an epoch's batches, for all ranks together. Every epoch must have as many."""
+        """Return an epoch's batches of indices, for all ranks. Every epoch must have as many."""
         train = self.context.config.train
         if train.balanced and "labels" in self.provides:
             return balanced_batches(samples.labels, train.batch_size, self.data_seed, epoch)
@@ -92,18 +145,21 @@ class Task(TaskSettings):
         return max(1, len(self.context.dataset.train) // self.context.config.train.batch_size)
 
     def sample_weights(self, samples: Any) -> np.ndarray:
-        """Return each sample's weight in a batch's loss, such as its number of tokens."""
+        """Return each sample's weight in the loss. Translation returns its number of tokens."""
         return np.ones(len(samples))
 
     def eval_batch_size(self) -> int:
         return self.context.micro_batch_size
 
     def fingerprint(self) -> dict[str, Any]:
-        """Return plain data for the hash: what else decides a result, besides config and data."""
+        """Return further plain data for the hash. A vocabulary is an example."""
         return {"classes": len(self.context.dataset.classes)}
 
     def model_card(self) -> dict[str, Any]:
-        """Return what a user of the weights needs to know. The checkpoint stores it."""
+        """Return the data that predicting needs from training.
+
+        Extend `super().model_card()`. The checkpoint stores the result.
+        """
         card: dict[str, Any] = {"classes": self.context.dataset.classes}
         if self._seen is not None:
             card["seen"] = self._seen
@@ -129,40 +185,62 @@ class Task(TaskSettings):
     # Training
 
     def set_epoch(self, model: nn.Module, epoch: int) -> None:
-        """Called before an epoch's steps, also after a resume. `epoch` counts from 0."""
+        """Runs before each epoch. It runs again after a resume, and `epoch` counts from 0."""
 
     def draw(self, net: Augmented, batch: Any, position: tuple[int, ...], progress: float) -> Plan:
-        """Draw all of a step's random values, on the host. `position` identifies the micro-batch,
-        and `progress` is the fraction of the run that is done."""
+        """Draw a step's `Plan`.
+
+        This runs on the host, and draws all of the step's random values.
+
+        Args:
+            net: The model with its methods.
+            batch: A micro-batch from the loader.
+            position: Integers that identify the micro-batch.
+            progress: The fraction of the run that is done.
+        """
         return net.draw(position, inputs_of(batch).shape, progress)
 
     def train_step(self, net: Augmented, batch: Any, plan: Plan) -> StepOutput:
-        """Run the forward pass and compute the loss. The result may depend only on the tensors of
-        `batch` and `plan`, so that a CUDA graph can replay it."""
+        """Compute the loss, as a `StepOutput` (required).
+
+        The result may depend only on the tensors of `batch` and `plan`, so that a CUDA graph can
+        replay the step. Each start of a run calls this in a dry run first.
+
+        Args:
+            net: The model with its methods. `net.run` or `net.augment` applies them.
+            batch: A micro-batch from the loader.
+            plan: The result of `draw`.
+        """
         raise NotImplementedError
 
     def end_epoch(self, net: Augmented, epoch: int) -> None:
-        """Called in evaluation mode; called again for the same epoch if the run stops in it."""
+        """Runs after each epoch, in evaluation mode. It may run again after a resume."""
 
     def state_dict(self) -> dict[str, Any]:
-        """Return tensors and plain data to keep in the checkpoint."""
+        """Return state for the checkpoint. It may hold tensors and plain data."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
+        """Restore what `state_dict` returned."""
 
     # Evaluation
 
     def eval_step(self, net: Augmented, batch: Any) -> Any:
-        """Return one evaluation batch's outputs, as tensors and plain data."""
+        """Return one batch's outputs (required). They may be tensors and plain data."""
         raise NotImplementedError
 
     def compute_metrics(self, outputs: list[Any]) -> dict[str, float]:
-        """Turn all ranks' outputs on a split into finite metrics, which include `metric`."""
+        """Return a split's metrics (required).
+
+        The dict must include `metric`. A value that is not finite ends the run.
+
+        Args:
+            outputs: What `eval_step` returned for each batch, on all ranks.
+        """
         raise NotImplementedError
 
     def plot_batch(self, path: Path, net: Augmented, batch: Any) -> None:
-        """Save the picture that `featmix preview` shows."""
+        """Save the picture for `featmix preview`."""
         raise FeatmixError(f"{type(self).__name__} has no plot_batch, so no preview.")
 
     def mixes_column(self, net: Augmented, batch: Any, is_trained: bool) -> Column:
@@ -174,18 +252,25 @@ class Task(TaskSettings):
         raise self._lacks("class activation maps")
 
     def plot_results(self, folder: Path, net: Augmented) -> None:
-        """Save plots of what a finished run has learned."""
+        """Save a finished run's plots."""
 
     # Using a trained network. The dataset then has its classes, and no samples.
 
     def load_model_card(self, card: dict[str, Any]) -> None:
-        """Receive what `model_card` returned. Called after `setup` and before `build_model`."""
+        """Receive what `model_card` returned. This runs between `setup` and `build_model`."""
 
     def predict(
         self, net: Augmented, paths: list[Path]
     ) -> Iterable[Mapping[str, Any] | FeatmixError]:
-        """Yield the rows of `featmix predict` for these files and folders, all with the same keys.
-        In place of an input that cannot be read, yield an error that names it."""
+        """Yield the rows of `featmix predict`.
+
+        All rows are dicts with the same keys. In place of an input that cannot be read, yield a
+        `FeatmixError` that names it. If you add a parameter `top=1`, it receives `--top`.
+
+        Args:
+            net: The trained network, in evaluation mode.
+            paths: The files and folders that the user gave.
+        """
         raise self._lacks("featmix predict")
 
     def inference_model(self, net: Augmented, description: str) -> nn.Module:
@@ -229,5 +314,9 @@ AnyTask = TypeVar("AnyTask", bound=TaskSettings)
 
 
 def register_task(name: str) -> Callable[[type[AnyTask]], type[AnyTask]]:
-    """Class decorator: makes a subclass of `Task` the option `task=NAME`."""
+    """Make a `Task` subclass the option `task=NAME`.
+
+    Args:
+        name: A new name, of lower-case letters, digits and underscores.
+    """
     return TASKS.decorator(name)

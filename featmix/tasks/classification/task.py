@@ -46,7 +46,10 @@ SMALL_IMAGE_SIDE, SMALL_IMAGE_BATCH = 64, 256
 
 @register_task("classification")
 class Classification(Task):
-    """Its batches have `images`, `labels` and `indices`. Subclass it for another loss or head."""
+    """The default task, to subclass for another loss or head.
+
+    Its batches are `LabelledBatch`es, and its loss is cross-entropy on soft targets.
+    """
 
     metric = Metric("top1_error", "min")
     provides = frozenset({"grid", "labels", "eval_hooks"})
@@ -109,7 +112,15 @@ class Classification(Task):
         return StepOutput(loss, out.mixed.sum())
 
     def class_logits(self, net: Augmented, images: Tensor) -> Tensor:
-        """Return the logits (B, C) that scores and predictions are made from."""
+        """Return the logits that are scored, predicted from and exported.
+
+        The result is (B, C). Test-time augmentation belongs here, because `predict`, `load_run` and
+        `export` refuse a task whose own `build_loader` or `eval_step` tests in another way.
+
+        Args:
+            net: The network, in evaluation mode.
+            images: Normalised images (B, 3, H, W).
+        """
         return all_logits(net(images), net.num_classes)[0]
 
     def eval_step(self, net: Augmented, batch: LabelledBatch) -> Tensor:
