@@ -21,6 +21,8 @@ def sample_outputs(scores: Tensor, labels: Tensor, absent: Tensor | None = None)
     The columns are label, right, right within five, confidence, loss and predicted class, and then
     each class's log-probability. The `absent` classes, (C,) bool, take no part.
     """
+    # Under autocast, a plugin's logits are bfloat16, which cannot hold a label above 256.
+    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if absent is not None:
         scores = scores.masked_fill(absent, -torch.inf)
     top = scores.topk(min(5, scores.shape[1])).indices

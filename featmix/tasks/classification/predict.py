@@ -111,6 +111,8 @@ def _images_in(folder: Path) -> list[Path]:
 def _rows(
     files: list[Path], logits: Tensor, classes: list[str], top: int
 ) -> Iterator[dict[str, Any] | FeatmixError]:
+    # A plugin's logits may be in half precision, whose softmax has only two or three digits.
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     for file, row in zip(files, logits, strict=True):
         if row.isfinite().all():
             cells: dict[str, Any] = {"file": file}

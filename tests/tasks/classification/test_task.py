@@ -1,10 +1,12 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
 from sklearn.metrics import f1_score, roc_auc_score
 
 from featmix.tasks.classification.metrics import classification_metrics, sample_outputs
+from featmix.tasks.classification.predict import classify_files
 
 
 def metrics_of(logits, labels, batch_size=64):
@@ -48,6 +50,24 @@ def test_fewer_than_five_classes_and_full_confidence():
         "macro_f1": pytest.approx(100 / 3),
         "roc_auc": 50,
     }
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_logits_keep_their_labels(dtype):
+    """A plugin's `class_logits` returns such logits under autocast."""
+    labels = torch.arange(400)
+    predicted = labels.where(labels % 4 != 1, labels - 1)
+    metrics = metrics_of((8 * torch.eye(400)[predicted]).to(dtype), labels)
+    assert metrics["top1_error"] == 25
+    assert metrics["mean_class_accuracy"] == pytest.approx(75)
+    assert metrics["macro_f1"] == pytest.approx(100 * (2 / 3 + 0 + 1 + 1) / 4)
+    assert metrics["loss"] == pytest.approx(math.log(math.exp(8) + 399) - 6, rel=1e-5)
+
+
+def test_half_precision_logits_give_exact_probabilities():
+    logits = torch.tensor([7.0, 0], dtype=torch.bfloat16)
+    (row,) = classify_files([Path("a.png")], lambda _: logits, lambda x: x, ["a", "b"], 1, 1)
+    assert row["probability"] == pytest.approx(1 / (1 + math.exp(-7)), abs=1e-6)
 
 
 @pytest.mark.parametrize(("classes", "present"), [(2, 2), (3, 2), (7, 7), (7, 5), (120, 110)])
