@@ -16,7 +16,7 @@ from featmix.augment.moments import cast_back, require_map
 from featmix.errors import FeatmixError
 from featmix.settings import setting
 
-SITE_PROBABILITY = "Probability that each site acts on a batch."
+SITE_PROBABILITY = "The probability that a site acts on a batch."
 
 
 class SitesMethod(Augmentation):
@@ -126,7 +126,10 @@ _LAST_NORMS = {
 
 
 def place_setting(default: str | None) -> Any:
-    meaning = "Act on a residual block's output, or on its branch. `null` chooses by depth."
+    meaning = (
+        "Act on a residual block's output, or on its branch. "
+        f"`null` is `branch` beyond {MAX_GATED_SHORTCUTS} blocks."
+    )
     return setting(default, meaning, choices=("block", "branch"), neutral="block")
 
 

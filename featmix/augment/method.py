@@ -16,7 +16,7 @@ from featmix.errors import FeatmixError
 from featmix.registry import METHODS, Component
 from featmix.settings import validated
 
-MIXING_PROBABILITY = "Probability that a batch is mixed."
+MIXING_PROBABILITY = "The probability that a batch is mixed."
 # A grid of pixels; one class for each sample; a network that may change at test time too.
 NEEDS = frozenset({"grid", "labels", "eval_hooks"})
 

@@ -24,7 +24,9 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="PATH",
         help=f"files and folders; or KEY=VALUE, for {', '.join(PREDICT_KEYS)}",
     )
-    parser.add_argument("--out", type=Path, required=True, metavar="FILE.csv", help="required")
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="FILE.csv", help="the file to write (required)"
+    )
     parser.add_argument(
         "--top", type=int, default=1, metavar="K", help="give the K likeliest classes of each file"
     )

@@ -64,7 +64,9 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="FILE.png",
         help="default: preview.png",
     )
-    parser.add_argument("-m", "--multirun", action="store_true", help="optional before KEY=A,B")
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="accepted, but not needed for KEY=A,B"
+    )
     add_weights(parser)
     add_overrides(parser)
     return parser

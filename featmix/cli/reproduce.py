@@ -34,7 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--plan", action="store_true", help="check each cell and estimate the time left"
     )
     mode.add_argument(
-        "--no-train", action="store_true", help="only show your runs, or else featmix's own"
+        "--no-train", action="store_true", help="show your runs or, without any, featmix's results"
     )
     parser.add_argument(
         "-o", "--out", type=Path, metavar="FOLDER", help="default: tables/TABLE in run.root"

@@ -73,7 +73,7 @@ class DatasetSettings(Settings):
     repo: str | None = setting(None, "The Hub repository, as OWNER/NAME.")
     revision: str | None = setting(None, "The repository's branch, tag or commit. Default: `main`.")
     subset: str | None = setting(None, "The folder of shards to read, if there are several.")
-    first_classes: int | None = setting(None, "Use only this many classes.", minimum=2)
+    first_classes: int | None = setting(None, "Use only the first N classes.", minimum=2)
     train_size: int | None = setting(
         None, "Train on a class-balanced subset of this size.", minimum=1
     )
@@ -131,7 +131,8 @@ class DatasetSettings(Settings):
     )
     crop: str = setting(
         "pad",
-        "Crop after padding, take a random resized crop, or crop after resizing as for testing.",
+        "The random crop: `pad` pads first, `resized` varies the area, and `window` first resizes "
+        "as for testing.",
         choices=("pad", "resized", "window"),
     )
     padding: int = setting(4, "Pixels that `crop=pad` adds on each side.", minimum=0, maximum=512)
@@ -157,7 +158,7 @@ class DatasetSettings(Settings):
     squash: bool = setting(False, "Resize without keeping the aspect ratio.")
     interpolation: str = setting(
         "bilinear",
-        "For resizing and `auto_augment`.",
+        "The filter for resizing and `auto_augment`.",
         choices=("nearest", "bilinear", "bicubic"),
         neutral="bilinear",
     )

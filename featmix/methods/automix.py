@@ -65,7 +65,7 @@ class AutoMix(Augmentation):
         None, "The layer that the mixer reads. Default: the last stage but one."
     )
     lr: float | None = setting(
-        None, "The mixer's peak learning rate. Default: that of new layers.", above=0
+        None, "The mixer's peak learning rate. Default: `optim.new_lr`.", above=0
     )
     momentum: float = setting(0.999, "The teacher's first momentum.", minimum=0, maximum=1)
     final_momentum: float = setting(0.999999, "The teacher's last momentum.", minimum=0, maximum=1)

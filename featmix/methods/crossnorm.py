@@ -42,7 +42,7 @@ class CrossNorm(BlockMethod):
         "Which moments come from a random box. `channels` swaps moments within each image.",
         choices=("neither", "style", "content", "both", "channels"),
     )
-    p: float = setting(0.25, "Probability that it acts on a batch.", minimum=0, maximum=1)
+    p: float = setting(0.25, "The probability of acting on a batch.", minimum=0, maximum=1)
     units: int = setting(2, "Number of random residual blocks at which it acts.", minimum=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:

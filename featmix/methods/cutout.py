@@ -26,7 +26,7 @@ class Cutout(Augmentation):
     size: int | None = setting(
         None, "The square's side in pixels. Default: half the image's shorter side.", minimum=1
     )
-    p: float = setting(1.0, "Probability that it acts on a batch.", minimum=0, maximum=1)
+    p: float = setting(1.0, "The probability of acting on a batch.", minimum=0, maximum=1)
 
     def draw(self, rng: np.random.Generator, shape: Sequence[int], progress: float) -> Draw:
         height, width = image_sides(shape, self.key)

@@ -50,7 +50,7 @@ class PuzzleMix(Augmentation):
     p: float = setting(1.0, MIXING_PROBABILITY, minimum=0, maximum=1)
     grids: list[int] = setting(
         [2, 4, 8, 16],
-        "Numbers of blocks a side. A batch draws one that divides the image.",
+        "Blocks per side. Each batch draws a number that divides both image sides.",
         minimum=1,
         maximum=32,
     )
@@ -59,12 +59,15 @@ class PuzzleMix(Augmentation):
     eta: float = setting(0.2, "Weight of the prior.", minimum=0)
     transport: str = setting(
         "exact",
-        "Move blocks by the best permutation, as the released code does, or not at all.",
+        "`exact` moves blocks by the best permutation; `released` is the authors' approximation.",
         choices=("exact", "released", "none"),
     )
     transport_cost: float = setting(0.8, "Cost of moving a block across the image.", minimum=0)
     transport_grid: int = setting(
-        8, "A finer grid on which blocks move, if it fits.", minimum=1, maximum=32
+        8,
+        "Blocks move on this grid, if it subdivides the mask's and fits the image.",
+        minimum=1,
+        maximum=32,
     )
 
     def inactive(self) -> dict[str, str]:

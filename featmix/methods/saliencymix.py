@@ -45,7 +45,7 @@ class SaliencyMix(Augmentation):
     p: float = setting(0.5, MIXING_PROBABILITY, minimum=0, maximum=1)
     center: str = setting(
         "peak",
-        "Centre the box on the partner's salient pixel, or on one random pixel a batch.",
+        "Centre the box on the partner's salient pixel, or on one random pixel per batch.",
         choices=("peak", "random"),
     )
 

@@ -21,7 +21,9 @@ class RunSettings(Settings):
     keep_other_code: bool = setting(
         False, "Reuse or resume a run whose code has since been edited."
     )
-    log_every: int = setting(50, "Steps between logged points.", minimum=1)
+    log_every: int = setting(
+        50, "Steps between W&B's points. `metrics.jsonl` holds every step.", minimum=1
+    )
     checkpoint_minutes: float = setting(
         10.0, "Minutes between checkpoints within an epoch.", minimum=0
     )

@@ -154,7 +154,7 @@ def _last_stage_but_one(backbone: nn.Module) -> str:
 class MgeCnn(WithViews):
     threshold: float = setting(
         0.2,
-        "A crop is the box around where the activation map, scaled from 0 to 1, reaches this.",
+        "A crop encloses the pixels whose activation, scaled from 0 to 1, reaches this value.",
         minimum=0,
         maximum=1,
     )

@@ -218,8 +218,8 @@ class S3N(WithViews):
 
     sparse_after: float = setting(
         0.35,
-        "Fraction of the run after which each peak goes to one warp only, and testing takes just "
-        "the highest and the lowest peak.",
+        "After this fraction of the run, each peak goes to only one warp, and testing uses only "
+        "the highest and lowest peaks.",
         minimum=0,
         maximum=1,
     )

@@ -43,8 +43,8 @@ notes:
     Mix are ours, and their settings were not tuned for it.
   - R18 is ResNet-18 and RX50 is ResNeXt-50, both from torchvision's ImageNet weights.
   - OpenMixup shrinks a training image to 256 pixels before it crops, and we crop the image itself.
-  - For CutMix and FMix, OpenMixup avoids making an image its own partner; with us, one in 16 is. Its
-    classifier starts with a standard deviation of 0.01, and ours as torch starts it.
+  - For CutMix, FMix, AutoMix and SAMix, OpenMixup avoids making an image its own partner; with us,
+    one in 16 is. Its classifier starts with a standard deviation of 0.01, and ours as torch starts it.
   - SaliencyMix has the released code's arbitrary centre, and PuzzleMix its inexact transport.
   - AutoMix and SAMix are scored by the network's head for mixed images; the source does not say
     which of its four heads it shows. Its mixer's learning rate ends at 5e-4, and ours at 0.

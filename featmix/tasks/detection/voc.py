@@ -51,8 +51,8 @@ MAX_OVERSHOOT = 0.1
 class VocSettings(DatasetSettings):
     smallest_scale: float = setting(
         0.6,
-        "For detection, a training image's short side is drawn from this fraction of "
-        "`image_size` to all of it.",
+        "For detection, a training image's short side is drawn between this fraction of "
+        "`image_size` and `image_size`.",
         above=0,
         maximum=1,
     )

@@ -23,7 +23,9 @@ TURN, TILT = np.radians(35), np.radians(20)
 
 
 class MeshSettings(DatasetSettings):
-    points: int = setting(1024, "Points taken from a shape's surface.", minimum=16, maximum=16384)
+    points: int = setting(
+        1024, "Points sampled from each shape's surface.", minimum=16, maximum=16384
+    )
 
 
 @register_task("shapes")

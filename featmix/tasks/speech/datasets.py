@@ -53,12 +53,14 @@ LIST_SUFFIXES = ("csv", "tsv", "txt", "json", "jsonl")
 class ClipSettings(DatasetSettings):
     seconds: float | None = setting(
         None,
-        "An audio clip is cut or padded at its end to this length. Default: the whole seconds "
-        "that the longest of your own clips needs, and 1 for Speech Commands.",
+        "Audio clips are cut or padded at the end to this length. Default: your longest clip's, "
+        "rounded up; 1 for Speech Commands.",
         minimum=0.25,
         maximum=MAX_SECONDS,
     )
-    version: int = setting(1, "Of Speech Commands: 1 for v0.01, 2 for v0.02.", choices=(1, 2))
+    version: int = setting(
+        1, "Speech Commands' version: 1 is v0.01, and 2 is v0.02.", choices=(1, 2)
+    )
 
     @property
     def clip_seconds(self) -> float:

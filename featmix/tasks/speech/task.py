@@ -51,12 +51,12 @@ class Speech(Classification):
     dataset_keys = (*CLASS_KEYS, "seconds", "version")
     eval_keys = ("dataset.seconds",)
 
-    mels: int = setting(32, "Mel bands: the spectrogram's height.", minimum=8, maximum=256)
+    mels: int = setting(32, "The spectrogram's height, in mel bands.", minimum=8, maximum=256)
     balanced: bool = setting(
         True, "Draw an epoch's clips with replacement, with all classes equally likely."
     )
     p: float = setting(
-        0.5, "Probability of each audio augmentation, for each clip.", minimum=0, maximum=1
+        0.5, "The probability of each audio augmentation for each clip.", minimum=0, maximum=1
     )
     speed: float = setting(
         0.2, "Greatest relative change of speed and pitch together.", minimum=0, maximum=0.5

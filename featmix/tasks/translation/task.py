@@ -100,18 +100,23 @@ class TranslatorSettings(Settings):
 
     max_tokens: int = setting(
         4000,
-        "Tokens in a batch, with padding, on its longer side. `train.batch_size` limits its "
-        "sentences.",
+        "The limit on a batch's source or target tokens, with padding. `train.batch_size` limits "
+        "its sentences.",
         minimum=1,
     )
     label_smoothing: float = setting(
         0.1, "The weight that all wrong tokens share.", minimum=0, maximum=0.5
     )
-    beam: int = setting(4, "Hypotheses that the search keeps.", minimum=1, maximum=100)
+    beam: int = setting(4, "The beam search keeps this many hypotheses.", minimum=1, maximum=100)
     length_penalty: float = setting(
-        1.0, "A log-probability is divided by the length to this power.", minimum=0, maximum=10
+        1.0,
+        "A hypothesis's log-probability is divided by its length to this power.",
+        minimum=0,
+        maximum=10,
     )
-    max_length: int = setting(200, "Subwords in a translation.", minimum=1, maximum=2000)
+    max_length: int = setting(
+        200, "A translation has at most this many subwords.", minimum=1, maximum=2000
+    )
 
 
 @register_task("translation")
