@@ -99,6 +99,17 @@ class AutoMix(Augmentation):
         """A module from (features, the partner's features, λ, (H, W)) to the partner's mask."""
         return Mixer(channels, self.sees_lam)
 
+    def check_model(self, model: nn.Module, images: Tensor, context: Context) -> None:
+        path = _classifier_path(model, self.key)
+        with leaving_no_trace(model):
+            logits = main_logits(model(images), context.predict(images).shape[1])
+            own = _features(model, Layer(path, path, self.key), images)
+        if own is None or own.numel() != logits.numel() or not own.flatten(1).allclose(logits):
+            raise FeatmixError(
+                f"{self.key} copies the classifier, and needs a network whose logits come from one "
+                f"layer. Those of {type(model).__name__} are not the output of {path}."
+            )
+
     def param_groups(self, weights: Any) -> list[dict[str, Any]]:
         return [] if self.lr is None else [{"params": weights.mixer.parameters(), "lr": self.lr}]
 
@@ -192,7 +203,7 @@ class _LayerReached(Exception):
 
 
 def _features(model: nn.Module, layer: Layer, images: Tensor) -> Any:
-    """The layer's output. The rest of the model does not run."""
+    """The layer's output, or None if it is not called. The rest of the model does not run."""
     outputs = []
 
     def stop(module: nn.Module, inputs: Any, output: Any) -> None:
@@ -201,7 +212,7 @@ def _features(model: nn.Module, layer: Layer, images: Tensor) -> Any:
 
     with model.get_submodule(layer.path).register_forward_hook(stop), suppress(_LayerReached):
         model(images)
-    return outputs[0]
+    return next(iter(outputs), None)
 
 
 def _count_channels(model: nn.Module, layer: Layer) -> int:

@@ -23,9 +23,11 @@ from featmix import (
     SAMix,
     TransMix,
 )
+from featmix.config.compose import config_from
 from featmix.methods.puzzlemix import minimum_cut
 from featmix.methods.saliencymix import saliency_maps
 from featmix.testing import check_method
+from featmix.training.prepare import prepare_run
 from tests.augment.nets import CLASSES, batch, residual_net, run_forced
 
 PLAIN = {"mean": (0, 0, 0), "std": (1, 1, 1)}
@@ -203,6 +205,15 @@ def test_transmix_holds_what_is_asked_of_every_method():
 def test_a_backbone_that_does_not_suit_is_refused_at_once(method, model, words):
     with pytest.raises(FeatmixError, match=words):
         augmented(method(), model=model())
+
+
+@pytest.mark.parametrize(
+    "task", ["task=s3n", "task=mge_cnn aug.automix.layer=experts.0.backbone.stage2"]
+)
+def test_automix_refuses_a_network_with_several_classifiers(task):
+    config = config_from(["aug=automix", "backbone.depth=8", *task.split()])
+    with pytest.raises(FeatmixError, match=r"aug\.automix copies the classifier"):
+        prepare_run(config)
 
 
 def learned_mask(method, mixer, own, partner, lam):
