@@ -17,7 +17,7 @@ def test_a_wheel_trains_a_plugin_from_any_folder(tmp_path):
         wheel.extractall(tmp_path / "site")
     plugin = shutil.copy(PROJECT / "examples" / "gridmask.py", tmp_path)
     script = (
-        "from featmix.cli.main import main; from featmix.config.locations import CONF_DIR;"
+        "from featmix.cli.main import main; from featmix.files import CONF_DIR;"
         "print(CONF_DIR); raise SystemExit(main())"
     )
     done = subprocess.run(

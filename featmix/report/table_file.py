@@ -201,7 +201,7 @@ class TableFile(FileSection, TableOptions, frozen=True):
     def _parse_seeds(cls, value: Any) -> list[int]:
         words = " ".join(map(str, as_list(value))).replace(",", " ").split()
         if not all(re.fullmatch(r"[0-9]{1,18}", word) for word in words):
-            raise ValueError("seeds are whole numbers from 0, as in [0, 1, 2].")
+            raise ValueError(f"list at most {MAX_SEEDS:,} whole numbers from 0, as in [0, 1, 2].")
         if len(words) == 1 and isinstance(value, str):
             raise ValueError("this could be a seed or a count. List them, as in [0, 1, 2].")
         seeds = list(map(int, words))

@@ -16,6 +16,7 @@ from tests.running import train
 
 PYRAMIDNET = "experiment=moex/cifar100_pyramidnet200"
 NEEDS = {
+    "dataset=hub": "dataset.repo=owner/name",
     "backbone=dynamic_conv": "dataset=multi30k",
     "backbone=pointnet2": "dataset=modelnet10",
     "backbone=timm": "backbone.name=vgg11",

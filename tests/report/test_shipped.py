@@ -41,7 +41,7 @@ def start_once(settings, classes, *inputs):
 def on_tiny_data(config, root):
     dataset = replace(config.dataset, root=str(root))
     if dataset.task == "classification":
-        dataset = type(dataset)(name="digits", image_size=64 if dataset.crop != "pad" else 17)
+        dataset = type(dataset)(name="digits", image_size=64 if dataset.crop != "pad" else 18)
     elif dataset.task == "shapes":
         dataset.name = "modelnet10"
     if earlier := config.pretraining_config():
