@@ -313,7 +313,7 @@ def table() -> None:
             page.text(x, page.y, entry, 22, anchor=anchor)
         page.y += 33
     with matplotlib.rc_context(plots.STYLE):
-        figures = {drawing.kind: drawing.figure for _, drawing in plots._drawings(shipped)}
+        figures = {drawing.kind: drawing.figure for _, drawing in plots.drawings(shipped)}
         # These runs are tested only at the end, so only the training loss has a curve.
         curves, (loss, test) = figures["curves"], figures["curves"].axes
         test.remove()

@@ -370,7 +370,7 @@ def test_a_setting_from_a_plain_dataclass_is_in_the_hash(hashed):
 def test_a_correction_to_a_built_in_method_reaches_its_subclass(hashed, monkeypatch):
     source = METHOD.replace("Augmentation", "CutMix") + "    revision = 1"
     before = hashed(source, "aug=mine")
-    monkeypatch.setattr("featmix.methods.cutmix.CutMixSettings.revision", 2)
+    monkeypatch.setattr("featmix.methods.cutmix.CutMix.revision", 2)
     assert hashed(source, "aug=mine") != before
 
 

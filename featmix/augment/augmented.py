@@ -75,6 +75,7 @@ class Mixed(NamedTuple):
         images: The model's input, after the pixel methods.
         mixed: (B,) bool, true where a sample took something from another.
         losses: The methods' further losses, by name. Add them to your own.
+        partners: Each sample's partner (B,) in the first method that mixed, or else None.
     """
 
     logits: Tensor
@@ -82,6 +83,7 @@ class Mixed(NamedTuple):
     images: Tensor
     mixed: Tensor
     losses: dict[str, Tensor]
+    partners: Tensor | None
 
 
 class MethodWeights(nn.ModuleDict):
@@ -281,7 +283,7 @@ class Augmented(nn.Module):
         logits = run_edited(self.model, batch.images, edits, self._axes, self.passes)
         batch = self._after_forward(batch, contexts, logits)
         losses = self._losses(batch, contexts)
-        return Mixed(logits, batch.targets, batch.images, batch.mixed, losses)
+        return Mixed(logits, batch.targets, batch.images, batch.mixed, losses, batch.partners)
 
     @contextmanager
     def augment(

@@ -25,6 +25,7 @@ class Batch:
         extras: Further tensors of the samples, such as Attribute Mix's "masks" (B, H, W).
         regions: After a paste, pairs of a target and a map of its pixels, which is (H, W) for the
             whole batch or (B, 1, H, W). Each target weighs the mean of its map.
+        partners: Each sample's partner (B,) in the first method that mixed, or else None.
     """
 
     images: Tensor
@@ -32,6 +33,7 @@ class Batch:
     mixed: Tensor
     extras: Mapping[str, Tensor] = field(default_factory=dict)
     regions: tuple[tuple[Tensor, Tensor], ...] = ()
+    partners: Tensor | None = None
 
     def with_images(self, images: Tensor) -> Self:
         """Replace the images."""
@@ -114,7 +116,8 @@ class Batch:
     def marked(self, perm: Tensor, took_part: Tensor) -> Self:
         """Count as mixed the samples that took part, unless they are their own partner."""
         has_partner = perm != torch.arange(len(perm), device=perm.device)
-        return replace(self, mixed=self.mixed | (took_part & has_partner))
+        partners = perm if self.partners is None else self.partners
+        return replace(self, mixed=self.mixed | (took_part & has_partner), partners=partners)
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:

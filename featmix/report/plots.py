@@ -60,11 +60,11 @@ def draw_plots(table: Table) -> list[Plot]:
             _saved(
                 drawing, table.prefix + unique_slug(f"{drawing.kind} {of} {drawing.title}", taken)
             )
-            for of, drawing in _drawings(table)
+            for of, drawing in drawings(table)
         ]
 
 
-def _drawings(table: Table) -> Iterator[tuple[str, Drawing]]:
+def drawings(table: Table) -> Iterator[tuple[str, Drawing]]:
     """Yield each drawing after the name of the metric that it shows."""
     measures = table.measures[:MAX_MEASURES]
     for measure in measures:

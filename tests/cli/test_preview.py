@@ -57,6 +57,31 @@ def test_methods_stand_side_by_side_on_the_same_pairs(preview):
     assert len(shares) > 1
 
 
+BACKWARDS = """
+import torch, featmix
+
+@featmix.register_method("backwards")
+class Backwards(featmix.Augmentation):
+    def draw(self, rng, shape, progress):
+        return {"on": torch.tensor(True)}
+
+    def apply(self, batch, context):
+        mask = torch.ones_like(batch.images[:, :1]) * context.draw["on"]
+        return batch.with_pasted(context.perm.argsort(), mask)
+"""
+
+
+def test_a_method_that_chooses_its_partners_is_shown_with_them(preview, tmp_path):
+    (plugin := tmp_path / "backwards.py").write_text(BACKWARDS)
+    with patch("featmix.tasks.classification.plots.save_sheet") as save:
+        preview(*TINY, "--plugin", plugin, "aug=backwards")
+    tiles = [tile for row in save.call_args.args[2] for tile in row]
+    for partner, mix in zip(tiles[1::3], tiles[2::3], strict=True):
+        np.testing.assert_allclose(mix.pixels, partner.pixels, atol=1e-6)
+    ((title, _),) = preview("-m", *TINY, "--plugin", plugin, "aug=mixup,backwards")
+    assert "backwards chooses other partners" in title and "mixup chooses" not in title
+
+
 def test_a_key_that_changes_the_inputs_repeats_them(preview):
     ((_, rows),) = preview(*TINY, "aug=mixup", "dataset.image_size=8,16")
     assert [len(tile.pixels) for tile in rows[0]] == [8] * 3 + [16] * 3

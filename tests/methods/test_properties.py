@@ -179,7 +179,7 @@ def test_apply_is_exact_when_the_method_is_off(name):
     before = Batch(images, targets, torch.zeros(6, dtype=torch.bool), {"masks": masks_for(images)})
     plan = net.draw((0,), images.shape, coin=False, perm=torch.arange(6).roll(1))
     context = net.contexts(plan.draws, plan.perm, images.device)[name]
-    after = replace(method.apply(before, context), regions=())
+    after = replace(method.apply(before, context), regions=(), partners=None)
     torch.testing.assert_close(vars(after), vars(before), atol=0, rtol=0)
     features = torch.randn(6, WIDTH, 8, 8)
     for layer in method.layers(net.model):

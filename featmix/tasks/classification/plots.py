@@ -47,14 +47,15 @@ class MixingPlot:
 
     @torch.no_grad()
     def draw(self, path: Path, batch: LabelledBatch, targets: Tensor) -> None:
-        """Every method is forced on, and each sample's partner is the next one."""
+        """Every method is forced on, and is offered the next sample as each one's partner."""
         net = self.net.eval()
         plan = _busiest_plan(net, batch.images.shape)
         out, mixed, results = self._mix(batch, targets, plan)
         own_tiles = {name: method.plot(net, mixed) for name, method in net.methods.items()}
         rows, shown = [[result] for result in results], "training samples"
         if out.mixed.any():
-            rows = [[*pair, tile] for pair, tile in zip(self._pairs(batch), results, strict=True)]
+            pairs = self._pairs(batch, plan.perm if out.partners is None else out.partners)
+            rows = [[*pair, tile] for pair, tile in zip(pairs, results, strict=True)]
             shown = "a sample, its partner, and the network's input with its target"
         for tiles in filter(None, [*own_tiles.values(), self.model_tiles(out.logits)]):
             by_sample = in_rows(tiles, len(tiles) // len(rows))
@@ -78,11 +79,14 @@ class MixingPlot:
         net, results = self.net.eval(), []
         for row in range(len(targets)):
             plan = _busiest_plan(net, batch.images.shape, row)
-            results.append(self._mix(batch, targets, plan)[2][row])
+            out, _, tiles = self._mix(batch, targets, plan)
+            results.append(tiles[row])
         hidden = (name for name, layers in net.method_layers.items() if layers)
         notes = [f"{name} changes features, which are not shown." for name in hidden]
         notes += [] if is_trained else self._notes_on_weights()
-        return Column(self._pairs(batch), results, notes)
+        if out.partners is not None and out.partners.tolist() != plan.perm.tolist():
+            notes.append(f"{' + '.join(net.methods)} chooses other partners than those shown.")
+        return Column(self._pairs(batch, plan.perm), results, notes)
 
     def _mix(
         self, batch: LabelledBatch, targets: Tensor, plan: Plan
@@ -104,15 +108,15 @@ class MixingPlot:
                 results[i] = results[i]._replace(pixels=pixels)
         return out, mixed, results
 
-    def _pairs(self, batch: LabelledBatch) -> list[list[Tile]]:
-        """Return each sample with its partner, which is the next one."""
+    def _pairs(self, batch: LabelledBatch, perm: Tensor) -> list[list[Tile]]:
+        """Return each sample with its partner."""
         pixels = [self.pixels(image) for image in batch.images]
         if batch.masks is not None:
             pixels = list(map(with_masks, pixels, batch.masks.cpu().numpy()))
         names = [wrapped(self.classes[label]) for label in batch.labels.tolist()]
         tiles = list(map(Tile, pixels, names))
         partners = [Tile(tile.pixels, f"partner:\n{tile.caption}") for tile in tiles]
-        return list(map(list, zip(tiles, [*partners[1:], partners[0]], strict=True)))
+        return [[tile, partners[i]] for tile, i in zip(tiles, perm.tolist(), strict=True)]
 
     def _notes_on_weights(self) -> list[str]:
         names = (name for name, method in self.net.methods.items() if method.reads_network)
