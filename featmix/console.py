@@ -40,6 +40,7 @@ def complain(message: str) -> None:
 
 
 # A command prepares its run several times, and a sweep each of its jobs.
+say_once = cache(say)
 complain_once = cache(complain)
 
 

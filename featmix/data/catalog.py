@@ -61,7 +61,7 @@ def open_dataset(
         train, val = hold_out(train, settings.val_fraction, "val_fraction", by_content)
 
     if dataset.announces_layout:
-        console.say(f"Reading {dataset.folder}: {dataset.layout}.")
+        console.say_once(f"Reading {dataset.folder}: {dataset.layout}.")
     if dataset.shortfalls:
         console.warn(
             f"{dataset.folder} is not the official {dataset.name}, so results are not comparable "

@@ -11,6 +11,8 @@ from PIL import Image
 from scipy.stats import ttest_rel
 
 from featmix.cli.main import main
+from featmix.report.plan import Cost
+from tests.data import copies
 from tests.report.made_up import make_runs, read_csv, record, reproduce
 
 NONE = [20, 22, 21, 23, 19]
@@ -131,3 +133,12 @@ def test_the_comparison_validates_on_own_or_held_out_images(tmp_path, capsys, ha
     assert result["seconds"] == pytest.approx(train / result["train_images_per_second"])
     lines = read_csv(tmp_path / "runs/tables/compare/methods")
     assert len(lines) >= 4 and not any("Reduced" in line["notes"] for line in lines)
+
+
+def test_a_plan_describes_the_folder_once(tmp_path, capsys):
+    copies.class_folders(tmp_path / "pets", ["cat", "dog"], each=12)
+    command = ["reproduce", "compare/methods", "--plan", f"run.root='{tmp_path / 'runs'}'"]
+    command += ["dataset=folder", f"dataset.root='{tmp_path / 'pets'}'", "dataset.image_size=8"]
+    with patch("featmix.report.plan.measure", return_value=Cost(1, 1, 2**20, 2**30)):
+        assert main([*command, "backbone=resnet20", "backbone.depth=8"]) == 0
+    assert capsys.readouterr().out.count("CLASS/, split into") == 1
