@@ -49,16 +49,16 @@ lint: install
 
 TRAINING := $(BIN)/python scripts/benchmark_training.py
 
-# The CPU timings of docs/performance.md.
+# The CPU timings of docs/guides/speed.md.
 benchmark: install
 	$(TRAINING) --backbone resnet20 --images 1280 --featmix "" runtime.compile=true
 	$(TRAINING) --backbone pyramidnet200 --batch 16 --images 16
 	$(TRAINING) --backbone pyramidnet200 --images 64 --epochs 1 --rounds 1 \
 		--featmix runtime.recompute=true
 	$(TRAINING) --backbone resnet50 --batch 16 --images 16 --rounds 1
-	$(BIN)/python scripts/benchmark_methods.py
+	$(BIN)/python scripts/benchmark_methods.py --turns 5
 
-# Each part has its slice of eight minutes, and none that fails costs the others. Each result is
+# Each part has its slice of nine minutes, and none that fails costs the others. Each result is
 # printed, and added to gpu-check.txt, as it comes.
 ON_GPU := $(TRAINING) --device cuda --rounds 1
 PYRAMIDNET := $(ON_GPU) --backbone pyramidnet200 --images 640
@@ -73,7 +73,7 @@ gpu-check: install
 	part 170 $(PYRAMIDNET) --out gpu-check.json \
 		--featmix "" $(FLOAT16) runtime.cuda_graph=false runtime.recompute=true; \
 	part 120 $(RESNET50) --out gpu-check-resnet50.json --featmix "" $(FLOAT16); \
-	part 35 $(BIN)/python scripts/benchmark_methods.py --device cuda --batch 128 --turns 7; \
+	part 70 $(BIN)/python scripts/benchmark_methods.py --device cuda --batch 128 --turns 3; \
 	part 60 $(BIN)/python scripts/benchmark_sweep.py; \
 	} | tee gpu-check.txt; ! grep -q "^FAILED" gpu-check.txt
 

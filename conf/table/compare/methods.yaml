@@ -1,4 +1,4 @@
-# featmix reproduce compare/methods dataset=folder dataset.root=pets backbone=resnet18
+# featmix reproduce compare/methods dataset=folder dataset.root=pets
 # These methods suit any image classifier, need no stage, and add little to a step's time.
 title: Which mixing suits your data
 needs: dataset
