@@ -20,10 +20,15 @@ def write_cifar(folder: Path, images: int) -> str:
 
 
 def write_imagenet(folder: Path, images: int) -> str:
-    """Links to one JPEG of ImageNet's usual size, in pixels and in bytes."""
-    noise = np.random.default_rng(0).integers(256, size=(190, 250, 3), dtype=np.uint8)
-    Image.fromarray(noise).resize((500, 375)).save(image := folder / "picture.jpg", quality=85)
+    """Links to JPEGs of ImageNet's usual size, in pixels and in bytes.
+
+    Each split has a picture of its own, since copies of a training image are not scored.
+    """
+    generator = np.random.default_rng(0)
     for split, count in (("train", images), ("val", min(images, CLASSES))):
+        noise = generator.integers(256, size=(190, 250, 3), dtype=np.uint8)
+        image = folder / f"{split}.jpg"
+        Image.fromarray(noise).resize((500, 375)).save(image, quality=85)
         for number in range(count):
             place = folder / "imagenet" / split / f"n{number % CLASSES:08}"
             place.mkdir(parents=True, exist_ok=True)
