@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.data import copies
 from tests.running import TINY, folders
 
@@ -24,6 +26,7 @@ REMOVED = (
 )
 
 
+@pytest.mark.slow
 def test_without_their_folders_the_rest_works(tmp_path):
     for name in ("featmix", "conf"):
         shutil.copytree(PROJECT / name, tmp_path / name)

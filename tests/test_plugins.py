@@ -47,6 +47,7 @@ def gridmask(tmp_path):
     return Path(shutil.copy(EXAMPLES / "gridmask.py", tmp_path))
 
 
+@pytest.mark.slow
 def test_a_method_sweeps_is_checked_and_leaves_the_baseline_alone(tmp_path, capsys, forget_plugins):
     baseline = train(tmp_path)
     sweep = ("-m", "aug=none,gridmask", "aug.gridmask.period=2,4", *using("gridmask.py"))
@@ -83,6 +84,7 @@ def test_help_shows_a_plugins_settings(capsys):
     assert "+backbone.options.width: int = 32" in shown
 
 
+@pytest.mark.slow
 def test_an_edit_never_reuses_or_resumes_a_run(tmp_path, gridmask, forget_plugins):
     def trained(text, path=gridmask):
         forget_plugins()
@@ -98,6 +100,7 @@ def test_an_edit_never_reuses_or_resumes_a_run(tmp_path, gridmask, forget_plugin
     assert len(folders(tmp_path / "runs")) == 3
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_exactly(tmp_path):
     recipe = ("aug=[feature_noise,gridmask]", *using("gridmask.py", "feature_noise.py"))
     killed = command(tmp_path / "killed", *recipe, "run.checkpoint_minutes=0")
@@ -105,6 +108,7 @@ def test_a_killed_run_resumes_exactly(tmp_path):
     assert same_weights(train(tmp_path / "killed", *recipe), train(tmp_path / "unbroken", *recipe))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "how", ["runtime.devices=2", "-m hydra/launcher=joblib hydra.launcher.n_jobs=2"]
 )
@@ -230,6 +234,7 @@ def test_a_task_with_two_passes_logs_its_second_loss(tmp_path):
     assert not same_weights(train(tmp_path, *recipe, "task.two_scale.weight=0.1"), run)
 
 
+@pytest.mark.slow
 def test_a_task_without_images_weights_tokens_alike_however_a_batch_is_split(tmp_path, capsys):
     base = (*using("sequences.py"), "dataset=counting", "backbone=tagger", "runtime.device=cpu")
     whole = train(tmp_path / "whole", base=base)
@@ -244,6 +249,7 @@ def test_a_task_without_images_weights_tokens_alike_however_a_batch_is_split(tmp
     assert json.loads(capsys.readouterr().out)["token_error"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_outside_methods_and_tasks_are_replayed(tmp_path):
     loaded = using("gridmask.py", "feature_noise.py", "two_scale.py")
@@ -346,6 +352,7 @@ def hashed(tmp_path, monkeypatch, forget_plugins):
     return digest_of
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["my_helper", "my_models.net"])
 def test_a_module_found_through_sys_path_is_in_the_hash(hashed, tmp_path, module):
     source = f"sys.path.insert(0, {str(tmp_path)!r})\nimport {module}\n{METHOD}{DRAW}"
@@ -353,6 +360,7 @@ def test_a_module_found_through_sys_path_is_in_the_hash(hashed, tmp_path, module
     assert len({hashed(source, "aug=mine", others={file: f"W = {w}"}) for w in (1, 2, 1)}) == 2
 
 
+@pytest.mark.slow
 def test_the_registering_file_and_a_null_option_are_in_the_hash(hashed):
     source = "def net(classes, width: int, drop: float | None = 0.5): pass\n"
     source += "register_backbone('mine')(functools.partial(net, width={}))"
@@ -382,6 +390,7 @@ def test_any_task_may_read_the_image_settings(hashed):
     assert hashed(source, *chosen, "dataset.image_size=64") != hashed(source, *chosen)
 
 
+@pytest.mark.slow
 def test_an_edited_method_that_acts_only_in_training_is_scored(tmp_path, gridmask, forget_plugins):
     run = train(tmp_path, f"--plugin={gridmask}", "aug=gridmask", "train.epochs=1")
     forget_plugins()
@@ -450,6 +459,7 @@ class Shuffled(Classification):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Overwriting my_resnet")
 @pytest.mark.parametrize(
     "typed", ["backbone=timm backbone.name=my_resnet backbone.pretrained=false", "backbone=mine"]
@@ -463,6 +473,7 @@ def test_a_network_that_is_registered_with_timm_counts_where_it_is_used(load, ty
     assert len(hashes) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "patch",
     [
@@ -481,6 +492,7 @@ def test_a_plugin_that_patches_counts_in_every_run(load, monkeypatch, patch):
     assert len(hashes) == 3
 
 
+@pytest.mark.slow
 def test_the_examples_count_only_as_parts_of_a_run(monkeypatch):
     baseline = job_of().hash
     monkeypatch.setenv("FEATMIX_PLUGINS", ":".join(map(str, EXAMPLES.glob("*.py"))))
@@ -490,6 +502,7 @@ def test_the_examples_count_only_as_parts_of_a_run(monkeypatch):
     assert "plugins" not in identity["revisions"] and "loaded_weights" not in identity
 
 
+@pytest.mark.slow
 def test_an_edit_to_a_file_that_a_plugin_runs_by_path_is_other_code(load, tmp_path, capsys):
     helper, typed = tmp_path / "helper.py", ("backbone=linear", "train.epochs=1")
     for value, status in ((1, 0), (1, 0), (2, 1)):
@@ -499,6 +512,7 @@ def test_an_edit_to_a_file_that_a_plugin_runs_by_path_is_other_code(load, tmp_pa
     assert "helper.py" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("learns", [False, True])
 def test_weights_that_a_method_loads_are_in_the_hash(load, tmp_path, learns):
     file, hashes = tmp_path / "teacher.pt", set()
@@ -511,6 +525,7 @@ def test_weights_that_a_method_loads_are_in_the_hash(load, tmp_path, learns):
     assert job_of("aug=taught", seed=1).hash == job_of("aug=taught", "seed=1", seed=1).hash
 
 
+@pytest.mark.slow
 def test_the_global_generators_follow_the_seed(load, tmp_path):
     load(NOISY)
     typed = ("aug=noisy", "task=shuffled")

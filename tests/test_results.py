@@ -34,6 +34,7 @@ def test_each_stored_run_has_its_tables_own_settings_and_is_in_the_docs():
     assert not [each for cell in cells for each in cell.remarks if each.tag == REDUCED]
 
 
+@pytest.mark.slow
 def test_each_stored_run_keeps_its_hash():
     """With the data and the device that it had, today's recipe and revisions give its name."""
     names = set()
@@ -84,6 +85,7 @@ def test_without_runs_of_the_users_ours_stand_beside_the_published_result(shown)
     assert "Stored result" in " ".join(lines[0].values())
 
 
+@pytest.mark.slow
 def test_ours_never_join_the_users_runs_or_stand_for_other_settings(shown, tmp_path):
     assert {line["n"] for line in shown("train.epochs=2")[0]} == {"0"}
     make_runs(tmp_path / "runs", f"{RECIPE} backbone.depth=32", [8.0])

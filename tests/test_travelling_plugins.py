@@ -13,6 +13,8 @@ from tests import running
 from tests.running import command, folders, same_weights, train
 from tests.test_plugins import EXAMPLES, STEP, in_new_process, using
 
+pytestmark = pytest.mark.slow
+
 RECIPE = "# @package _global_\ndefaults:\n  - override /aug: gridmask\n"
 
 

@@ -22,6 +22,7 @@ def blocks(language):
     return re.findall(f"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_tutorial_leads_from_a_plugin_to_a_latex_table(tmp_path, monkeypatch, capsys):
     pytest.importorskip("optuna")
     monkeypatch.chdir(tmp_path)

@@ -5,11 +5,14 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from tests.running import TINY, folders
 
 PROJECT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_a_wheel_trains_a_plugin_from_any_folder(tmp_path):
     build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, PROJECT]
     subprocess.run(build, check=True, capture_output=True)

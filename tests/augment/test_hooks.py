@@ -137,6 +137,7 @@ def whole_state(folder):
     return checkpoint["model"], checkpoint["augmentations"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "log"),
     [
@@ -154,6 +155,7 @@ def test_a_methods_state_resumes_exactly_after_a_kill(tmp_path, overrides, log):
     assert any(row[log] for row in rows(resumed)) and all(log in row for row in rows(resumed))
 
 
+@pytest.mark.slow
 def test_automix_resumes_exactly_on_two_ranks_that_toss_their_own_coins(tmp_path):
     whole, broken = (
         command(tmp_path / name, "aug=automix", "aug.automix.p=0.5") for name in ("whole", "broken")
@@ -164,6 +166,7 @@ def test_automix_resumes_exactly_on_two_ranks_that_toss_their_own_coins(tmp_path
     assert same_weights(*folders(tmp_path / "whole"), *folders(tmp_path / "broken"))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("overrides", "has_graph"),

@@ -160,6 +160,7 @@ def test_a_new_method_can_own_weights_and_act_in_evaluation(monkeypatch):
     torch.testing.assert_close(net.eval()(images), 3 * model[1:](2 * model.stem(images)))
 
 
+@pytest.mark.slow
 def test_the_examples_in_the_docs_run():
     page = (Path(__file__).parents[2] / "docs/guides/own_loop.md").read_text(encoding="utf-8")
     names = {}

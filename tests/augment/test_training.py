@@ -26,6 +26,7 @@ def baseline(tmp_path_factory):
     return train(tmp_path_factory.mktemp("runs"), *PYRAMIDNET, base=BASE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in ON_RESNETS if name != "attribute_mix"])
 def test_a_method_takes_steps_that_differ_from_the_baselines(tmp_path, baseline, name):
     always = [f"aug.{name}.p=1"] if hasattr(METHODS[name], "p") else []
@@ -34,6 +35,7 @@ def test_a_method_takes_steps_that_differ_from_the_baselines(tmp_path, baseline,
     assert (result(run)["mixed_share"] > 0) == (name in MIXING)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_transmix_trains_a_vit_also_from_a_cuda_graph(tmp_path):
     vit = ["backbone=timm", "backbone.name=vit_tiny_patch16_224", "backbone.pretrained=false"]
@@ -53,6 +55,7 @@ def test_snapmix_trains_on_a_frozen_trunk(tmp_path):
     assert result(train(tmp_path, *frozen, *TIMM_RESNET, base=BASE))["mixed_share"] > 0.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [

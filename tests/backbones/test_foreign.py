@@ -108,6 +108,7 @@ def test_a_files_normalisation_is_taken_and_said(tmp_path, capsys, state, argume
     assert f"dataset.std={json.dumps(std).replace(' ', '')}" in said and "warning" not in said
 
 
+@pytest.mark.slow
 def test_a_name_whose_tags_disagree_needs_a_tag_or_the_normalisation(tmp_path, capsys):
     name = "mobilenetv3_large_100"
     torch.save(create_backbone(name, 3).state_dict(), file := tmp_path / "w.pt")

@@ -12,6 +12,8 @@ from tests.data import copies
 from tests.running import at_call, command, folders, result, rows, same_weights, train, weights
 from tests.tiles import drawn_tiles, is_blank
 
+pytestmark = pytest.mark.slow
+
 SMALL = (
     "backbone=resnet20",
     "backbone.depth=8",

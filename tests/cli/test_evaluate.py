@@ -10,6 +10,8 @@ from featmix.cli.main import main
 from tests.data.copies import cifar, opened
 from tests.running import result, train, weights
 
+pytestmark = pytest.mark.slow
+
 
 def scores(capsys, *arguments):
     capsys.readouterr()

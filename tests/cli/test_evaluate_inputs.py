@@ -44,6 +44,7 @@ def scored(capsys, *arguments):
     return json.loads(out), err
 
 
+@pytest.mark.slow
 def test_val_is_scored_on_other_data_too(trained, capsys, tmp_path):
     run, data = trained[0], shutil.copytree(trained[1], tmp_path / "copy")
     scores, said = scored(capsys, run, f"dataset.root={data}", "dataset.test_size=3")
@@ -115,6 +116,7 @@ def test_a_class_map_gives_the_order(tmp_path):
         class_order(Weights({}, None, None), SORTED, "w.pt", file)
 
 
+@pytest.mark.slow
 def test_the_test_images_are_enough(trained, capsys, tmp_path):
     run, data = trained
     shutil.copytree(data / "test", tmp_path / "test")

@@ -14,6 +14,8 @@ from tests.data.copies import class_folders, write_image
 from tests.running import at_call, result, train, weights
 from tests.scoring import evaluate, kept, kept_names, refusal, skip_plots, table
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ("dataset.val_fraction=0.2", "train.ema_decay=0.5")
 
 

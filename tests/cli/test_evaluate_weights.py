@@ -96,6 +96,7 @@ def test_safetensors_state_settings_in_their_metadata_or_config(score, tmp_path)
     assert score(file) == expected
 
 
+@pytest.mark.slow
 def test_an_order_that_is_open_is_refused_until_it_is_given(score, tmp_path):
     numbers = write_images(tmp_path / "numbers", ["1", "2", "10"])
     assert "--class-map" in score(STATE, SIZE, root=numbers)
@@ -131,6 +132,7 @@ def test_a_stated_test_crop_is_applied_unless_another_is_typed(score):
     assert score(content, "dataset.interpolation=bilinear") == score(STATE, *view).expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [

@@ -11,6 +11,8 @@ from featmix import console
 from tests.report.made_up import make_runs, read_csv
 from tests.running import command, folders
 
+pytestmark = pytest.mark.slow
+
 
 def exit_code(channel, *arguments):
     reader, writer = channel()

@@ -8,6 +8,8 @@ from featmix.cli.main import main
 from tests.running import TINY, signalled, train
 from tests.scoring import skip_plots
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):

@@ -38,6 +38,7 @@ def weights_in(tile):
     return {name: float(weight) for weight, name in map(str.split, lines)}
 
 
+@pytest.mark.slow
 def test_methods_stand_side_by_side_on_the_same_pairs(preview):
     ((title, rows),) = preview("-m", *TINY, "aug=none,mixup,cutmix,[cutmix,moex],puzzlemix")
     headings = [tile.caption.splitlines()[0] for tile in rows[0][2:]]
@@ -82,12 +83,14 @@ def test_a_method_that_chooses_its_partners_is_shown_with_them(preview, tmp_path
     assert "backwards chooses other partners" in title and "mixup chooses" not in title
 
 
+@pytest.mark.slow
 def test_a_key_that_changes_the_inputs_repeats_them(preview):
     ((_, rows),) = preview(*TINY, "aug=mixup", "dataset.image_size=8,16")
     assert [len(tile.pixels) for tile in rows[0]] == [8] * 3 + [16] * 3
     assert all(row[0].caption == row[3].caption for row in rows)
 
 
+@pytest.mark.slow
 def test_runs_show_the_classic_map_on_shared_images_and_stay_untouched(preview, runs):
     def state():
         return {path: path.stat().st_mtime_ns for path in runs[0].parent.rglob("*")}

@@ -24,6 +24,7 @@ def ablations(root):
     return [(plot.factors, list(plot.places)) for plot in table.spec.ablations]
 
 
+@pytest.mark.slow
 def test_settings_that_only_some_methods_have(tmp_path):
     make_runs(tmp_path, "aug=none", [10, 12])
     make_runs(tmp_path, "aug=selfnorm", [9, 9])
@@ -38,6 +39,7 @@ def test_settings_that_only_some_methods_have(tmp_path):
     assert ablations(tmp_path) == [(["aug.moex.p"], [("0.25",), ("1",)])]
 
 
+@pytest.mark.slow
 def test_a_row_is_compared_with_the_baseline_of_its_other_settings(tmp_path):
     for depth in (110, 20):
         make_runs(tmp_path, f"aug=none backbone.depth={depth}", [depth])
@@ -125,6 +127,7 @@ def test_conditions_are_named_unless_a_setting_causes_them(tmp_path, overrides, 
     assert notes == sorted(f"Conditions: Made with {each}." for each in 2 * named)
 
 
+@pytest.mark.slow
 def test_a_failed_seed_is_marked_in_its_own_row_and_table(tmp_path):
     make_runs(tmp_path, "aug=none", [10])
     make_runs(tmp_path, "dataset=cifar10", [10])
@@ -152,6 +155,7 @@ def test_a_damaged_seed_is_marked_in_its_row(tmp_path):
     assert (line["last_mean"], line["notes"]) == ("20.0", "Unreadable: Seed 3.")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("provenance", [True, False])
 def test_no_config_is_composed_for_a_failed_seed(tmp_path, provenance):
     _, failed = make_runs(tmp_path, "aug=[attribute_mix,moex]", [9, 90])
@@ -201,6 +205,7 @@ def test_a_wrong_root(tmp_path, capsys, root, words):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_heat_map_without_torch_hydra_or_wandb(tmp_path):
     for p, lam in ((1, 0.5), (1, 0.9), (0.25, 0.9)):
         make_runs(tmp_path, f"aug=moex aug.moex.p={p} aug.moex.lam={lam}", [10 * p + lam])
@@ -218,6 +223,7 @@ def test_a_heat_map_without_torch_hydra_or_wandb(tmp_path):
 PRETRAINED = "pretraining.dataset=digits pretraining.aug=cutout"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipes", "word"),
     [
@@ -285,6 +291,7 @@ def test_only_several_seeds_have_a_standard_deviation(tmp_path, capsys, errors):
     assert ("deviation" in capsys.readouterr().out) == (len(errors) > 1)
 
 
+@pytest.mark.slow
 def test_a_file_of_the_users_is_not_replaced(tmp_path, capsys):
     make_runs(tmp_path / "runs", "aug=none", [10])
     for folder in (paper := tmp_path / "paper", default := tmp_path / "runs" / "report"):

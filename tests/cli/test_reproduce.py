@@ -21,6 +21,8 @@ from tests.data.copies import cifar
 from tests.report.made_up import make_runs, read_csv, reproduce
 from tests.running import TINY, at_call, folders, result
 
+pytestmark = pytest.mark.slow
+
 STEP = "featmix.training.trainer.Trainer.step"
 # Two steps a run.
 BASE = "backbone.depth=8 dataset.train_size=20 dataset.test_size=10 train.batch_size=10"

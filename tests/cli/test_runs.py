@@ -219,6 +219,7 @@ def own_runs(root, place, images, seed=0):
     return folder.path.name
 
 
+@pytest.mark.slow
 def test_own_datasets_are_called_by_their_folders(tmp_path, listing):
     expected = {
         own_runs(tmp_path, "/data/birds/images", "b"): "birds/images",

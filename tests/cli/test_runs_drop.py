@@ -79,6 +79,7 @@ def test_without_optimizer_state_everything_works(run, original, tmp_path, capsy
     assert same_weights(run.path, original)
 
 
+@pytest.mark.slow
 def test_without_weights_a_run_is_reused_and_what_needs_them_says_so(run, tmp_path, capsys):
     size = run.checkpoint.stat().st_size + run.best.stat().st_size
     assert drop(tmp_path, "weights", "--yes") == 0
@@ -170,6 +171,7 @@ def test_the_copy_that_a_killed_drop_left_is_shown_and_freed(run, tmp_path, caps
         assert run.checkpoint.exists() == (what == "optimizer")
 
 
+@pytest.mark.slow
 def test_what_changes_after_it_was_shown_stays(tmp_path, monkeypatch, capsys):
     free, replaced, named, held = with_weights(make_runs(tmp_path, "", [1] * 4))
 
@@ -206,6 +208,7 @@ def test_a_damaged_checkpoint_is_not_written_again(run, tmp_path):
     assert run.checkpoint.read_bytes() == content
 
 
+@pytest.mark.slow
 def test_a_stored_chain_of_stages_goes_on_after_both_drops(tmp_path, monkeypatch, capsys):
     shutil.unpack_archive(FORMAT_1, tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)

@@ -11,6 +11,8 @@ from tests.methods.attribute_mix import drawn
 from tests.running import command, folders, result, train
 from tests.tiles import without_sheets
 
+pytestmark = pytest.mark.slow
+
 SEARCH = ["-m", "hydra/sweeper=optuna", "hydra.sweeper.sampler.seed=0", "train.epochs=1"]
 TEST_FIGURE = re.compile(r"test \w+:? \d", re.IGNORECASE)
 

@@ -88,6 +88,7 @@ def test_a_table_past_the_limit(text, words, started, capsys):
     assert words in error_line(capsys)
 
 
+@pytest.mark.slow
 def test_a_long_check_is_announced_and_reaches_the_last_job(started, capsys):
     assert main(["train", "-m", "aug=moex", "aug.moex.p=range(0.015,1.01,0.01)"]) == 1
     printed = capsys.readouterr()
@@ -95,6 +96,7 @@ def test_a_long_check_is_announced_and_reaches_the_last_job(started, capsys):
     assert not started
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "typed",
     [
@@ -109,6 +111,7 @@ def test_the_sweepers_own_settings(typed, started):
     assert [each.optim.lr for each in started] == [0.1, 0.2]
 
 
+@pytest.mark.slow
 def test_a_sweep_of_a_stored_config_is_summed_up_below_its_root(started, tmp_path):
     Path("mine.yaml").write_text(yaml.safe_dump(config_from(["run.root=there"]).stored()))
     assert main(["train", "-m", "--config-path", "mine.yaml", "seed=0,1"]) == 0
@@ -144,6 +147,7 @@ def test_a_relative_config_path(flag, started, tmp_path, monkeypatch):
     assert main(["train", "-m", *flag.split(), "seed=range(0,1e9)"]) == 1
 
 
+@pytest.mark.slow
 def test_a_config_of_release_0_1_keeps_its_meaning_and_takes_later_keys(started):
     stored = config_from(["dataset=folder", "dataset.root=images"]).stored()
     for key in ("split_by", "ignore", "group_column", "pixel_range"):
@@ -156,6 +160,7 @@ def test_a_config_of_release_0_1_keeps_its_meaning_and_takes_later_keys(started)
         assert (dataset.group_column, dataset.pixel_range) == ("none", [])
 
 
+@pytest.mark.slow
 def test_each_config_dir_counts(started, capsys):
     for folder, name, seed in [("a é", "one", 1), ("b", "two", 2), ("c", "one", 3)]:
         Path(folder, "experiment").mkdir(parents=True)
@@ -184,6 +189,7 @@ def test_a_wandb_trial_may_have_an_unused_key(started, monkeypatch, capsys):
     assert main([*trial, "--aug.moex.q=1"]) == 1
 
 
+@pytest.mark.slow
 def test_the_group_of_a_sweep(started, monkeypatch):
     monkeypatch.delenv("WANDB_RUN_GROUP", raising=False)
     main(["train", "-m"])
@@ -194,6 +200,7 @@ def test_the_group_of_a_sweep(started, monkeypatch):
     assert default.startswith("sweep-") and others == ["mine", "typed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("typed", ["train -m seed=0,1", "reproduce demo/digits"])
 def test_a_refusal_by_sbatch(typed, started, tmp_path, monkeypatch, capsys):
     pytest.importorskip("submitit")
@@ -219,6 +226,7 @@ def test_a_search_is_checked_by_a_few_jobs():
     assert not complete and len(jobs) == 32
 
 
+@pytest.mark.slow
 def test_a_search_starts_at_once(started):
     pytest.importorskip("optuna")
     assert main(["train", *SEARCH, "seed=range(0,1000000000)", "optim.lr=interval(0,1)"]) == 0
@@ -251,6 +259,7 @@ def test_a_sweeper_needs_m(started, capsys):
     assert "Add -m" in error_line(capsys)
 
 
+@pytest.mark.slow
 def test_a_study_in_a_database_goes_on(started):
     optuna = pytest.importorskip("optuna")
     stored = ["hydra.sweeper.storage=sqlite:///study.db", "hydra.sweeper.study_name=mine"]
@@ -260,6 +269,7 @@ def test_a_study_in_a_database_goes_on(started):
     assert [each.params["optim.lr"] for each in trials] == [each.optim.lr for each in started]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["moex", "attribute_mix"])
 def test_the_example_searches_minimise_the_val_error(method, tmp_path, capsys):
     pytest.importorskip("optuna")

@@ -20,6 +20,7 @@ def never_trains():
     return patch(STEP, side_effect=AssertionError("trained again"))
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_each_distinct_run_once(tmp_path, capsys):
     sweep = command(tmp_path, "aug=none,moex", "-m", "aug.moex.p=0.25,0.5")
     assert main(sweep) == 0
@@ -30,11 +31,13 @@ def test_a_sweep_trains_each_distinct_run_once(tmp_path, capsys):
     assert "4 jobs: 4 reused." in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_job_is_the_same_alone_and_late_in_a_sweep(tmp_path):
     main(command(tmp_path / "sweep", "-m", "aug=cutmix,moex"))
     assert same_weights(*folders(tmp_path / "sweep", "moex"), train(tmp_path / "alone", "aug=moex"))
 
 
+@pytest.mark.slow
 def test_a_sweep_survives_failed_jobs(tmp_path, capsys):
     def crash():
         raise RuntimeError("out of memory")
@@ -53,12 +56,14 @@ def test_a_sweep_survives_failed_jobs(tmp_path, capsys):
     assert not list(tmp_path.glob("digits*/error.txt"))
 
 
+@pytest.mark.slow
 def test_a_signal_ends_the_whole_sweep(tmp_path, capsys):
     with at_call(STEP, 12, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(SystemExit):
         main(command(tmp_path, "-m", "seed=0,1,2"))
     assert "3 jobs: 1 trained, 1 stopped, 1 not started." in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_same_command_twice_at_once_is_refused(tmp_path, capsys):
     folder = train(tmp_path)
     (folder / "result.json").unlink()
@@ -69,6 +74,7 @@ def test_the_same_command_twice_at_once_is_refused(tmp_path, capsys):
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
+@pytest.mark.slow
 def test_parallel_jobs_with_one_recipe_wait_for_each_other(tmp_path):
     sweep = command(tmp_path, "-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
     sweep += ["aug=none,moex", "aug.moex.p=0.25,0.5"]
@@ -89,6 +95,7 @@ def test_a_run_of_another_torch_is_reused_and_fresh_keeps_it(tmp_path):
     assert result(kept) == stored != result(folder)
 
 
+@pytest.mark.slow
 def test_fresh_trains_a_shared_run_once_in_a_sweep(tmp_path, capsys):
     train(tmp_path, "-m", "aug=none,moex", "aug.moex.p=0.25,0.5", "run.fresh=true")
     assert "3 trained, 1 reused" in capsys.readouterr().out
@@ -102,6 +109,7 @@ def test_config_yaml_is_enough_to_repeat_a_run(tmp_path, monkeypatch):
     assert same_weights(tmp_path / "again" / folder.name, folder)
 
 
+@pytest.mark.slow
 def test_a_copied_run_leaves_its_authors_places_alone(tmp_path, capsys):
     folder = train(tmp_path / "author", "train.epochs=1", "wandb.entity=their_team")
     copy = shutil.copytree(folder, tmp_path / "my runs" / folder.name)
@@ -113,6 +121,7 @@ def test_a_copied_run_leaves_its_authors_places_alone(tmp_path, capsys):
     assert "their_team" not in (folders(copy.parent)[1] / "config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_what_else_moves_a_result_moves_the_hash(tmp_path):
     changes = ["seed=0", "runtime.precision=bfloat16", "train.accumulation=2"]
     assert len({train(tmp_path, "train.epochs=1", change).name for change in changes}) == 3
@@ -177,6 +186,7 @@ def test_a_root_that_cannot_be_written(tmp_path, capsys):
     assert "Cannot write to run.root" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_stopped_fresh_start_goes_on(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = train(tmp_path)

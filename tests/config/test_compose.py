@@ -28,6 +28,7 @@ def recipe(*overrides):
     return config_from(overrides).recipe()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", ["dataset", "backbone", "aug", "optim", "experiment"])
 def test_every_option_composes_to_a_recipe_of_its_own(group):
     names = [
@@ -163,6 +164,7 @@ def test_jobs_with_the_same_options_share_no_values():
         assert compose_job(["aug=moex"]).stored() == before
 
 
+@pytest.mark.slow
 def test_the_users_own_hydra_is_left_alone(tmp_path):
     """featmix refuses a .yml namesake, which Hydra itself passes over."""
     (tmp_path / "db").mkdir()

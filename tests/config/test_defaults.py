@@ -101,6 +101,7 @@ def test_an_experiments_option_wins_over_the_dataset(tmp_path):
     assert values("experiment=mine dataset=cub", MIXING, folders) == [0.8, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_a_sweep_trains_what_cfg_shows(tmp_path, capsys):
     write_experiment(tmp_path, "optim: {lr: 0.25}")
     typed = ("--config-dir", str(tmp_path), "experiment=mine")

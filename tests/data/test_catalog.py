@@ -18,6 +18,7 @@ def test_every_dataset_has_a_reader():
     assert len(DATASETS) >= 11 and all(callable(entry.target) for entry in DATASETS.values())
 
 
+@pytest.mark.slow
 def test_reading_imports_no_heavy_library():
     program = (
         "import sys; from featmix.data import catalog, check;"

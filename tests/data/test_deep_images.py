@@ -74,6 +74,7 @@ def test_only_a_range_that_changes_pixels_changes_the_fingerprint(tmp_path):
     assert measured == same != other
 
 
+@pytest.mark.slow
 def test_a_run_scores_and_predicts_with_the_range_of_its_training(tmp_path, capsys):
     root = scans(tmp_path / "scans", (LEVELS * 4).astype(np.uint16))
     run = running.train(tmp_path / "runs", f"dataset.root='{root}'", base=FOLDER)

@@ -65,6 +65,7 @@ def test_bad_and_idle_values_are_refused(overrides, message):
         config_from(overrides.split())
 
 
+@pytest.mark.slow
 def test_a_killed_run_with_everything_ends_as_an_unbroken_one(tmp_path):
     unbroken = train(tmp_path / "unbroken", *EVERYTHING, "aug=[cutmix,moex]")
     arguments = (*EVERYTHING, "aug=[cutmix,moex]", "run.checkpoint_minutes=0")

@@ -94,6 +94,7 @@ def scored_files(run, out, *arguments):
         return {"/".join(Path(row["file"]).parts[-2:]) for row in csv.DictReader(file)}
 
 
+@pytest.mark.slow
 def test_copies_of_training_images_are_not_scored_in_any_format(tmp_path, capsys):
     images = draw_images(tmp_path / "images", {"train": 8, "test": 3})
     shutil.copy(images / "train/dark/0.bmp", images / "test/light/copy.bmp")
@@ -124,6 +125,7 @@ def first_run(tmp_path_factory):
     return images, train(folder / "runs", images)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["run", "checkpoint", "export"])
 def test_the_record_follows_the_weights_through_later_runs(tmp_path, first_run, start):
     first, run = first_run
@@ -145,6 +147,7 @@ def test_the_record_follows_the_weights_through_later_runs(tmp_path, first_run, 
     assert len(scored_files(second, tmp_path / "first-scores", f"dataset.root='{first}'")) == 4
 
 
+@pytest.mark.slow
 def test_another_fraction_scores_nothing_that_the_run_has_seen(tmp_path):
     images = draw_images(tmp_path / "images", {"": 20})
     run = train(tmp_path / "runs", images)

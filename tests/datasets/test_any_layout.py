@@ -2,6 +2,8 @@
 
 import random
 
+import pytest
+
 from featmix.errors import FeatmixError
 from tests.data.copies import names, opened, write_image, write_lines
 
@@ -52,6 +54,7 @@ def write_lists(root, rows, rng):
         write_lines(root / f"{file.format(split)}.csv", [*title, header, *lines])
 
 
+@pytest.mark.slow
 def test_no_layout_gives_other_labels_or_splits(tmp_path):
     refusals = 0
     for seed in range(120):

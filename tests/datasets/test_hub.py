@@ -88,6 +88,7 @@ def hub(tmp_path, monkeypatch):
         hub.shutdown()
 
 
+@pytest.mark.slow
 def test_a_run_records_its_commit_and_a_moved_branch_is_another_run(hub, tmp_path, capsys):
     def train(*overrides):
         overrides = "dataset=hub", f"dataset.repo={REPO}", "train.epochs=1", *overrides

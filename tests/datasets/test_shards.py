@@ -51,6 +51,7 @@ def assert_holds(images, rows):
     assert images.labels.tolist() == [label for *_, label in rows]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 def test_a_killed_run_with_workers_ends_as_the_folders_run_does(trained, tmp_path, kind):
     root, expected = trained
@@ -80,6 +81,7 @@ def test_a_test_set_is_scored_by_class_names_without_seen_images(trained, tmp_pa
     assert scores["a"]["test_examples"] == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 def test_attribute_mix_finds_masks_by_the_images_own_names(root, kind):
     (root / "masks").mkdir()

@@ -36,6 +36,7 @@ def same_logits(one, other, images):
         torch.testing.assert_close(one(images), other(images), atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["resnet", "vit", "attributes", "vit_attributes"])
 def test_plain_timm_gives_the_runs_logits(name, run, photos, tmp_path):
     out = export(run(name), tmp_path / "export")

@@ -66,6 +66,7 @@ def test_a_run_on_own_photos_turns_an_image_upright(run, sideways, tmp_path):
         assert torch.equal(preprocess(opened), preprocess(upright)) and opened.size == stored.size
 
 
+@pytest.mark.slow
 def test_a_run_on_aircraft_reads_new_photos_upright_and_whole(sideways, tmp_path, capsys):
     file, stored, upright = sideways
     data = ("dataset=aircraft", f"dataset.root={copies.aircraft(tmp_path / 'aircraft')}")

@@ -14,6 +14,8 @@ from featmix.tasks.classification.task import Classification
 from tests.running import result
 from tests.scoring import evaluate, skip_plots
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 

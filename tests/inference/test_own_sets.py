@@ -67,6 +67,7 @@ def test_fgsm_is_one_clipped_step_in_pixels(name, copied, photos, capsys):
     assert scores["fgsm"]["loss"] > scores["fgsm_0"]["loss"]
 
 
+@pytest.mark.slow
 def test_occlusion_blanks_the_same_nested_patches_in_every_run(copied, photos, capsys, monkeypatch):
     step, seen = Classification.eval_step, []
 

@@ -58,6 +58,7 @@ def test_hooks_that_change_the_predictions_are_refused(trainer, kind):
         inference_model(kind, trainer)
 
 
+@pytest.mark.slow
 def test_check_method_needs_no_import_of_its_own():
     subprocess.run(
         [sys.executable, "-c", "import featmix; featmix.testing.check_method"], check=True

@@ -192,6 +192,7 @@ class Continued(NextToken):
 """
 
 
+@pytest.mark.slow
 def test_another_task_has_its_own_rows_or_a_clear_line(tmp_path, capsys):
     (tmp_path / "continued.py").write_text(TEXT_TASK)
     (text := tmp_path / "in.txt").write_text("1 2\n\n3 4 5\n")

@@ -7,6 +7,8 @@ import torch
 from featmix.cli.main import main
 from tests.running import at_call, command, folders, same_weights, train
 
+pytestmark = pytest.mark.slow
+
 STEP = "featmix.training.trainer.Trainer.step"
 ILLEGAL = "CUDA error: an illegal memory access was encountered"
 

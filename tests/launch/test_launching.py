@@ -43,6 +43,7 @@ def children(process):
     return sorted(int(pid) for task in tasks for pid in task.read_text().split())
 
 
+@pytest.mark.slow
 def test_a_sweep_starts_ranks_in_each_job_and_two_torchrun_nodes_train_alike(tmp_path, capfd):
     sweep = command(tmp_path / "own", "aug=moex", "runtime.devices=2", "optim.lr=1e30,0.1")
     assert main([*sweep, "-m"]) == 1
@@ -63,6 +64,7 @@ def test_a_sweep_starts_ranks_in_each_job_and_two_torchrun_nodes_train_alike(tmp
     assert nodes.name == own.name and same_weights(nodes, own)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
 @pytest.mark.parametrize("victim", ["a rank", "the command", "nobody"])
 def test_ranks_end_together(tmp_path, victim):
@@ -84,6 +86,7 @@ def test_ranks_end_together(tmp_path, victim):
         assert lock.is_locked
 
 
+@pytest.mark.slow
 def test_the_local_launcher_runs_jobs_at_once(tmp_path, capfd):
     jobs = ("hydra/launcher=local", "runtime.jobs_per_gpu=2", "seed=0,1")
     assert main([*command(tmp_path, *jobs), "-m"]) == 0

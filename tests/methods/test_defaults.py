@@ -85,6 +85,7 @@ def test_moments_that_do_not_reach_the_output_are_refused(method, key):
         checked(network("timm convnext"), method)
 
 
+@pytest.mark.slow
 def test_the_hash_holds_a_suited_default_and_a_stored_run_is_never_refused(tmp_path, capsys):
     base = (*TINY[1:], *CONVNEXT, "dataset.image_size=32", "train.epochs=1")
     folder = train(tmp_path, "aug=moex", base=base)

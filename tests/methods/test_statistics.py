@@ -185,6 +185,7 @@ def test_folding_and_recomputing_leave_alone_a_block_with_a_site_inside():
     torch.testing.assert_close(trained(fast), plain, atol=2e-4, rtol=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("switch", ["runtime.cuda_graph=true", "runtime.cuda_graph=false"])
 def test_a_training_step_with_these_and_the_pixel_rivals_never_waits(switch):

@@ -7,6 +7,8 @@ import pytest
 
 from tests.pins.measure import command_hash, first_steps, table_hashes
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 RELEASED = json.loads((HERE / "released.json").read_bytes())
 CHANGED = {

@@ -14,6 +14,8 @@ import pytest
 from featmix.cli.main import main
 from tests.running import folders, result, rows
 
+pytestmark = pytest.mark.slow
+
 PARTS = Path("runs/folder-pyramidnet11-attribute_mix-s0-245ace4bc2")
 SELFNORM = Path("runs/folder-pyramidnet11-selfnorm-s0-6698077615")
 STOPPED = {

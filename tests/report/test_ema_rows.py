@@ -12,6 +12,7 @@ rows:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("statistic", "plain", "averaged"), [("last", 70, 88), ("median_of_last_10", 60, 80)]
 )

@@ -7,6 +7,8 @@ import pytest
 
 from tests.report.made_up import make_runs, read_csv, record, reproduce
 
+pytestmark = pytest.mark.slow
+
 TABLE = """
 rows:
   Baseline: aug=none

@@ -33,6 +33,7 @@ def first_column(page):
     return [html.unescape(text) for text in re.findall(r"<tr>\s*<td[^>]*>([^<]*)</td>", page)]
 
 
+@pytest.mark.slow
 def test_csv(out):
     lines = read_csv(out)
     assert [line["row"] for line in lines] == ["'=1+1", *LABELS[1:]]
@@ -80,6 +81,7 @@ def test_latex_compiles(out):
     assert done.returncode == 0, done.stdout
 
 
+@pytest.mark.slow
 def test_control_characters_are_shown_as_escapes(tmp_path):
     for lr in (1, 2):
         make_runs(tmp_path / "runs", f"optim.lr={lr}", [20, 21 + lr])

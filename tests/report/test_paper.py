@@ -43,6 +43,7 @@ def out(tmp_path_factory):
     return folder / "out"
 
 
+@pytest.mark.slow
 def test_the_bare_tabular(out):
     lines = (out / "tabular.tex").read_text("utf-8").replace(r" $\pm$ ", "±").splitlines()
     metrics = r"Test top-1 accuracy (\%) $\uparrow$ & Test calibration error (\%) $\downarrow$"
@@ -112,6 +113,7 @@ def test_each_baselines_rows_have_their_own_best(tmp_path):
     assert labels == ["t-cifar10", "t-digits"]
 
 
+@pytest.mark.slow
 def test_a_searchs_plots_are_truetype_pdfs_and_outlast_the_next_report(tmp_path):
     for p in np.random.default_rng(0).random(4).tolist():
         (run,) = make_runs(tmp_path, f"aug=moex aug.moex.p={p}", [0])

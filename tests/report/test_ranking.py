@@ -113,6 +113,7 @@ def test_the_comparison_needs_a_dataset(tmp_path, capsys):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_val", [False, True])
 def test_the_comparison_validates_on_own_or_held_out_images(tmp_path, capsys, has_val):
     rng = np.random.default_rng(0)

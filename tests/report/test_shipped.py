@@ -51,6 +51,7 @@ def on_tiny_data(config, root):
     return replace(config, dataset=dataset, backbone=replace(config.backbone, pretrained=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_every_cell_composes_and_builds_its_objects(name, task_data):
     spec = find_table_file(name, [CONF_DIR])

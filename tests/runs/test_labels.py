@@ -10,6 +10,7 @@ from tests import running
 from tests.running import folders
 
 
+@pytest.mark.slow
 def test_repeating_a_command_changes_labels_and_trains_nothing(tmp_path):
     def repeat(*overrides):
         folder = running.train(tmp_path, "train.epochs=1", *overrides)

@@ -90,6 +90,7 @@ def test_a_finished_run_of_edited_code_is_refused_until_the_user_chooses(tmp_pat
     assert result(train(root, "train.epochs=1"))["provenance"] != stored["provenance"]
 
 
+@pytest.mark.slow
 def test_a_stopped_run_of_edited_code_goes_on_only_if_kept(tmp_path, edit, monkeypatch, capsys):
     edit("training.loop")
     stop(root := tmp_path / "runs")
@@ -108,6 +109,7 @@ def test_a_stopped_run_of_edited_code_goes_on_only_if_kept(tmp_path, edit, monke
     assert "other source code in training.loop" in read_csv(tmp_path / "out")[0]["notes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["featmix", "torch"])
 def test_an_upgrade_costs_no_run(tmp_path, edit, monkeypatch, capsys, library):
     monkeypatch.setitem(_versions(), library, "0.0.1")
@@ -158,6 +160,7 @@ def test_a_folder_in_which_nothing_was_saved_is_not_set_aside(tmp_path):
     assert not (tmp_path / ".replaced").exists()
 
 
+@pytest.mark.slow
 def test_repeating_a_stopped_fresh_sweep_finishes_it(tmp_path, capsys):
     sweep = ("-m", "seed=0,1", "train.epochs=1", "run.fresh=true")
     stop(tmp_path, *sweep)

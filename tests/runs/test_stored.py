@@ -14,6 +14,8 @@ from featmix.cli.main import main
 from featmix.report.results import read_runs
 from tests.running import folders, result, rows
 
+pytestmark = pytest.mark.slow
+
 COMMAND = (
     *("train", "dataset=digits", "dataset.train_size=32", "dataset.test_size=20"),
     *("backbone=pyramidnet200", "backbone.depth=11", "backbone.alpha=0"),

@@ -32,6 +32,7 @@ def read_back(folder, *query):
     return json.loads(subprocess.run(arguments, capture_output=True, check=True).stdout)
 
 
+@pytest.mark.slow
 def test_without_a_login_a_sweep_is_one_offline_group_with_a_run_a_job(tmp_path):
     train(tmp_path, "-m", "aug=moex,none", "run.log_every=2")
     moex, baseline = folders(tmp_path)
@@ -51,6 +52,7 @@ def test_without_a_login_a_sweep_is_one_offline_group_with_a_run_a_job(tmp_path)
     ]
 
 
+@pytest.mark.slow
 def test_each_job_has_its_own_name_and_tags(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_TAGS", "cluster")
     train(
@@ -63,6 +65,7 @@ def test_each_job_has_its_own_name_and_tags(tmp_path, monkeypatch):
     ]
 
 
+@pytest.mark.slow
 def test_a_resumed_run_is_the_same_run_with_every_row_once(tmp_path):
     arguments = command(tmp_path, "wandb.mode=offline", "run.log_every=1")
     with at_call(STEP, 7, lambda: signal.raise_signal(signal.SIGTERM)), pytest.raises(SystemExit):
@@ -76,6 +79,7 @@ def test_a_resumed_run_is_the_same_run_with_every_row_once(tmp_path):
     assert [row["step"] for row in resumed["rows"]] == [*range(1, 11)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "asked", "is_logged"),
     [
@@ -117,6 +121,7 @@ def kill_wandbs_process():
     os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "call"), [("featmix.runs.tracker.Tracker.finish", 1), (STEP, 2)], ids=["end", "step"]
 )

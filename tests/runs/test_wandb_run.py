@@ -47,6 +47,7 @@ def steps(run):
     return [row["step"] for row in run.rows if "step" in row]
 
 
+@pytest.mark.slow
 def test_out_of_reach_a_run_is_logged_offline_and_later_resumes_online(
     server, tmp_path, capsys, monkeypatch
 ):
@@ -64,6 +65,7 @@ def test_out_of_reach_a_run_is_logged_offline_and_later_resumes_online(
     assert log(tmp_path, 3) == run_id and steps(server.runs[run_id]) == [1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listens", [False, True], ids=["refused", "silent"])
 def test_without_a_network_the_log_is_kept(tmp_path, monkeypatch, capsys, listens):
     monkeypatch.setattr("featmix.runs.tracker.CONNECT_SECONDS", 1)
@@ -77,6 +79,7 @@ def test_without_a_network_the_log_is_kept(tmp_path, monkeypatch, capsys, listen
     assert "logged offline" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_given_up_is_named(server, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("featmix.runs.tracker.UPLOAD_SECONDS", 1)
     tracker = Tracker()
@@ -175,6 +178,7 @@ def test_a_refused_key_is_not_shown_and_the_log_is_kept(server, tmp_path, monkey
 
 
 # The client gives up on a 410 at once, and retries a 409 until its time is up.
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [410, 409])
 def test_a_deleted_run_gets_a_new_id_and_all_its_rows(server, tmp_path, monkeypatch, status):
     first = log(tmp_path)

@@ -65,6 +65,7 @@ def assert_reports(run, folder):
     assert curve == [row["val/top1_error"] for row in stored["history"] if "val/top1_error" in row]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 def test_the_final_run_is_the_trial_and_its_stage_is_not(server, as_trial, tmp_path, capsys):
     as_trial("trial1", aug="attribute_mix")
@@ -82,6 +83,7 @@ def test_the_final_run_is_the_trial_and_its_stage_is_not(server, as_trial, tmp_p
     assert "wandb" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 def test_a_teacher_is_not_the_trial(server, as_trial, tmp_path):
     (pool := tmp_path / "pool").mkdir()
@@ -96,6 +98,7 @@ def test_a_teacher_is_not_the_trial(server, as_trial, tmp_path):
     assert_reports(server.runs["trial1"], student)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 def test_a_resumed_or_reused_trial_reports_its_metric(server, as_trial, tmp_path):
     root = tmp_path / "runs"
@@ -124,6 +127,7 @@ def test_a_resumed_or_reused_trial_reports_its_metric(server, as_trial, tmp_path
     )
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_plots")
 def test_of_several_jobs_only_the_first_is_the_trial(server, as_trial, tmp_path, capsys):
     as_trial("trial1")

@@ -48,6 +48,7 @@ def unbroken(task, tmp_path_factory):
     return running.train(tmp_path_factory.mktemp("unbroken"), base=task)
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_as_an_unbroken_one(task, unbroken, tmp_path):
     killed = command(tmp_path, "run.checkpoint_minutes=0", base=task)
     assert running.signalled(killed, STEP, 5, signal.SIGKILL) == -9
@@ -94,6 +95,7 @@ def test_predicting_and_exporting_work_or_get_a_clear_line(task, unbroken, tmp_p
         featmix.load_run(unbroken)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_together_and_score_as_one(task, tmp_path, capsys):
     assert running.on_ranks(2, command(tmp_path, "train.batch_size=4", base=task)) == [0, 0]
     (folder,) = folders(tmp_path)
@@ -103,6 +105,7 @@ def test_two_ranks_train_together_and_score_as_one(task, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)[name] == result(folder)["last"][name]
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", WITH_VIEWS)
 def test_a_step_never_waits_for_the_gpu_and_replays_exactly(name):
@@ -117,6 +120,7 @@ def test_a_step_never_waits_for_the_gpu_and_replays_exactly(name):
     assert found.is_cuda and found.isfinite().all() and found.equal(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", WITH_VIEWS)
 def test_a_whole_run_with_cutmix_on_the_gpu(name, tmp_path):
@@ -138,6 +142,7 @@ def test_a_report_gives_the_tasks_metric_and_its_direction(task, unbroken, tmp_p
     assert (unbroken / "views.png").exists() == has_views(task)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [name for name in TASKS if name != "translation"], indirect=True)
 def test_preview_draws_the_samples(task, tmp_path):
     with drawn_tiles() as tiles:
@@ -221,6 +226,7 @@ def test_a_detector_starts_from_a_classification_runs_folder(task_data, tmp_path
     assert normalisation[0] == normalisation[1]
 
 
+@pytest.mark.slow
 def test_a_small_detector_learns_drawn_boxes(task_data, tmp_path):
     longer = ("train.epochs=40", "train.eval_every=40", "dataset.test_split=2007/trainval")
     same = ("dataset.train_split=2007/trainval", "dataset.flip=false", "dataset.smallest_scale=1")

@@ -11,6 +11,8 @@ from featmix.training.task import Task
 from tests import running
 from tests.running import command, result, same_weights, weights
 
+pytestmark = pytest.mark.slow
+
 BASE = (*running.TINY[:1], "dataset.train_size=20", "dataset.test_size=10", "runtime.device=cpu")
 BASE += ("train.epochs=4", "optim.schedule=constant")
 

@@ -36,6 +36,7 @@ def test_the_repeats_of_an_image_get_their_own_crops(crop):
     assert len(batch.images.unique(dim=0)) > 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_run_stopped_in_mid_epoch_resumes_exactly(tmp_path, ranks):
     whole, stopped = (running.command(tmp_path / name, *UNEVEN) for name in ("whole", "stopped"))

@@ -71,6 +71,7 @@ def counting_twice(loss, net, _):
     return loss
 
 
+@pytest.mark.slow
 def test_a_default_run_is_replayed_and_is_the_eager_one(tmp_path, eager, capsys):
     run = train(tmp_path, base=ON_GPU)
     assert "Fast paths: CUDA graph." in capsys.readouterr().out
@@ -79,6 +80,7 @@ def test_a_default_run_is_replayed_and_is_the_eager_one(tmp_path, eager, capsys)
     assert [row["loss"] for row in rows(run)] == [row["loss"] for row in rows(eager)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("defect", "reason"),
     [
@@ -101,6 +103,7 @@ def test_after_a_bad_graph_the_run_is_the_eager_one(tmp_path, eager, capsys, def
     assert not result(run)["cuda_graph"] and same_weights(run, eager)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
 def test_a_wrong_gradient_is_found_without_deterministic_kernels(tmp_path, capsys, precision):
     settings = (f"runtime.precision={precision}", "runtime.deterministic=false", "train.epochs=1")
@@ -109,12 +112,14 @@ def test_a_wrong_gradient_is_found_without_deterministic_kernels(tmp_path, capsy
     assert "in its gradients" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_graph_that_reads_stale_inputs_is_found(tmp_path, capsys):
     with patch.object(cuda_graph.GraphInputs, "load"):
         assert not result(train(tmp_path, "aug=none", base=ON_GPU))["cuda_graph"]
     assert "differs from the plain step" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("jobs", "replayed"), [(1, True), (4, False)])
 def test_a_graph_must_fit_into_the_jobs_fraction_of_the_card(jobs, replayed):
     run = prepare_run(config_from([*ON_GPU, f"runtime.jobs_per_gpu={jobs}"]))
@@ -127,12 +132,14 @@ def test_a_graph_must_fit_into_the_jobs_fraction_of_the_card(jobs, replayed):
         assert training.trainer.prepare(samples, False).cuda_graph == replayed
 
 
+@pytest.mark.slow
 def test_a_graph_that_was_demanded_is_not_dropped_in_silence(tmp_path, capsys):
     with while_capturing(steeper):
         assert main(command(tmp_path, "runtime.cuda_graph=true", base=ON_GPU)) == 1
     assert "in its gradients. Set runtime.cuda_graph=auto" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["train.accumulation=2", "runtime.recompute=true"])
 def test_auto_gives_way_to_what_a_graph_cannot_hold(tmp_path, capsys, setting):
     assert not result(train(tmp_path, setting, "train.epochs=1", base=ON_GPU))["cuda_graph"]
@@ -140,6 +147,7 @@ def test_auto_gives_way_to_what_a_graph_cannot_hold(tmp_path, capsys, setting):
     assert "Set runtime.cuda_graph=auto" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_trial_leaves_no_trace_in_a_resumed_run_with_loss_scaling(tmp_path):
     base = (*ON_GPU, "runtime.precision=float16")
     unbroken = train(tmp_path / "unbroken", "runtime.cuda_graph=false", base=base)
@@ -152,6 +160,7 @@ def test_a_trial_leaves_no_trace_in_a_resumed_run_with_loss_scaling(tmp_path):
     assert next(scalers) == next(scalers)
 
 
+@pytest.mark.slow
 def test_replayed_point_sampling_gives_the_eager_run(tmp_path, task_data):
     base = (*SHAPES[:-1], f"dataset.root={task_data}", *ON_GPU[-3:-1], "aug=moex")
     replayed = train(tmp_path / "replayed", base=base)
@@ -160,6 +169,7 @@ def test_replayed_point_sampling_gives_the_eager_run(tmp_path, task_data):
     assert same_weights(replayed, eager)
 
 
+@pytest.mark.slow
 def test_a_plan_times_replayed_steps(tmp_path, capsys):
     (table := tmp_path / "mine.yaml").write_text(f"rows:\n  Ours: {' '.join(ON_GPU)}\n")
     load = cuda_graph.GraphInputs.load

@@ -58,6 +58,7 @@ def test_recomputing_changes_no_weight_and_no_statistic(name):
     torch.testing.assert_close(trained(saving), trained(trainer(model, methods)), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PLAIN_METHODS)
 def test_recomputing_works_beside_every_method(name):
     model = network("cifar_resnet")
@@ -92,6 +93,7 @@ def test_a_switch_that_finds_no_block_says_so(capsys):
     assert "a method acts inside each" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @needs_compiler
 @pytest.mark.parametrize(
     "device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu(emulated=False))]
@@ -105,6 +107,7 @@ def test_compiled_steps_are_the_plain_ones_and_nothing_recompiles(device):
         torch.testing.assert_close(fast, plain, atol=2e-4, rtol=2e-3)
 
 
+@pytest.mark.slow
 @needs_compiler
 def test_a_compiled_run_resumes_compiled_and_exactly(tmp_path, capsys):
     settings = ("aug=moex", "runtime.compile=true")
@@ -116,6 +119,7 @@ def test_a_compiled_run_resumes_compiled_and_exactly(tmp_path, capsys):
     assert result(resumed)["compiled"] and same_weights(resumed, unbroken)
 
 
+@pytest.mark.slow
 def test_without_a_compiler_the_run_goes_on(tmp_path, capsys):
     with torch._inductor.config.patch({"cpp.cxx": (str(tmp_path / "no-such-compiler"),)}):
         # Another batch size than in other tests, whose compiled code is in the cache.
@@ -135,6 +139,7 @@ def compiling_to(wrap):
     return patch("torch.compile", lambda forward, **_: wrap(forward))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize("is_wrong", [False, True])
@@ -155,6 +160,7 @@ def test_a_compiled_block_may_round_differently_but_not_be_wrong(capsys, precisi
     assert ("in its gradients" in capsys.readouterr().err) == is_wrong
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*CAPTURABLE, "attribute_mix"])
 def test_a_recorded_pass_serves_every_plan(name):
     """What a CUDA graph needs, on the CPU: a trace keeps no Python value that a draw decides, and
@@ -193,6 +199,7 @@ def _one_hot(labels, classes):
     return labels if labels.ndim > 1 else (labels[:, None] == torch.arange(classes)).float()
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("names", [*CAPTURABLE, "snapmix+selfnorm"])
 def test_replayed_steps_are_the_plain_ones(names):

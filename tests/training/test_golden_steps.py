@@ -20,6 +20,7 @@ MEAN, STD = np.array([125.3, 123.0, 113.9]), np.array([63.0, 62.1, 66.7])
 
 
 # At this lr a change of 1e-7 grows to 1e-3 or more by step six, so float32 is held to three.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "dtype", "steps", "tolerance", "fast_path"),
     [

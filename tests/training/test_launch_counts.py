@@ -52,6 +52,7 @@ def after_one_step(*overrides):
         yield trainer, batches
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
     ["experiment=moex/cifar100_pyramidnet200", "dataset=cifar100 backbone=resnet110 aug=moex"],
@@ -66,6 +67,7 @@ def test_a_deep_networks_step_takes_at_most_40_launches_and_never_waits(tmp_path
             assert 0 < counted.launches <= 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_clipping_and_an_ema_never_wait(precision):
     recipe = ("optim=adamw", "optim.clip_norm=1", "train.ema_decay=0.9", "backbone.depth=8")
@@ -76,6 +78,7 @@ def test_clipping_and_an_ema_never_wait(precision):
     assert not all(torch.equal(before[name], trainer.ema.state[name]) for name in before)
 
 
+@pytest.mark.slow
 def test_a_pointnet_step_takes_at_most_600_launches(task_data):
     recipe = ("dataset=modelnet10", f"dataset.root={task_data}", "aug=moex", "aug.moex.p=1")
     with after_one_step(*recipe) as (trainer, batches), Counting() as counted:

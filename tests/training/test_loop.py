@@ -35,6 +35,7 @@ def assert_same_run(folder, unbroken):
     assert result(folder)["last"] == result(unbroken)["last"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "call", "saving"),
     [
@@ -55,6 +56,7 @@ def test_a_killed_run_ends_as_an_unbroken_one(tmp_path, unbroken, target, call, 
     assert_same_run(train(tmp_path, *STACK), unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "target", "call", "saved"),
     [
@@ -78,6 +80,7 @@ def test_a_signal_saves_and_stops(tmp_path, unbroken, number, target, call, save
     assert_same_run(train(tmp_path, *STACK), unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -98,6 +101,7 @@ def test_resume_is_exact_with_other_state(tmp_path, overrides):
     assert same_weights(train(tmp_path / "broken", *overrides, base=base), whole)
 
 
+@pytest.mark.slow
 def test_moex_that_never_acts_is_the_baseline_bit_for_bit(tmp_path):
     baseline = train(tmp_path / "a")
     assert same_weights(train(tmp_path / "b", "aug=moex", "aug.moex.p=0"), baseline)
@@ -168,6 +172,7 @@ def test_diverged_weights_never_replace_good_ones(tmp_path, capsys, saving):
     assert all(tensor.isfinite().all() for tensor in weights(folder).values())
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["auto", "float16", "float32"])
 def test_digits_are_learnt_on_a_gpu(tmp_path, precision):

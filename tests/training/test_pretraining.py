@@ -15,6 +15,8 @@ from tests.report.made_up import read_csv, reproduce
 from tests.running import command, folders, result, same_weights
 from tests.tasks.tiny_tasks import DETECTION, NETWORK
 
+pytestmark = pytest.mark.slow
+
 STEP = "featmix.training.trainer.Trainer.step"
 DIGITS = (
     *("dataset.image_size=32", "dataset.train_size=20", "dataset.test_size=10"),

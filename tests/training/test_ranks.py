@@ -25,6 +25,8 @@ from tests.running import (
     weights,
 )
 
+pytestmark = pytest.mark.slow
+
 STEP = "featmix.training.trainer.Trainer.step"
 # The last batch has one image, so two of three ranks have none. SnapMix reads BatchNorm's buffers.
 MIXING = ("aug=[snapmix,moex]", "dataset.train_size=49", "run.checkpoint_minutes=0")

@@ -29,6 +29,8 @@ from tests.running import (
     untimed,
 )
 
+pytestmark = pytest.mark.slow
+
 STEP = "featmix.training.trainer.Trainer.step"
 WRITE = "featmix.training.checkpoint.write_checkpoint"
 VIT = (

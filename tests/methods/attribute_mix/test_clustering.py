@@ -102,6 +102,7 @@ def prepared(root, data, *overrides):
     return prepare_run(config_from(command(root, *overrides, base=data[0])[1:]))
 
 
+@pytest.mark.slow
 def test_parts_are_found_and_numbered_from_the_top(finished, data):
     assert agreement(stored(finished.parent), data[1]) > 0.98
     assert "mining_epochs" not in result(finished)
@@ -140,6 +141,7 @@ def test_a_foreground_that_many_images_lack_is_none():
         Clusters.fit(tokens, 2, has_background=True)
 
 
+@pytest.mark.slow
 def test_the_stage_has_in_its_hash_what_it_reads_and_no_more(tmp_path, data):
     vit = write_vit(tmp_path / "vit")
 
@@ -156,6 +158,7 @@ def test_the_stage_has_in_its_hash_what_it_reads_and_no_more(tmp_path, data):
     assert len({first[0], *others, stage()[0]}) == 7
 
 
+@pytest.mark.slow
 def test_a_stopped_stage_goes_on_where_it_was(tmp_path, data, finished):
     arguments = command(tmp_path, base=data[0])
     # Three batches fit the clusters, and three more get their masks.
@@ -177,12 +180,14 @@ def test_only_a_sample_is_held_for_fitting(tmp_path, data):
     assert agreement(stored(tmp_path), data[1]) > 0.98
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_same_masks(tmp_path, data, finished):
     assert on_ranks(2, command(tmp_path, base=data[0])) == [0, 0]
     assert folders(tmp_path, "mining")[0].name == folders(finished.parent, "mining")[0].name
     np.testing.assert_equal(stored(tmp_path), stored(finished.parent))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_pool_gets_the_same_parts(tmp_path, data, device):
     truth = write_figures(tmp_path / "pool", 5, np.random.default_rng(1))
@@ -192,6 +197,7 @@ def test_the_pool_gets_the_same_parts(tmp_path, data, device):
     assert agreement(stored(tmp_path, "pool", "pool.npz"), truth) > 0.98
 
 
+@pytest.mark.slow
 def test_no_foreground_is_an_error_with_a_way_out(tmp_path, data, capsys):
     shutil.copytree(data[0][1].partition("=")[2], tmp_path / "data")
     for path in (tmp_path / "data" / "train").rglob("*.png"):

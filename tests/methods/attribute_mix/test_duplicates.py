@@ -77,6 +77,7 @@ def test_plain_and_tiny_images_are_searched_too(tmp_path):
     assert flagged(plain, scenes) == flagged(scenes, plain) == set()
 
 
+@pytest.mark.slow
 @without_sheets()
 def test_a_run_drops_a_crop_and_only_then_its_hash_holds_more(tmp_path):
     for number, folder in enumerate(("train/a", "train/b", "test/a", "test/b")):
@@ -103,6 +104,7 @@ def test_a_copy_is_found_with_and_without_aircrafts_banner(tmp_path):
     assert flagged(pool, test) == {"with.jpg", "without.jpg"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["third.jpg", "squashed.jpg", "grey.jpg", "corner.jpg"])
 def test_on_photographs_of_birds(tmp_path, real_data, name):
     birds = opened("cub", real_data, test_size=40).test

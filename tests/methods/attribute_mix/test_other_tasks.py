@@ -33,6 +33,7 @@ def test_targets_are_the_mean_over_the_attributes(labels, share):
     assert not net.draw((0,), (100, 1, 1, 3), 0.0).draws["attribute_mix"]["depth"].any()
 
 
+@pytest.mark.slow
 @patch("featmix.methods.attribute_mix.plots.save_sheet")
 @patch("featmix.tasks.classification.plots.save_sheet")
 @patch("featmix.tasks.classification.views.WithViews.plot_results")
@@ -49,6 +50,7 @@ def test_all_tasks_mix_with_the_masks_of_one_stage(_views, _samples, _masks, tmp
     assert featmix.load_run(folder)(torch.zeros(2, 3, 8, 8)).shape == (2, 10)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_a_replayed_step_reads_its_own_batchs_masks():
     on_gpu = ("task=s3n", "runtime.device=cuda", "runtime.deterministic=true")

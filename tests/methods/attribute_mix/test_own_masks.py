@@ -208,6 +208,7 @@ def test_unfit_archives_are_refused(tmp_path, images, arrays, message):
         open_masks(tmp_path / "own.npz", images).read(2, 4)
 
 
+@pytest.mark.slow
 def test_a_run_on_a_subset_trains_on_its_own_masks(tmp_path, capsys):
     parts = drawn.write_dataset(tmp_path / "data", each=4)
     parts |= {name: 0 * mask for name, mask in parts.items() if name.startswith("c/")}

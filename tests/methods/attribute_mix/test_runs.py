@@ -21,6 +21,8 @@ from tests.methods.attribute_mix import drawn
 from tests.running import at_call, command, folders, result, rows, same_weights, signalled, train
 from tests.tiles import without_sheets
 
+pytestmark = pytest.mark.slow
+
 STEP = "featmix.training.trainer.Trainer.step"
 PLUS = "aug.attribute_mix_plus"
 STAGES = ("mining", "attribute_mix", "pool", "attribute_mix_plus")

@@ -176,6 +176,7 @@ def imagenet_run(tmp_path_factory):
     return train(root / "runs", "dataset=imagenet", f"dataset.root={root}", *sizes, base=TINY)
 
 
+@pytest.mark.slow
 def test_imagenet_c_is_not_cropped_again_and_is_normalised(imagenet_run, capsys, tmp_path):
     pixels, folder = noise(1, 8, 8), tmp_path / "ImageNet-C"
     for name in STANDARD:
@@ -253,6 +254,7 @@ def test_a_subset_on_the_gpu(imagenet_run, capsys, tmp_path):
 # Folders
 
 
+@pytest.mark.slow
 def test_an_attribute_mix_run_is_scored_without_its_data_and_stages(capsys, tmp_path):
     outsider, members = WNIDS[0], sorted(imagenet_wnids("imagenet_r"))[:2]
     names, data = [outsider, *members], tmp_path / "data"

@@ -35,6 +35,7 @@ def assert_power(expected, clips, noise=None):
     np.testing.assert_allclose(found, np.abs(expected), atol=1e-3 * np.abs(expected).max())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mels", [32, 80])
 def test_log_mel_is_librosas_even_under_autocast(librosa, mels):
     waves = np.stack([WORD, 1e-3 * HISS, np.pad(tone(3000, 0.4), (0, 9600)), np.zeros(16000)])

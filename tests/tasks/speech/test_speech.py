@@ -88,6 +88,7 @@ def test_an_image_networks_weights_see_a_spectrogram_as_grey(task_data, tmp_path
     torch.testing.assert_close(model.forward_features(grey), expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_loading_and_a_step_never_wait_for_the_gpu(task_data):
     on_gpu = ("runtime.device=cuda", "runtime.deterministic=true", "runtime.cuda_graph=false")
@@ -121,6 +122,7 @@ def own_run(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_predict_names_new_clips_classes_and_the_bad_files(own_run, tmp_path, capsys):
     for word, hz in WORDS.items():
         stereo = np.outer(tone(hz + 15, 1, 44100), [1, 0.5])
@@ -136,6 +138,7 @@ def test_predict_names_new_clips_classes_and_the_bad_files(own_run, tmp_path, ca
     assert "dataset.seconds" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_sounds_that_start_late_are_learned_and_predicted(tmp_path, capsys):
     def late(hz):
         return np.concatenate([np.zeros(20000), tone(hz, 0.7)])

@@ -109,6 +109,7 @@ def test_moex_mixes_the_losses_of_both_targets(run_with):
     assert out.num_mixed == 3 and not own.isclose(donors)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", ["accumulation", "ranks"])
 def test_a_split_step_weights_every_token_alike(base, tmp_path, split):
     # SGD, as Adam would hide a gradient's scale.
@@ -133,6 +134,7 @@ def test_runs_share_their_subwords_and_refuse_changed_ones(base, tmp_path, capsy
     assert "subwords.json is missing or has changed" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_runs_on_own_texts_go_by_their_folders_names(base, tmp_path, capsys):
     for name, size in (("news", 8), ("recipes", 9)):
         root = f"dataset.root='{corpora.parallel(tmp_path / name, size)}'"
@@ -149,6 +151,7 @@ def test_a_plan_times_the_batches_that_a_run_takes(run_with):
     assert 1 < cost.mean_batch < 24 and cost.metrics == ("bleu",) and cost.train_seconds > 0
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_translates_from_its_folder_alone(tmp_path, capsys):
     data = corpora.parallel(tmp_path / "data", train=96)
     longer = ("train.epochs=20", "train.eval_every=20", "train.batch_size=16", "dataset.merges=99")
