@@ -188,7 +188,7 @@ def test_apply_is_exact_when_the_method_is_off(name):
 
 def test_masks_of_another_size_are_refused():
     with pytest.raises(FeatmixError, match=r"masks \(6, 4, 4\)"):
-        stack(["attribute_mix"])(*batch(), masks=torch.zeros(6, 4, 4))
+        stack(["attribute_mix"])(*batch(), masks=torch.zeros(6, 4, 4), progress=0.0)
 
 
 @pytest.mark.parametrize("name", [name for name in ON_RESNETS if hasattr(ON_RESNETS[name], "p")])
