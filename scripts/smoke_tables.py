@@ -30,6 +30,8 @@ def shrinking(table_text: str, pool: Path) -> list[str]:
     overrides = [*TINY, f"train.batch_size={batch}", f"dataset.train_size={images}"]
     # At a recipe's own learning rate, so few images a step can make a deep network overflow.
     overrides.append("optim.lr=1e-4")
+    if "min_lr" in table_text:
+        overrides.append("optim.min_lr=0")
     if "long_tail" in table_text:
         overrides.append("optim.warmup_lr=0")
     if "pretraining" in table_text:
